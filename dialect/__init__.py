@@ -1,0 +1,1 @@
+"""Sizes, types and the `ss` MLIR dialect. `sizes` and `types` import no MLIR."""

@@ -1,0 +1,400 @@
+"""The ops of the `ss` dialect, each with its verifier.
+
+Tensors are values. Sizes in types are written over symbols, each of which an `ss.symbol` op ties to
+an SSA `index`. An op that makes an axis takes the axis's size as an operand too, so that no
+rewrite can move it above the point where that size exists.
+"""
+
+# The bindings read the annotations when a class is made, so they must not be postponed.
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import ext
+
+from shapescript.dialect import sizes
+from shapescript.dialect.mlir import element_type
+from shapescript.dialect.scalars import FUNCTIONS, REDUCTIONS
+from shapescript.dialect.types import DTYPES, Axis, DType, Kind, ScalarType, TensorType
+
+MAX_OPERANDS = 32
+
+
+class SS(ext.Dialect, name="ss"):
+    pass
+
+
+class Tensor(SS.Type, name="tensor"):
+    """`!ss.tensor<"f32", ["b", "D=32"], "Unit">`: the dtype, each axis, and the domain if any."""
+
+    dtype: ir.StringAttr
+    axes: ir.ArrayAttr
+    domain: ir.StringAttr
+
+
+def to_mlir(type_: TensorType | ScalarType) -> ir.Type:
+    if isinstance(type_, ScalarType):
+        return element_type(type_.dtype)
+    axes = [f"{a.name}={a.size}" if a.name and a.name != str(a.size) else str(a.size) for a in type_.axes]
+    text = ir.StringAttr.get
+    return Tensor.get(text(str(type_.dtype)), ir.ArrayAttr.get([text(a) for a in axes]), text(str(type_.domain or "")))
+
+
+@functools.lru_cache(maxsize=4096)
+def from_mlir(type_: ir.Type) -> TensorType | ScalarType:
+    """The type that `to_mlir` wrote, less its domain: the checker has already used that."""
+    if not isinstance(type_, Tensor):
+        return ScalarType({"f64": Kind.FLOAT, "i1": Kind.BOOL}.get(str(type_), Kind.INT))
+    axes = [ir.StringAttr(axis).value.rpartition("=") for axis in ir.ArrayAttr(type_.axes)]
+    dtype = DTYPES[ir.StringAttr(type_.dtype).value]
+    return TensorType(dtype, tuple(Axis(sizes.parse(size), name or None) for name, _, size in axes))
+
+
+def tensor_type(value: ir.Value) -> TensorType:
+    type_ = from_mlir(value.type)
+    if not isinstance(type_, TensorType):
+        raise ValueError(f"expected a tensor, got {type_}")
+    return type_
+
+
+def text(op: ir.OpView, name: str) -> str:
+    return str(op.attributes[name].value)
+
+
+def numbers(op: ir.OpView, name: str) -> list[int]:
+    return list(op.attributes[name])
+
+
+def runs(items: Sequence[Any], lengths: Sequence[int]) -> list[list[Any]]:
+    """Cuts `items` into consecutive runs of the given lengths."""
+    rest = iter(items)
+    return [[next(rest) for _ in range(length)] for length in lengths]
+
+
+def verifier(problem: Callable[[Any], str | None]) -> Any:
+    """Makes a verifier from a function that says what is wrong with an op."""
+
+    def verify(op: ir.OpView) -> bool:
+        try:
+            message = problem(op)
+        except (ValueError, LookupError, SyntaxError, StopIteration) as error:
+            message = f"is malformed: {error}"
+        if message:
+            op.location.emit_error(f"{op.name} {message}")
+        return not message
+
+    return staticmethod(verify)
+
+
+def _broadcast_problem(operands: Sequence[ir.Value], result: TensorType) -> str | None:
+    for operand in operands:
+        type_ = from_mlir(operand.type)
+        if isinstance(type_, TensorType) and (
+            type_.rank != result.rank or any(a not in (b, 1) for a, b in zip(type_.shape, result.shape, strict=True))
+        ):
+            return f"cannot broadcast {list(type_.shape)} to {list(result.shape)}"
+    return None
+
+
+def _shape_problem(op: ir.OpView, shape: Sequence[sizes.Size]) -> str | None:
+    found = tensor_type(op.result).shape
+    return None if tuple(shape) == found else f"should give {list(shape)}, not {list(found)}"
+
+
+class Variadic(SS.Operation):
+    """The base of ops whose operands differ in type, which one variadic operand cannot."""
+
+    __annotations__ = {f"operand{i}": ext.Operand[Any] | None for i in range(MAX_OPERANDS)}
+
+
+class SymbolOp(SS.Operation, name="symbol"):
+    """Gives a run-time size the name that types know it by."""
+
+    symbol: ir.StringAttr
+    value: ext.Operand[Any]
+    size: ext.Result[ir.IndexType]
+
+
+class SizeOp(SS.Operation, name="size", traits=[ext.Pure]):
+    """The value of a size expression. The operands are the symbols in it."""
+
+    expression: ir.StringAttr
+    symbols: Sequence[ext.Operand[ir.IndexType]]
+    size: ext.Result[ir.IndexType]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        count = len(sizes.parse(text(op, "expression")).symbols())
+        return None if count == len(op.operands) else f"needs {count} symbols"
+
+
+class ArgumentOp(SS.Operation, name="argument", traits=[ext.Pure]):
+    """A leaf of the call's arguments. Structs and lists lie flat, so a list is indexed by `slot`."""
+
+    slot: ext.Operand[ir.IndexType]
+    sizes: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Any]
+
+
+class MapOp(Variadic, name="map", traits=[ext.Pure]):
+    """A scalar function on each element. Scalars and axes of size 1 broadcast."""
+
+    function: ir.StringAttr
+    value: ext.Result[Any]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        function, result = FUNCTIONS[text(op, "function")], from_mlir(op.result.type)
+        if len(op.operands) != function.arity:
+            return f"needs {function.arity} operands"
+        tensors = [t for t in (from_mlir(v.type) for v in op.operands) if isinstance(t, TensorType)]
+        if isinstance(result, ScalarType):
+            return "gives a scalar from tensors" if tensors else None
+        return _broadcast_problem(op.operands, result)
+
+
+class BroadcastOp(SS.Operation, name="broadcast", traits=[ext.Pure]):
+    """Repeats a scalar, or a tensor along its axes of size 1."""
+
+    source: ext.Operand[Any]
+    sizes: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        return _broadcast_problem(op.operands[:1], tensor_type(op.result))
+
+
+class IotaOp(SS.Operation, name="iota", traits=[ext.Pure]):
+    """0, 1, 2 and so on."""
+
+    size: ext.Operand[ir.IndexType]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        result = tensor_type(op.result)
+        return None if (result.dtype, result.rank) == (DType.I64, 1) else "gives one axis of i64"
+
+
+class ReduceOp(SS.Operation, name="reduce", traits=[ext.Pure]):
+    """Combines the elements along `axes`, which stay, with size 1."""
+
+    function: ir.StringAttr
+    axes: ir.DenseI64ArrayAttr
+    source: ext.Operand[Tensor]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        if text(op, "function") not in REDUCTIONS:
+            return f"has no function {text(op, 'function')}"
+        axes, shape = numbers(op, "axes"), tensor_type(op.operands[0]).shape
+        return _shape_problem(op, [sizes.ONE if i in axes else size for i, size in enumerate(shape)])
+
+
+class ContractOp(SS.Operation, name="contract", traits=[ext.Pure]):
+    """An einsum of two tensors. Result axis `i` has label `i`; greater labels are summed."""
+
+    left_labels: ir.DenseI64ArrayAttr
+    right_labels: ir.DenseI64ArrayAttr
+    left: ext.Operand[Tensor]
+    right: ext.Operand[Tensor]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        extents: dict[int, sizes.Size] = {}
+        for operand, name in zip(op.operands, ("left_labels", "right_labels"), strict=True):
+            for label, size in zip(numbers(op, name), tensor_type(operand).shape, strict=True):
+                if extents.setdefault(label, size) != size:
+                    return f"pairs an axis of {extents[label]} with one of {size}"
+        return _shape_problem(op, [extents[i] for i in range(tensor_type(op.result).rank)])
+
+
+class RearrangeOp(SS.Operation, name="rearrange", traits=[ext.Pure]):
+    """Splits axis `i` into `splits[i]` factors, puts them in `order`, and joins runs of `merges[j]`."""
+
+    splits: ir.DenseI64ArrayAttr
+    order: ir.DenseI64ArrayAttr
+    merges: ir.DenseI64ArrayAttr
+    source: ext.Operand[Tensor]
+    factors: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        factors, order = [size_of(v) for v in op.operands[1:]], numbers(op, "order")
+        if sorted(order) != list(range(len(factors))):
+            return "must use each factor once"
+        split = tuple(sizes.product(run) for run in runs(factors, numbers(op, "splits")))
+        if split != tensor_type(op.operands[0]).shape:
+            return f"has factors that give {list(split)}"
+        return _shape_problem(op, [sizes.product(r) for r in runs([factors[i] for i in order], numbers(op, "merges"))])
+
+
+class SliceOp(SS.Operation, name="slice", traits=[ext.Pure]):
+    """A strided window. `bounds` holds each axis's start, then each axis's length."""
+
+    steps: ir.DenseI64ArrayAttr
+    source: ext.Operand[Tensor]
+    bounds: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        return _shape_problem(op, [size_of(v) for v in op.operands[1 + tensor_type(op.operands[0]).rank :]])
+
+
+class UpdateOp(SS.Operation, name="update", traits=[ext.Pure]):
+    """`target`, with a strided window replaced by `source`."""
+
+    steps: ir.DenseI64ArrayAttr
+    target: ext.Operand[Tensor]
+    source: ext.Operand[Tensor]
+    starts: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        target, source = (tensor_type(v) for v in op.operands[:2])
+        if (source.dtype, source.rank) != (target.dtype, target.rank):
+            return "needs a source of the target's dtype and rank"
+        return _shape_problem(op, target.shape)
+
+
+class GatherOp(Variadic, name="gather", traits=[ext.Pure]):
+    """Reads operand 0 at computed places.
+
+    Source axis `i` follows result axis `follows[i]`, or the next index operand where that is -1.
+    If `padded`, a place outside the source reads as zero; otherwise there is no such place.
+    """
+
+    follows: ir.DenseI64ArrayAttr
+    padded: ir.IntegerAttr
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        follows = numbers(op, "follows")
+        if len(follows) != tensor_type(op.operands[0]).rank or follows.count(-1) != len(op.operands) - 1:
+            return "needs a result axis or an index for each source axis"
+        return _broadcast_problem(op.operands[1:], tensor_type(op.result))
+
+
+class ScatterOp(SS.Operation, name="scatter", traits=[ext.Pure]):
+    """`target [n d]`, with each of `rows [k d]` added, in order, to the row that `ids [k]` names."""
+
+    target: ext.Operand[Tensor]
+    ids: ext.Operand[Tensor]
+    rows: ext.Operand[Tensor]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        target, ids, rows = (tensor_type(v).shape for v in op.operands)
+        return _shape_problem(op, target) if rows == (*ids, target[1]) else "needs one row for each id"
+
+
+class ScanOp(SS.Operation, name="scan", traits=[ext.Pure]):
+    """Running sums along the middle one of three axes."""
+
+    source: ext.Operand[Tensor]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        source = tensor_type(op.operands[0])
+        return _shape_problem(op, source.shape) if source.rank == 3 else "needs three axes"
+
+
+class SortOp(SS.Operation, name="sort", traits=[ext.Pure]):
+    """For each row of i64 keys, the positions that put it in rising order. Ties keep their order."""
+
+    keys: ext.Operand[Tensor]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        keys = tensor_type(op.operands[0])
+        return _shape_problem(op, keys.shape) if (keys.dtype, keys.rank) == (DType.I64, 2) else "needs rows of i64"
+
+
+class CompactOp(SS.Operation, name="compact"):
+    """The positions at which a mask is true, and how many there are: the source of every `?k`."""
+
+    symbol: ir.StringAttr
+    mask: ext.Operand[Tensor]
+    count: ext.Result[ir.IndexType]
+    positions: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        mask = tensor_type(op.operands[0])
+        return None if (mask.dtype, mask.rank) == (DType.BOOL, 1) else "needs one axis of bool"
+
+
+class CastOp(SS.Operation, name="cast"):
+    """The same tensor under sizes that were proved equal to its own, or that a claim has checked."""
+
+    source: ext.Operand[Tensor]
+    sizes: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        source, result = tensor_type(op.operands[0]), tensor_type(op.result)
+        return None if (source.dtype, source.rank) == (result.dtype, result.rank) else "must keep the dtype and rank"
+
+
+class ClaimOp(Variadic, name="claim"):
+    """Fails the call unless operand 0 is true. The other operands go into the message of `site`.
+
+    Operands are scalars, or rank-0 tensors, for which a GPU is not waited for.
+    """
+
+    site: ir.StringAttr
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        if "effects" not in op.attributes:
+            return "must be marked as having effects"
+        return None if from_mlir(op.operands[0].type).dtype is DType.BOOL else "needs a condition"
+
+
+class ReadOp(SS.Operation, name="read", traits=[ext.Pure]):
+    """The scalar in a rank-0 bool tensor. This waits for the device."""
+
+    source: ext.Operand[Tensor]
+    value: ext.Result[Any]
+
+
+class StoreOp(SS.Operation, name="store"):
+    """Makes `source` the new content of the `mut` argument `target`."""
+
+    source: ext.Operand[Tensor]
+    target: ext.Operand[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        source, target = (tensor_type(v) for v in op.operands)
+        return None if (source.dtype, source.shape) == (target.dtype, target.shape) else "must keep the type"
+
+
+class ExternOp(Variadic, name="extern"):
+    """Calls the Python function that `callee` describes. `ss.receive` takes what it returns."""
+
+    callee: ir.StringAttr
+
+
+class ReceiveOp(SS.Operation, name="receive"):
+    """The next value that the last `ss.extern` returned: its fresh sizes first, then its results."""
+
+    sizes: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Any]
+
+
+def size_of(value: ir.Value) -> sizes.Size:
+    """The size that an `ss.size` op gives."""
+    return sizes.parse(text(value.owner, "expression"))

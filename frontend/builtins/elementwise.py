@@ -1,0 +1,248 @@
+"""Operators, elementwise functions and activations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from shapescript.dialect import sizes
+from shapescript.dialect.sizes import ONE, ZERO
+from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
+from shapescript.frontend import operations as ops
+from shapescript.frontend import tree
+from shapescript.frontend.axes import broadcast, warn_of_half_mask
+from shapescript.frontend.builtins.registry import BUILTINS, Rule, Use, builtin, composite
+from shapescript.frontend.diagnostics import error
+from shapescript.frontend.promotion import as_dtype, common_dtype, expect_kind, stored_as
+from shapescript.frontend.tree import Expr, Operation
+
+if TYPE_CHECKING:
+    from shapescript.dialect.builder import Builder, Value
+
+_SIZE_FUNCTIONS = {"add": "+", "sub": "-", "mul": "*", "scale": "*", "maximum": "max", "minimum": "min"}
+
+
+def _finish(use: Use, op: Operation | None, operands: Sequence[Expr], dtype: DType, result: DType) -> Expr:
+    """Broadcasts operands that already have their dtypes, and applies the operation."""
+    assert op is not None
+    aligned, axes = broadcast(use.scope, operands, use.span)
+    if axes is None:
+        return ops.apply(op, ScalarType(result.kind), use.span, *aligned)
+    if use.name in ("where", "masked_fill"):
+        warn_of_half_mask(use.scope, operands[0], aligned[0], axes)
+    if op.on_numbers is None:  # Only Python's operators take a number on either side.
+        for i, value in enumerate(aligned):
+            if isinstance(value.type, ScalarType):
+                own = DType.BOOL if value.type.kind is Kind.BOOL else dtype
+                aligned[i] = ops.fill(value, TensorType.of(own, [ONE] * len(axes)), value.span)
+    return ops.apply(op, TensorType(result, axes), use.span, *aligned)
+
+
+def _promoted(use: Use, operands: Sequence[Expr], least: Kind) -> tuple[list[Expr], DType]:
+    dtype = common_dtype(operands, use.user, use.span, least)
+    return [as_dtype(use.scope, value, dtype) for value in operands], dtype
+
+
+def _as_size(use: Use) -> Expr | None:
+    """Arithmetic on sizes gives a size, so that indices computed with it can be proved in range."""
+    known = [size for value in use.values.values() if (size := ops.known_size(value)) is not None]
+    name = _SIZE_FUNCTIONS.get(use.name, use.name)
+    if len(known) != len(use.values):
+        return None
+    if name in ("neg", "unary -"):
+        return ops.size_value(-known[0], use.span)
+    return ops.size_value(sizes.CALLS[name](*known), use.span) if name in sizes.CALLS else None
+
+
+def rule(least: Kind = Kind.BOOL, bools: bool = False, gives: DType | None = None, guard: Callable[[Use], None] | None = None) -> Rule:
+    """Operands are promoted to at least `least`. With `bools`, those may be all bool, and so is the result."""
+
+    def check(use: Use) -> Expr:
+        dtype = common_dtype(list(use.values.values()), use.user, use.span, least)
+        if guard and dtype.kind is Kind.INT:
+            guard(use)
+        if size := _as_size(use):
+            return size
+        on_bools = dtype is DType.BOOL and not gives
+        if on_bools and any(isinstance(value.type, TensorType) for value in use.values.values()) and not bools:
+            expect_kind(next(iter(use.values.values())), use.user, Kind.INT, Kind.FLOAT)
+        operands, dtype = _promoted(use, list(use.values.values()), Kind.INT if on_bools else least)
+        result = _finish(use, use.operation, operands, dtype, gives or dtype)
+        return ops.convert(result, DType.BOOL) if on_bools and isinstance(result.type, TensorType) else result
+
+    return check
+
+
+floats, numbers, anything = rule(Kind.FLOAT), rule(), rule(bools=True)
+
+
+def _logic(use: Use) -> Expr:
+    operands = [expect_kind(v, use.user, Kind.BOOL, *[Kind.INT] * (len(use.values) > 1)) for v in use.values.values()]
+    operands, dtype = _promoted(use, operands, Kind.BOOL)
+    return _finish(use, use.operation, operands, dtype, dtype)
+
+
+def _guard_operand(use: Use, message: str, relation: str, flag: Operation) -> None:
+    """Fails where `0 <relation> b` does not hold, which for a tensor is where `flag` gives true."""
+    use.values["b"] = b = use.scope.named(use.values["b"])
+    site = tree.Site("DomainError", use.span, message)
+    if isinstance(b.type, ScalarType):
+        known = ops.known_size(b)
+        if known is not None and known.constant is not None and not (known.constant != 0 if relation == "!=" else known.constant >= 0):
+            raise error("E0304", message, use.span)
+        ops.require(use.scope, [(ZERO, relation, ops.convert(b, DType.I64))], site)
+    else:
+        wide = ops.convert(b, DType.I64)
+        use.scope.emit(tree.CheckValues(ops.apply(flag, TensorType(DType.BOOL, b.tensor.axes), b.span, wide), Range("", 0, 0), site))
+
+
+def _nonzero_divisor(use: Use) -> None:
+    _guard_operand(use, "integer division by zero", "!=", Operation("({0} == 0)", lambda g, x: x.equals(0)))
+
+
+def _natural_exponent(use: Use) -> None:
+    _guard_operand(use, "an integer cannot be raised to a negative power", "<=", Operation("({0} < 0)", lambda g, x: x < 0))
+
+
+def _primitive(names: str, parameters: str, check: Rule, torch: str, function: str, on_numbers: str | None = None) -> None:
+    builtin(names, parameters, check, torch, on_numbers)(lambda g, *operands: g.map(function, *operands))
+
+
+for _names, _check, _function in (
+    ("+, add", anything, "add"),
+    ("-, sub", numbers, "sub"),
+    ("*, mul, scale", anything, "mul"),
+    ("&", _logic, "and"),
+    ("|", _logic, "or"),
+    *((sign, rule(gives=DType.BOOL), name) for sign, name in zip(("==", "!=", "<", "<=", ">", ">="), ("eq", "ne", "lt", "le", "gt", "ge"), strict=True)),
+):
+    _spelling = f"({{0}} {_names.split(',')[0]} {{1}})"
+    _primitive(_names, "a b", _check, _spelling, _function, on_numbers=_spelling)
+
+_primitive("/, div", "a b", floats, "torch.div({0}, {1})", "div", on_numbers="_ss.divide({0}, {1})")
+_primitive("//", "a b", rule(guard=_nonzero_divisor), "_ss.floor_divide({0}, {1})", "floordiv")
+_primitive("%", "a b", rule(guard=_nonzero_divisor), "_ss.remainder({0}, {1})", "mod")
+_primitive("unary -, neg", "x", numbers, "(-{0})", "neg", on_numbers="(-{0})")
+_primitive("maximum", "a b", anything, "torch.maximum({0}, {1})", "max")
+_primitive("minimum", "a b", anything, "torch.minimum({0}, {1})", "min")
+for _name in ("abs", "floor", "ceil", "round"):
+    _primitive(_name, "x", numbers, f"torch.{_name}({{0}})", _name)
+for _name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf"):
+    _primitive(_name, "x", floats, f"torch.{_name}({{0}})", _name)
+
+
+@builtin("unary !", "x", _logic, "(~{0})", on_numbers="(not {0})")
+def invert(g: Builder, x: Value) -> Value:
+    return ~x
+
+
+@builtin("**, pow", "a b", rule(guard=_natural_exponent), "torch.pow({0}, {1})")
+def power(g: Builder, a: Value, b: Value) -> Value:
+    exponent = b.constant
+    if exponent is None or exponent % 1 or not (1 <= abs(exponent) <= 4 or (exponent > 0 and not a.dtype.is_float)):
+        return a.map("pow", b)
+    base = result = a.widened()
+    for bit in f"{abs(int(exponent)):b}"[1:]:
+        result = result * result * base if bit == "1" else result * result
+    return (result if exponent > 0 else 1.0 / result).to(a.dtype)
+
+
+def _widened(expand: Callable[[Builder, Value], Value]) -> Callable[..., Value]:
+    """Rounds a narrow float once, at the end."""
+    return lambda g, x: expand(g, x.widened()).to(x.dtype)
+
+
+@builtin("square", "x", numbers, "torch.square({0})")
+def square(g: Builder, x: Value) -> Value:
+    return x * x
+
+
+@builtin("sign", "x", numbers, "torch.sign({0})")
+def sign(g: Builder, x: Value) -> Value:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@builtin("rsqrt", "x", floats, "torch.rsqrt({0})")
+@_widened
+def rsqrt(g: Builder, x: Value) -> Value:
+    return 1.0 / x.map("sqrt")
+
+
+@builtin("isnan", "x", rule(Kind.FLOAT, gives=DType.BOOL), "torch.isnan({0})")
+def isnan(g: Builder, x: Value) -> Value:
+    return x.differs(x)
+
+
+@builtin("isinf", "x", rule(Kind.FLOAT, gives=DType.BOOL), "torch.isinf({0})")
+def isinf(g: Builder, x: Value) -> Value:
+    return x.map("abs").equals(math.inf)
+
+
+@builtin("clamp", "x lo hi", numbers, "torch.clamp({0}, {1}, {2})")
+def clamp(g: Builder, x: Value, low: Value, high: Value) -> Value:
+    return x.map("max", low).map("min", high)
+
+
+@builtin("relu", "x", numbers, "torch.relu({0})")
+def relu(g: Builder, x: Value) -> Value:
+    return x.map("max", 0)
+
+
+@builtin("sigmoid", "x", floats, "torch.sigmoid({0})")
+@_widened
+def sigmoid(g: Builder, x: Value) -> Value:
+    return 1.0 / (1.0 + (-x).map("exp"))
+
+
+@builtin("silu", "x", floats, "F.silu({0})")
+@_widened
+def silu(g: Builder, x: Value) -> Value:
+    return x / (1.0 + (-x).map("exp"))
+
+
+@builtin("softplus", "x", floats, "F.softplus({0})")
+@_widened
+def softplus(g: Builder, x: Value) -> Value:
+    return g.where(x > 20.0, x, x.map("exp").map("log1p"))
+
+
+@builtin("gelu", "x", floats, "F.gelu({0})")
+@_widened
+def gelu(g: Builder, x: Value) -> Value:
+    return x * ((x * math.sqrt(0.5)).map("erf") * 0.5 + 0.5)
+
+
+@builtin("gelu_tanh", "x", floats, 'F.gelu({0}, approximate="tanh")')
+@_widened
+def gelu_tanh(g: Builder, x: Value) -> Value:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which needs one exponential and loses nothing in the tail.
+    scale = -2 * math.sqrt(2 / math.pi)
+    return x / (1.0 + (x * (x * x * (0.044715 * scale) + scale)).map("exp"))
+
+
+def _choose(use: Use, condition: Expr, choices: Sequence[Expr], dtype: DType) -> Expr:
+    return _finish(use, BUILTINS["where"].operation, [expect_kind(condition, use.user, Kind.BOOL), *choices], dtype, dtype)
+
+
+def _where_rule(use: Use) -> Expr:
+    return _choose(use, use.values["c"], *_promoted(use, [use.values["a"], use.values["b"]], Kind.BOOL))
+
+
+_primitive("where", "c a b", _where_rule, "torch.where({0}, {1}, {2})", "where")
+
+
+@composite("masked_fill", "x mask v")
+def masked_fill(use: Use) -> Expr:
+    x = use.tensor("x")
+    result = _choose(use, use.values["mask"], [stored_as(use.scope, use.values["v"], x.tensor.dtype, use.user), x], x.tensor.dtype)
+    if result.tensor.rank != x.tensor.rank:
+        return result
+    # The names on the left win, and here the left is `x`.
+    axes = [own if own.name and own.size != 1 else axis for own, axis in zip(x.tensor.axes, result.tensor.axes, strict=True)]
+    return ops.retype(result, result.tensor.with_axes(axes))
+
+
+@builtin("stop_gradient", "x", lambda use: use.apply(use.tensor("x").type, use.tensor("x")), "{0}.detach()")
+def stop_gradient(g: Builder, x: Value) -> Value:
+    return x

@@ -1,0 +1,139 @@
+"""How a builtin is declared, and how a call finds its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from shapescript.dialect.types import DType, Kind, ScalarType
+from shapescript.frontend import axes, calls, expressions
+from shapescript.frontend import operations as ops
+from shapescript.frontend import syntax as s
+from shapescript.frontend.diagnostics import error, unknown
+from shapescript.frontend.promotion import expect_kind, expect_tensor
+from shapescript.frontend.scope import Scope
+from shapescript.frontend.source import Span
+from shapescript.frontend.tree import Expr, Operation
+from shapescript.frontend.types import Type, show
+
+if TYPE_CHECKING:
+    from shapescript.dialect.builder import Value
+
+Rule = Callable[["Use"], Expr]
+# Parameters of these names are sizes, axes or types, which the rule reads from the syntax.
+_NOT_VALUES = ("over", "type", "n", "k", "size", "before", "after")
+
+
+@dataclass(frozen=True)
+class Builtin:
+    parameters: str | None  # such as "x over? eps?"; None for a rule that reads the call itself
+    rule: Rule
+    operation: Operation | None
+
+
+BUILTINS: dict[str, Builtin] = {}
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call of a builtin."""
+
+    scope: Scope
+    name: str
+    call: s.Call
+    operation: Operation | None
+    nodes: dict[str, s.Node]
+    values: dict[str, Expr]
+
+    @property
+    def span(self) -> Span:
+        return self.call.span
+
+    @property
+    def user(self) -> str:
+        return f"`{self.name.removeprefix('unary ')}`"
+
+    def tensor(self, name: str, *kinds: Kind) -> Expr:
+        value = expect_tensor(self.values[name], self.user)
+        return expect_kind(value, self.user, *kinds) if kinds else value
+
+    def scalar(self, name: str, dtype: DType, default: float = 0) -> Expr:
+        value = self.values.get(name) or ops.literal(default, self.span)
+        if not isinstance(value.type, ScalarType) or value.type.kind > dtype.kind:
+            message = f"`{name}` of {self.user} should be `{ScalarType(dtype.kind)}`, but is `{show(value.type)}`"
+            raise error("E0302", message, value.span)
+        return ops.convert(value, dtype)
+
+    def over(self, value: Expr) -> tuple[int, ...]:
+        return axes.find_all(self.scope, value, self.nodes.get("over"))
+
+    def along(self, value: Expr, single: bool = False) -> tuple[int, ...]:
+        """The axes to work along. `over=` can be left out only where there is no choice."""
+        found = self.over(value)
+        if "over" not in self.nodes and len(found) != 1:
+            last = next((axis.name for axis in value.tensor.axes[::-1] if axis.name), "n")
+            raise error("E0301", f"{self.user} needs `over=`", self.span, axes.describe(value), help=f"add `over={last}`")
+        if single and (len(found) > 1 or value.tensor.axes[found[0]].is_block):
+            raise error("E0301", f"{self.user} works along one axis", self.span)
+        return found
+
+    def apply(self, type_: Type, /, *operands: Expr, **options: Any) -> Expr:
+        assert self.operation is not None
+        return ops.apply(self.operation, type_, self.span, *operands, **options)
+
+
+def builtin(
+    names: str, parameters: str | None, rule: Rule, torch: str | Callable[..., str], on_numbers: str | None = None
+) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Declares a builtin by its expansion. `names` are separated by commas."""
+
+    def declare(expand: Callable[..., Value]) -> Callable[..., Value]:
+        for name in names.split(", "):
+            BUILTINS[name] = Builtin(parameters, rule, Operation(torch, expand, on_numbers))
+        return expand
+
+    return declare
+
+
+def composite(names: str, parameters: str | None) -> Callable[[Rule], Rule]:
+    """Declares a builtin whose rule builds it from other operations."""
+
+    def declare(rule: Rule) -> Rule:
+        for name in names.split(", "):
+            BUILTINS[name] = Builtin(parameters, rule, None)
+        return rule
+
+    return declare
+
+
+_ELSEWHERE = {
+    "transpose": "rearrange(x, a b -> b a)",
+    "permute": "rearrange(x, a b c -> c a b)",
+    "reshape": "rearrange(x, (a b) -> a b, b=4)",
+    "flatten": "rearrange(x, a b -> (a b))",
+    "cat": "concat(a, b, over=n)",
+    "unsqueeze": "x[:, None]",
+    "len": "the axis's name",
+    "range": "arange(n)",
+}
+
+
+def call_builtin(scope: Scope, call: s.Call) -> Expr:
+    name = call.callee.text
+    if name in _ELSEWHERE:
+        raise error("E0104", f"there is no `{name}`", call.callee.span, help=f"use `{_ELSEWHERE[name]}`")
+    if name not in BUILTINS:
+        raise unknown("E0201", f"there is no function `{name}`", call.callee.span, [*scope.module.items, *BUILTINS])
+    found = BUILTINS[name]
+    words = (found.parameters or "").split()
+    order, optional = [word.rstrip("?") for word in words], [word[:-1] for word in words if word.endswith("?")]
+    nodes = {} if found.parameters is None else calls.bind_arguments(call, order, optional)
+    names = [parameter for parameter in nodes if parameter not in _NOT_VALUES]
+    values = scope.each(lambda parameter: expressions.check(scope, nodes[parameter]), names)
+    checked = dict(zip(names, values, strict=True))
+    return found.rule(Use(scope, name, call, found.operation, nodes, {p: checked[p] for p in order if p in checked}))
+
+
+def call_operator(scope: Scope, operator: str, span: Span, operands: Sequence[s.Node]) -> Expr:
+    return call_builtin(scope, s.Call(span, s.Name(span, operator), tuple(s.Argument(None, node) for node in operands)))

@@ -1,0 +1,140 @@
+"""Errors and warnings about a program, and how they are laid out."""
+
+from __future__ import annotations
+
+import difflib
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shapescript.frontend.source import Span
+
+Label = tuple[Span, str]
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    code: str
+    message: str
+    span: Span
+    labels: Sequence[Label] = ()
+    note: str | None = None
+    help: str | None = None
+    replacement: str | None = None  # text that mends the fault when put in place of `span`
+
+    @property
+    def severity(self) -> str:
+        return "warning" if self.code.startswith("W") else "error"
+
+    def __str__(self) -> str:
+        labels = [label for label in self.labels if label[0].source is self.span.source]
+        numbers = sorted({span.position[0] for span in (self.span, *(span for span, _ in labels))})
+        margin = " " * len(str(numbers[-1]))
+        lines = [f"{self.severity}[{self.code}]: {self.message}", f"{margin}--> {self.span}", f"{margin} |"]
+        for number in numbers:
+            text = self.span.source.lines[number - 1].replace("\t", " ")
+            lines.append(f"{number:>{len(margin)}} | {text}".rstrip())
+            lines += [f"{margin} | {row}".rstrip() for row in _underline(text, number, self.span, labels)]
+        notes = [("note", f"{span}: {text}") for span, text in self.labels if (span, text) not in labels]
+        notes += [(kind, text) for kind, text in (("note", self.note), ("help", self.help)) if text]
+        if notes:
+            lines += [f"{margin} |", *(f"{margin} = {kind}: {text}" for kind, text in notes)]
+        return "\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "code": self.code,
+            "severity": self.severity,
+            "message": self.message,
+            **_place(self.span),
+            "labels": [{"message": text, **_place(span)} for span, text in self.labels],
+            "note": self.note,
+            "help": self.help,
+            "replacement": self.replacement,
+        }
+
+
+def _place(span: Span) -> dict[str, Any]:
+    (line, column), (end_line, end_column) = span.position, span.source.position(span.end)
+    return {"file": span.source.path, "line": line, "column": column, "end_line": end_line, "end_column": end_column}
+
+
+def _width(text: str) -> int:
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def _underline(text: str, number: int, primary: Span, labels: Sequence[Label]) -> list[str]:
+    """The rows under one source line: `^` for the fault, `-` for a label, then the labels' texts."""
+    marks: dict[int, str] = {}
+    hanging: list[tuple[int, str]] = []
+    for span, label in [(primary, ""), *labels]:
+        line, column = span.position
+        if line == number:
+            start = _width(text[: column - 1])
+            width = max(_width(text[column - 1 : column - 1 + span.end - span.start]), 1)
+            marks |= dict.fromkeys(range(start, start + width), "^" if span == primary else "-")
+            hanging += [(start, label)] * bool(label)
+
+    def row(cells: dict[int, str]) -> str:
+        return "".join(cells.get(i, " ") for i in range(max(cells) + 1))
+
+    hanging.sort()
+    rows = [row(marks)] + [row({start: "|" for start, _ in hanging})] * bool(hanging) if hanging else [row(marks)]
+    while hanging:
+        start, label = hanging.pop()
+        rows.append(row({column: "|" for column, _ in hanging} | {start: label}))
+    return rows
+
+
+def render(diagnostics: Sequence[Diagnostic]) -> str:
+    codes = list(dict.fromkeys(d.code for d in diagnostics))
+    pointers = [f"For more information about {code}, run `shapescript explain {code}`." for code in codes]
+    return "\n\n".join([*map(str, diagnostics), "\n".join(pointers)])
+
+
+class CompileError(Exception):
+    """A program is wrong. `diagnostics` holds every error and warning."""
+
+    __module__ = "shapescript"
+
+    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+        super().__init__(diagnostics)
+        self.diagnostics = list(diagnostics)
+
+    def __str__(self) -> str:
+        first = next(d for d in self.diagnostics if d.severity == "error")
+        return f"{first.span}: {first.message}\n\n{render(self.diagnostics)}"
+
+
+class Failure(Exception):
+    """Abandons a statement or an item. It has no diagnostic when it only follows from an earlier one."""
+
+    def __init__(self, diagnostic: Diagnostic | None = None) -> None:
+        self.diagnostic = diagnostic
+
+
+def error(
+    code: str,
+    message: str,
+    span: Span,
+    *labels: Label,
+    note: str | None = None,
+    help: str | None = None,
+    replacement: str | None = None,
+) -> Failure:
+    return Failure(Diagnostic(code, message, span, labels, note, help, replacement))
+
+
+def unknown(code: str, message: str, span: Span, known: Iterable[str], help: str | None = None) -> Failure:
+    """An error about the name at `span`, with the likeliest right spelling."""
+    names = [name for name in known if name != span.text and not name.startswith("%")]
+    close = [name for name in names if name.lower() == span.text.lower()]
+    close += difflib.get_close_matches(span.text, names, n=1, cutoff=0.7)
+    if close:
+        return error(code, message, span, help=f"did you mean `{close[0]}`?", replacement=close[0])
+    return error(code, message, span, help=help)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun if number == 1 else 'axes' if noun == 'axis' else noun + 's'}"

@@ -1,0 +1,195 @@
+"""Checks an expression, and hands each form to the module that knows it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shapescript.dialect.sizes import ONE, Origin, Size
+from shapescript.dialect.types import Axis, ScalarType, TensorType
+from shapescript.frontend import builtins, calls, claims, functions, indexing, tree
+from shapescript.frontend import operations as ops
+from shapescript.frontend import syntax as s
+from shapescript.frontend.annotations import MAX_RANK, Struct, check_distinct, check_not_reserved
+from shapescript.frontend.diagnostics import error, unknown
+from shapescript.frontend.parse_expressions import SIZE_CALLS
+from shapescript.frontend.promotion import TENSOR_DTYPES, dtype_of
+from shapescript.frontend.scope import Checked, Scope
+from shapescript.frontend.tree import Expr
+from shapescript.frontend.types import StructType, TupleType, parts, show, symbols_in
+
+
+def check(scope: Scope, node: s.Node) -> Expr:
+    value = _check(scope, node)
+    if any(isinstance(part, TensorType) and part.rank > MAX_RANK for part in parts(value.type)):
+        raise error("E0105", f"a tensor has at most {MAX_RANK} axes", node.span)
+    return value if isinstance(node, s.Pipe | Checked) else replace(value, span=node.span)
+
+
+def _check(scope: Scope, node: s.Node) -> Expr:
+    match node:
+        case Checked(_, value):
+            return value
+        case s.Literal(span, number):
+            return ops.literal(number, span)
+        case s.Unary(span, "-", s.Literal(_, number)) if not isinstance(number, bool):
+            return ops.literal(-number, span)
+        case s.Name():
+            return _name(scope, node)
+        case s.Unary(span, operator, operand):
+            return builtins.call_operator(scope, f"unary {operator}", span, [operand])
+        case s.Binary(span, operator, left, right):
+            return builtins.call_operator(scope, operator, span, [left, right])
+        case s.Call():
+            return _call(scope, node)
+        case s.Pipe(_, source, stage):
+            return check(scope, with_piped(stage, Checked(source.span, check(scope, source), source)))
+        case s.Cast(_, operator, source):
+            return (claims.check_claim if operator == "as" else claims.check_conversion)(scope, node, check(scope, source))
+        case s.Subscript(_, source):
+            return indexing.check_subscript(scope, node, check(scope, source))
+        case s.Field(span, source, name):
+            whole = check(scope, source)
+            position = field_position(whole, name)
+            assert isinstance(whole.type, StructType)
+            return tree.Member(whole.type.members[position], span, whole, position)
+        case s.Tuple(span, items):
+            members = scope.each(lambda item: check(scope, item), items)
+            return tree.Group(TupleType(tuple(member.type for member in members)), span, tuple(members))
+        case s.Comprehension():
+            check_distinct((name for name, _ in node.ranges), "variable")
+            return _comprehension(scope, node, node.ranges)
+    raise error("E0302", f"expected a value, found `{node.span.text}`", node.span)
+
+
+def with_piped(stage: s.Call, value: s.Node) -> s.Call:
+    """The call that a pipe stage stands for."""
+    slot = next((a for a in stage.arguments if isinstance(a.value, s.Name) and a.value.text == "_"), None)
+    arguments = [replace(a, value=value) if a is slot else a for a in stage.arguments]
+    return replace(stage, arguments=tuple(arguments if slot else [s.Argument(None, value), *arguments]))
+
+
+def _name(scope: Scope, name: s.Name) -> Expr:
+    local = scope.local(name)
+    if local is not None and not isinstance(local, ScalarType):
+        return tree.Local(local, name.span, name.text)
+    axis = scope.annotations().axis_named(name)
+    if local and axis and local.size != axis.size:
+        raise error("E0206", f"`{name.text}` is both a number and an axis here", name.span, help="rename the variable")
+    if local:
+        return tree.Local(local, name.span, name.text) if local.size is None else ops.size_value(local.size, name.span)
+    if axis:
+        return ops.size_value(axis.size, name.span)
+    entity = scope.module.lookup(name)
+    if isinstance(entity, int | float):
+        return ops.literal(entity, name.span)
+    if isinstance(entity, functions.Definition) or (entity is None and name.text in builtins.BUILTINS):
+        raise error("E0206", f"`{name.text}` is a function, not a value", name.span, help=f"call it: `{name.text}(...)`")
+    if entity is not None:
+        raise error("E0206", f"`{name.text}` is a type, not a value", name.span)
+    help = "`_` can stand once in a pipe stage, as a whole argument" if name.text == "_" else None
+    raise unknown("E0201", f"there is no `{name.text}` here", name.span, [*scope.locals, *scope.axes, *scope.module.items], help)
+
+
+def _call(scope: Scope, call: s.Call) -> Expr:
+    name = call.callee
+    entity = scope.module.lookup(name)
+    if name.text in scope.locals or name.text in scope.function.size_parameters:
+        scope.local(name)
+        raise error("E0206", f"`{name.text}` is a variable here, and cannot be called", name.span, help="rename the variable")
+    if isinstance(entity, functions.Definition):
+        return calls.call_function(scope, call, entity)
+    if isinstance(entity, Struct):
+        return calls.make_struct(scope, call, entity)
+    if entity is not None:
+        raise error("E0206", f"`{name.text}` is not a function", name.span)
+    if name.text == "cdiv" or (name.text in SIZE_CALLS and _compares_sizes(scope, call)):
+        size = check_size(scope, call)
+        ops.require_divisors(scope, size, call.span)
+        return ops.size_value(size, call.span)
+    return builtins.call_builtin(scope, call)
+
+
+def _compares_sizes(scope: Scope, call: s.Call) -> bool:
+    """Tells `max(n, 1)` from `max(x, n)`, without keeping what checking the first argument makes."""
+    if len(call.arguments) != 2 or call.arguments[1].keyword:
+        return False
+    with scope.block("trial"):
+        return isinstance(check(scope, call.arguments[0].value).type, ScalarType)
+
+
+def field_position(value: Expr, name: s.Name) -> int:
+    if isinstance(value.type, TensorType):
+        axes = [axis.name for axis in value.type.axes if axis.name]
+        help = {
+            "shape": f"an axis's name is its size, so write `{axes[0] if axes else 'n'}`",
+            "T": "transpose with `rearrange(x, a b -> b a)`",
+        }.get(name.text)
+        raise error("E0104", f"a tensor has no `.{name.text}`", name.span, (value.span, f"this is `{show(value.type)}`"), help=help)
+    fields = value.type.fields if isinstance(value.type, StructType) else ()
+    if name.text not in fields:
+        help = f"its fields are {', '.join(fields)}" if fields else None
+        raise unknown("E0207", f"`{show(value.type)}` has no field `{name.text}`", name.span, fields, help)
+    return fields.index(name.text)
+
+
+def _names_in(node: s.Node) -> list[s.Name]:
+    match node:
+        case s.Name():
+            return [node]
+        case s.Unary(_, _, operand):
+            return _names_in(operand)
+        case s.Binary(_, _, left, right):
+            return _names_in(left) + _names_in(right)
+        case s.Call(_, _, arguments):
+            return [name for argument in arguments for name in _names_in(argument.value)]
+    return []
+
+
+def check_size(scope: Scope, node: s.Node) -> Size:
+    """A size among values. `/` is exact here, as in a type."""
+    if isinstance(node, Checked):
+        node = node.original
+    if isinstance(node, s.Call) and node.callee.text == "range":
+        raise error("E0104", "a loop runs over a size, with no `range`", node.span, help="write `for t in n:`")
+    for name in _names_in(node):
+        if scope.local(name) is not None and ops.known_size(value := _name(scope, name)) is None:
+            help = "a parameter that is used as a size is declared `n: size`" if isinstance(value.type, ScalarType) else None
+            raise error("E0402", f"`{name.text}` is `{show(value.type)}` here, not a size", name.span, help=help)
+    return scope.annotations().size(node)
+
+
+def check_axis(scope: Scope, node: s.Node) -> Axis:
+    """A size that an axis will have. If it is written as an axis's name, the new axis has that name."""
+    size = check_size(scope, node)
+    ops.require_size(scope, size, node.span)
+    return Axis(size, node.text if isinstance(node, s.Name) and node.text not in scope.locals else None)
+
+
+def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s.Name, s.Node]]) -> Expr:
+    """A loop that fills a new tensor. Each further range is a comprehension inside it."""
+    (variable, bound), span = ranges[0], node.span
+    check_not_reserved(variable)
+    axis, name = check_axis(scope, bound), scope.temporary()
+    counter = scope.symbol(variable.text, Origin.LOOP, axis.size)
+    with scope.block("comprehension") as body:
+        scope.locals[variable.text] = ops.size_value(Size.of(counter), variable.span).type
+        scope.axes.pop(variable.text, None)
+        element = _comprehension(scope, node, ranges[1:]) if ranges[1:] else check(scope, node.element)
+        dtype = dtype_of(element, "a comprehension")
+        if isinstance(element.type, ScalarType):
+            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], ()), span)
+        if inner := [x for x in symbols_in(element.type) if x == counter or x in defined_symbols(body)]:
+            message = f"every element must have one shape, but `{show(element.type)}` depends on `{Size.of(inner[0])}`"
+            raise error("E0413", message, node.element.span)
+        type_ = TensorType(element.tensor.dtype, (axis, *element.tensor.axes))
+        windows = [ops.Window(Size.of(counter), ONE, point=True), *[None] * element.tensor.rank]
+        scope.emit(tree.Assign(name, ops.update(tree.Local(type_, span, name), windows, element, span, copy=False)))
+    ops.require_shape(scope, type_, span)
+    scope.emit(tree.Assign(name, ops.fill(ops.literal(0, span), type_, span)))
+    scope.emit(tree.For(span, counter, axis.size, {name: type_}, tuple(body), independent=True))
+    return tree.Local(type_, span, name)
+
+
+def defined_symbols(statements: Sequence[tree.Statement]) -> set[object]:
+    return {statement.symbol for statement in statements if isinstance(statement, tree.Define)}

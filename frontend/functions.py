@@ -1,0 +1,218 @@
+"""A function's signature and body.
+
+A dtype-generic function is checked at each dtype that it admits, so no type rule has to reason about
+a dtype that it does not know. Sizes stay symbolic throughout.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from shapescript.dialect.sizes import Origin, Size, Symbol
+from shapescript.dialect.types import BLOCK, Axis, DType, Index, Kind, ScalarType, TensorType
+from shapescript.frontend import statements, tree
+from shapescript.frontend import syntax as s
+from shapescript.frontend.annotations import Annotations, check_distinct, check_not_reserved
+from shapescript.frontend.claims import check_domain
+from shapescript.frontend.constants import evaluate_constant
+from shapescript.frontend.diagnostics import Diagnostic, Failure, error, unknown
+from shapescript.frontend.matching import members, solvable
+from shapescript.frontend.operations import literal
+from shapescript.frontend.scope import Scope
+from shapescript.frontend.source import Span
+from shapescript.frontend.types import NOTHING, Leaf, ListType, StructType, TupleType, Type, holds_list, parts, show, sizes_in, symbols_in
+
+if TYPE_CHECKING:
+    from shapescript.frontend.program import Module
+
+_FLOATS = (DType.F32, DType.F64, DType.F16, DType.BF16)
+_INTS = (DType.I64, DType.I32, DType.I16, DType.I8, DType.U8)
+_ADMITTED = {None: _FLOATS + _INTS, "float": _FLOATS, "int": _INTS}
+_MAX_VARIABLES = 3
+_MAX_EXTERN_LEAVES = 32
+
+
+class Definition:
+    def __init__(self, module: Module, syntax: s.Function) -> None:
+        self.module, self.syntax, self.name = module, syntax, syntax.name.text
+        self.callees: dict[Definition, Span] = {}
+        self.size_parameters = [p.name.text for p in syntax.parameters if p.type and p.type.span.text == "size"]
+        self.variables: dict[str, tuple[DType, ...]] = {}
+        self._signatures: dict[tuple[DType, ...], tuple[tree.Signature, dict[str, Axis]]] = {}
+        self._instances: dict[tuple[DType, ...], tree.Function] = {}
+        check_distinct((p.name for p in syntax.parameters), "parameter")
+        check_distinct((name for name, _ in syntax.variables), "dtype variable")
+        for name, kind in syntax.variables:
+            check_not_reserved(name)
+            if kind and kind.text not in _ADMITTED:
+                raise error("E0306", "a dtype variable is narrowed by `float` or `int`", kind.span)
+            if len(self.variables) == _MAX_VARIABLES:
+                raise error("E0105", f"a function has at most {_MAX_VARIABLES} dtype variables", name.span)
+            self.variables[name.text] = _ADMITTED[kind.text if kind else None]
+        self.default_dtypes = tuple(dtypes[0] for dtypes in self.variables.values())
+        self.signature()
+
+    def report(self, diagnostic: Diagnostic | None, dtypes: Mapping[str, DType]) -> None:
+        if diagnostic and tuple(dtypes.values()) != self.default_dtypes:
+            when = "this is when " + " and ".join(f"`{name}` is `{dtype}`" for name, dtype in dtypes.items())
+            diagnostic = replace(diagnostic, note=f"{diagnostic.note}; {when}" if diagnostic.note else when)
+        self.module.program.report(diagnostic)
+
+    def check(self) -> None:
+        for dtypes in itertools.product(*self.variables.values()):
+            before = len(self.module.program.diagnostics)
+            self.instance(dtypes)
+            if any(d.severity == "error" for d in self.module.program.diagnostics[before:]):
+                return
+
+    def signature(self, dtypes: tuple[DType, ...] | None = None) -> tree.Signature:
+        dtypes = self.default_dtypes if dtypes is None else dtypes
+        if dtypes not in self._signatures:
+            self._signatures[dtypes] = self._resolve(dict(zip(self.variables, dtypes, strict=True)))
+        return self._signatures[dtypes][0]
+
+    def _parameter(self, annotations: Annotations, node: s.Parameter) -> tree.Parameter:
+        check_not_reserved(node.name)
+        name, span = node.name.text, node.name.span
+        default = evaluate_constant(node.default, self.module) if node.default else None
+        if name in self.size_parameters:
+            if name in self.module.items:
+                raise error("E0202", f"`{name}` is already defined in this file", span, help="choose another name")
+            type_: Type = ScalarType(Kind.INT, annotations.size(node.name))
+        elif node.type:
+            type_ = annotations.type(node.type)
+        elif default is not None:
+            type_ = ScalarType(Kind.BOOL if isinstance(default, bool) else Kind.INT if isinstance(default, int) else Kind.FLOAT)
+        else:
+            raise error("E0306", f"`{name}` needs a type", span, help=f"write it like `{name}: [b n]` or `{name}: float`")
+        if node.default and default is not None:
+            default = float(default) if type_ == ScalarType(Kind.FLOAT) and not isinstance(default, bool) else default
+            found = literal(default, node.default.span).type
+            assert isinstance(found, ScalarType)
+            if not isinstance(type_, ScalarType) or found.kind is not type_.kind or (type_.size is not None and default < 0):
+                raise error("E0302", f"{default} is no default for `{node.type.span.text if node.type else ''}`", node.default.span)
+        if node.mutable and (self.syntax.extern or any(not isinstance(p, TensorType | StructType) for p in parts(type_))):
+            raise error("E0503", "only a tensor, or a struct of tensors, can be `mut`, and not in an `extern`", span)
+        words = node.type.words if isinstance(node.type, s.Type) else ()
+        variable = next((word.text for word in words if isinstance(word, s.Name) and word.text in self.variables), None)
+        return tree.Parameter(name, span, type_, default, node.mutable, variable)
+
+    def _resolve(self, dtypes: Mapping[str, DType]) -> tuple[tree.Signature, dict[str, Axis]]:
+        annotations, parameters = Annotations(self.module, dtypes=dtypes, invents=True), []
+        for node in self.syntax.parameters:
+            with self.module.program.recovering(node.name.span):
+                # The runtime reads dtype variables from whole parameters only.
+                annotations.dtypes = {} if isinstance(node.type, s.Tuple) else dtypes
+                parameters.append(self._parameter(annotations, node))
+        if len(parameters) < len(self.syntax.parameters):
+            raise Failure
+        for name, _ in self.syntax.variables:
+            if not any(p.variable == name.text for p in parameters):
+                raise error("E0306", f"no parameter has the dtype `{name.text}`", name.span)
+        axes = annotations.axes
+        generics = tuple(dict.fromkeys(symbol for axis in axes.values() for symbol in axis.size.symbols()))
+        _check_readable([p.type for p in parameters], generics, self.syntax.name.span, "the arguments")
+        if self.syntax.extern is not None:
+            if BLOCK in generics or any(holds_list(p.type) for p in parameters):
+                raise error("E0306", "an `extern` cannot take `...` or a list", self.syntax.name.span)
+            if sum(isinstance(part, Leaf) for p in parameters for part in parts(p.type)) > _MAX_EXTERN_LEAVES:
+                raise error("E0105", f"an `extern` takes at most {_MAX_EXTERN_LEAVES} values", self.syntax.name.span)
+            if "." not in self.syntax.extern or not all(part.isidentifier() for part in self.syntax.extern.split(".")):
+                raise error("E0204", f'"{self.syntax.extern}" is not like "package.module.function"', self.syntax.name.span)
+        result: Type = NOTHING
+        if written := self.syntax.result:
+            result = Annotations(self.module, dict(axes), dtypes, fresh=lambda name: Symbol(name, Origin.FRESH)).type(written)
+            if holds_list(result):
+                raise error("E0306", "a result cannot hold a list", written.span)
+            domains = [p.domain.size for p in parts(result) if isinstance(p, TensorType) and isinstance(p.domain, Index)]
+            used = [*symbols_in(result), *(symbol for size in domains for symbol in size.symbols())]
+            _check_readable([result], [x for x in used if x.origin is Origin.FRESH], written.span, "the result")
+        return tree.Signature(tuple(parameters), generics, result), axes
+
+    def tile_size(self, node: s.Node) -> int:
+        if (size := Annotations(self.module).size(node).constant or 0) < 1:
+            raise error("E0504", "a tile's size is a positive constant", node.span)
+        return size
+
+    def instance(self, dtypes: tuple[DType, ...]) -> tree.Function:
+        if dtypes not in self._instances:
+            self._instances[dtypes] = self._check_body(dtypes)
+        return self._instances[dtypes]
+
+    def _check_body(self, dtypes: tuple[DType, ...]) -> tree.Function:
+        signature, syntax = self.signature(dtypes), self.syntax
+        scope = Scope(self, dict(zip(self.variables, dtypes, strict=True)), dict(self._signatures[dtypes][1]))
+        scope.locals = {p.name: p.type for p in signature.parameters if p.name not in self.size_parameters}
+        scope.mutable = {p.name: p.type for p in signature.parameters if p.mutable}
+        with scope.block("entry") as entry:
+            for p in signature.parameters:
+                check_domains(scope, tree.Local(p.type, p.span, p.name), f"argument `{p.name}", f"` of `{self.name}` should be")
+        if syntax.extern is None:
+            checker = statements.StatementChecker(scope, signature.result)
+            if checker.block(syntax.body) and not checker.is_spoilt:
+                if syntax.result:
+                    message = f"`{self.name}` can end without returning `{show(signature.result)}`"
+                    scope.report(Diagnostic("E0502", message, syntax.name.span, help="end it with `return`"))
+                scope.emit(tree.Return(tree.Group(NOTHING, syntax.span, ())))
+        else:
+            # An extern's body is what follows the Python call: the checks on what it returned, `%result`.
+            result = tree.Local(signature.result, syntax.name.span, "%result")
+            check_domains(scope, result, f"the result of `{self.name}", "` should be")
+            scope.emit(tree.Return(result))
+        if syntax.schedule:
+            _check_schedule(scope, syntax.schedule)
+        return tree.Function(signature, tuple(entry), tuple(scope.statements))
+
+
+def _check_readable(types: Sequence[Type], symbols: Sequence[Symbol], span: Span, where: str) -> None:
+    readable = {found[0] for type_ in types for size in sizes_in(type_) if (found := solvable(size, symbols))}
+    for symbol in symbols:
+        if symbol not in readable:
+            note = f"some axis must be `{symbol.name}`, or `a*{symbol.name} + c` with constant `a` and `c`"
+            raise error("E0413", f"`{Size.of(symbol)}` cannot be read from {where}", span, note=note)
+
+
+def check_domains(scope: Scope, value: tree.Expr, path: str, suffix: str, *counters: Size) -> None:
+    """Checks every domain in a value that comes from Python."""
+    type_ = value.type
+    if not any(isinstance(part, TensorType) and part.domain for part in parts(type_)):
+        return
+    if isinstance(type_, TensorType) and type_.domain:
+        check_domain(scope, value, type_.domain, value.span, path + suffix, *counters)
+    elif isinstance(type_, ListType):
+        counter = scope.symbol("i", Origin.LOOP, type_.length)
+        with scope.block("for") as body:
+            element = tree.Element(type_.element, value.span, value, Size.of(counter))
+            check_domains(scope, element, f"{path}[{{{len(counters)}}}]", suffix, *counters, Size.of(counter))
+        scope.emit(tree.For(value.span, counter, type_.length, {}, tuple(body)))
+    else:
+        for i, member in enumerate(members(scope, value)):
+            step = f".{type_.fields[i]}" if isinstance(type_, StructType) else f"[{i}]"
+            check_domains(scope, member, path + step, suffix, *counters)
+
+
+def read_schedule(schedule: s.Call) -> tuple[list[s.Name], list[tuple[s.Name, s.Node]]]:
+    """The axes to run in parallel, and the tile size asked of each axis."""
+    parallel, tiles = list[s.Name](), list[tuple[s.Name, s.Node]]()
+    for setting in schedule.arguments:
+        items = setting.value.items if isinstance(setting.value, s.Tuple) else (setting.value,)
+        match setting:
+            case s.Argument(s.Name(_, "parallel")) if all(isinstance(item, s.Name) for item in items):
+                parallel += [item for item in items if isinstance(item, s.Name)]
+            case s.Argument(s.Name(_, "tile"), s.Call(_, s.Name(_, "tile"), arguments)):
+                tiles += [(argument.keyword, argument.value) for argument in arguments if argument.keyword]
+            case _:
+                raise error("E0504", "expected `parallel=M` or `tile=(M=64, N=128)`", setting.value.span)
+    return parallel, tiles
+
+
+def _check_schedule(scope: Scope, schedule: s.Call) -> None:
+    parallel, tiles = read_schedule(schedule)
+    for name in (*parallel, *(name for name, _ in tiles)):
+        if name.text not in scope.axis_names and not isinstance(scope.module.lookup(name), Size):
+            raise unknown("E0504", f"`{scope.function.name}` has no axis `{name.text}`", name.span, scope.axis_names)
+    for _, node in tiles:
+        scope.function.tile_size(node)

@@ -1,0 +1,1 @@
+"""From the `ss` dialect to linalg, to fused kernels, and to native code. `pipeline` lists the steps."""

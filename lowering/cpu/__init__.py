@@ -1,0 +1,1 @@
+"""Vector code for CPUs, and the shared library that holds it."""

@@ -1,0 +1,47 @@
+"""The CPU's side of the host program: kernels are functions in the same library, launched by address."""
+
+from __future__ import annotations
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.lowering.cpu import code
+from shapescript.lowering.cpu.code import Int, Unit
+from shapescript.lowering.cpu.frame import Frame, kernel_inputs
+from shapescript.lowering.cpu.loops import LoopNest
+from shapescript.lowering.cpu.primitives import emit_primitive
+from shapescript.lowering.cpu.products import emit_product, is_product
+from shapescript.lowering.cpu.target import Cpu
+from shapescript.lowering.kernels import Kernel, Primitive, Report
+
+
+class CpuBackend:
+    checks_on_device = False
+
+    def __init__(self, unit: Unit, cpu: Cpu) -> None:
+        self.unit, self.cpu = unit, cpu
+
+    def handle(self, kernel: Kernel | Primitive | Report) -> ir.Value:
+        assert not isinstance(kernel, Report)
+        name = self.unit.once(kernel if isinstance(kernel, Primitive) else object(), "kernel", lambda name: self._define(name, kernel))
+        signature = ir.FunctionType.get(kernel_inputs(), [])
+        function = mlir.create("func.constant", [signature], value=ir.FlatSymbolRefAttr.get(name)).result
+        address = mlir.create("builtin.unrealized_conversion_cast", [code.pointer()], [function]).result
+        return mlir.create("llvm.ptrtoint", [code.integer()], [address]).result
+
+    def _define(self, name: str, kernel: Kernel | Primitive) -> None:
+        with self.unit.function(name, kernel_inputs()) as (arguments, first, end, scratch):
+            if isinstance(kernel, Primitive):
+                return code.repeat(Int(first), Int(end), 1, lambda tile: emit_primitive(kernel, arguments, tile, scratch))
+            frame = Frame.enter(self.unit, self.cpu, kernel, arguments, scratch)
+            code.repeat(Int(first), Int(end), 1, lambda tile: _run_tile(frame, tile))
+
+
+def _run_tile(frame: Frame, tile: Int) -> None:
+    frame.move_to(tile)
+    for stage in frame.kernel.stages:
+        with stage.op.op.location:
+            if is_product(stage):
+                emit_product(frame, stage)
+            else:
+                LoopNest(frame, stage).emit()

@@ -1,0 +1,54 @@
+"""Low-level MLIR to the LLVM dialect, to an object file, and to a shared library."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from torch_mlir import ir
+from torch_mlir.execution_engine import ExecutionEngine
+
+from shapescript.dialect import mlir
+from shapescript.lowering.cpu.target import Cpu
+from shapescript.lowering.toolchain import ToolError
+
+_TO_LLVM = "cse,convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts,strip-debuginfo"
+
+
+def to_llvm(module: ir.Module, cpu: Cpu) -> None:
+    mlir.run_passes(module, _TO_LLVM)
+    for function in module.body.operations:
+        if function.operation.name == "llvm.func" and mlir.blocks(function):
+            function.attributes["target_cpu"] = ir.StringAttr.get(cpu.llvm_cpu)
+            function.attributes["target_features"] = ir.Attribute.parse(f'#llvm.target_features<["{cpu.base_feature}"]>')
+
+
+def _run(candidates: list[str], purpose: str, *arguments: str | Path) -> str:
+    program = next((path for name in candidates if (path := shutil.which(name))), None)
+    if program is None:
+        raise ToolError(f"{purpose} needs `{candidates[-1]}`, which is not on the PATH")
+    done = subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise ToolError(f"{purpose} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def link(module: ir.Module) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        code, library = Path(folder, "code.o"), Path(folder, "code.so")
+        ExecutionEngine(module, opt_level=2, enable_pic=True).dump_to_object_file(str(code))
+        if not code.exists():  # LLVM has printed the cause, and raises nothing.
+            raise ToolError("LLVM could not generate code")
+        _run([os.environ.get("CC", "cc"), "cc"], "linking compiled code", "-shared", "-nostartfiles", "-o", library, code, "-lm")
+        return library.read_bytes()
+
+
+def disassemble(library: bytes) -> str:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(library)
+        file.flush()
+        listing = _run(["objdump"], "showing assembly", "--disassemble", "--no-show-raw-insn", "--section=.text", file.name)
+    return listing[listing.index("Disassembly") :]

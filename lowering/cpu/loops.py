@@ -1,0 +1,211 @@
+"""Vector code for elementwise stages and reductions.
+
+One loop runs across the lanes: the one along which memory is contiguous. It goes in wide steps of
+several registers, so that independent work overlaps, then in single registers, then in a masked one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir, scalars
+from shapescript.dialect.sizes import estimate
+from shapescript.lowering.cpu import code
+from shapescript.lowering.cpu.code import Int, Values
+from shapescript.lowering.cpu.frame import Frame
+from shapescript.lowering.cpu.lanes import Lanes, Spread, calls_libm, extreme, memory_type
+from shapescript.lowering.generics import accumulator_dtype
+from shapescript.lowering.kernels import Stage
+from shapescript.lowering.shapes import element_bytes
+
+Point = Mapping[int, Int]  # the position along each loop, by the loop's number
+_BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.
+_ROWS = 4  # Short reductions go this many at a time, and share the shuffles that finish them.
+
+
+def _choose_vector_loop(stage: Stage) -> int | None:
+    def merit(i: int) -> tuple[float, int]:
+        loop = stage.loops[i]
+        *inputs, output = loop.strides
+        walked = [stride for stride in (*inputs, *[output] * (not stage.op.combiner)) if stride != 0]
+        cost = sum(1 if stride == 1 else 8 for stride in walked) + stage.op.cost + 1
+        if stage.op.gathered and loop.dimension != max(stage.op.indexed_loops, default=None):
+            cost += 4 * (loop is not stage.parallel[-1] if stage.parallel else 0)
+        return -cost / min(max(estimate(loop.extent), 1), 8), i
+
+    return max(range(len(stage.loops)), key=merit, default=None)
+
+
+class LoopNest:
+    def __init__(self, frame: Frame, stage: Stage) -> None:
+        self.frame, self.stage, self.op = frame, stage, stage.op
+        self.across = _choose_vector_loop(stage)
+        self.extents = [frame.size(loop.extent) for loop in stage.loops]
+        self.strides = [[frame.size(stride) for stride in loop.strides] for loop in stage.loops]
+        self.addresses = [frame.address(layout) for layout in stage.operands]
+        self.memories = {value: frame.memory(layout) for value, layout in stage.gathered.items()}
+        types = [self.op.element, *(value.type for value in self.op.arguments), *(r.type for op in self.op.nested for r in op.results)]
+        floats = [element_bytes(type_) for type_ in types if isinstance(type_, ir.FloatType)]
+        self.width = frame.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
+        is_slow = any(map(calls_libm, self.op.nested)) or self.op.gathered or self.is_strided
+        roomy = frame.cpu.registers >= 32
+        self.unroll = 1 if is_slow or self.op.cost > 100 else 4 if roomy or self.op.cost < 8 else 2
+
+    @property
+    def is_strided(self) -> bool:
+        return self.across is not None and any(stride not in (0, 1) for stride in self.stage.loops[self.across].strides)
+
+    def address(self, operand: int, point: Point) -> tuple[ir.Value, Int]:
+        """An operand's address at a point, and its stride across the lanes."""
+        offset = sum((position * self.strides[i][operand] for i, position in sorted(point.items())), Int(0))
+        element = memory_type(self.stage.operands[operand].root.type.element_type)
+        stride = Int(0) if self.across is None else self.strides[self.across][operand]
+        return code.advance(self.addresses[operand], offset, element), stride
+
+    def compute(self, point: Point, lanes: Lanes, wanted: Sequence[ir.Value]) -> list[ir.Value]:
+        values = {argument: lanes.load(*self.address(i, point), argument.type) for i, argument in enumerate(self.op.arguments)}
+
+        def lookup(value: ir.Value) -> Spread:
+            return values[value] if value in values else self.frame.captured(value)
+
+        def index(dimension: int) -> Spread:
+            i = next(i for i, loop in enumerate(self.stage.loops) if loop.dimension == dimension)
+            return Spread(point[i].ir, int(i == self.across))
+
+        lanes.run(self.op.body, lookup, values, index, self.memories.__getitem__)
+        return [lanes.vector(lookup(value)) for value in wanted]
+
+    def combine(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        dtype, function = accumulator_dtype(self.op.element), str(self.op.combiner)
+        return extreme(function, a, b) if dtype.is_float and function in ("max", "min") else scalars.FUNCTIONS[function].emit(dtype, a, b)
+
+    def identity(self, lanes: int | None) -> ir.Value:
+        return mlir.constant(scalars.identity(str(self.op.combiner), accumulator_dtype(self.op.element)), code.vector_of(self.op.element, lanes))
+
+    def accumulate(self, total: ir.Value, point: Point, lanes: Lanes) -> ir.Value:
+        multiply = mlir.defined_by(self.op.value, "arith.mulf") if self.op.combiner == "add" else None
+        if multiply is not None and multiply.operation.block == self.op.block:
+            result = code.multiply_add(*self.compute(point, lanes, list(multiply.operands)), total)
+        else:
+            result = self.combine(total, *self.compute(point, lanes, [self.op.value]))
+        return result if lanes.mask is None else scalars.select(lanes.mask, result, total)
+
+    def fold_blocks(self, start: Int | int, stop: Int, step: int, totals: Values, body: Callable[[Int, Values], Values]) -> Values:
+        if self.op.combiner != "add" or not isinstance(self.op.element, ir.FloatType) or (stop.known or 2**62) <= step * _BLOCK:
+            return code.fold(start, stop, step, totals, body)
+
+        def block(first: Int, outer: Values) -> Values:
+            fresh = [self.identity(code.lanes_of(total)) for total in outer]
+            inner = code.fold(first, stop.min(first + step * _BLOCK), step, fresh, body)
+            return [self.combine(a, b) for a, b in zip(outer, inner, strict=True)]
+
+        return code.fold(start, stop, step * _BLOCK, totals, block)
+
+    def narrowed(self, vector: ir.Value, lanes: int) -> ir.Value:
+        """Combines halves until `lanes` are left."""
+        while (count := code.lanes_of(vector) or 1) > lanes:
+            vector = self.combine(*(code.shuffle(vector, vector, range(first, first + count // 2)) for first in (0, count // 2)))
+        return vector
+
+    @property
+    def register(self) -> int:
+        """The lanes of a single step: fewer than a register has, if the loop is shorter."""
+        assert self.across is not None
+        known = self.extents[self.across].known
+        return self.width if known is None else min(self.width, 1 << max(known - 1, 1).bit_length())
+
+    def sweep(self, totals: Values, body: Callable[[Int, Lanes, Values], Values], unroll: int) -> Values:
+        """Runs the vector loop. `totals` have one register's lanes."""
+        assert self.across is not None
+        extent, single, done = self.extents[self.across], self.register, Int(0)
+        while extent.known is not None and unroll > 1 and extent.known < single * unroll * (2 if totals else 1):
+            unroll //= 2
+        if unroll > 1:
+            wide, done = self.frame.lanes(single * unroll), extent - extent % (single * unroll)
+
+            def wide_steps() -> Values:
+                start = [self.identity(wide.count) for _ in totals]
+                steps = self.fold_blocks if totals else code.fold
+                partial = steps(0, done, single * unroll, start, lambda at, sums: body(at, wide, sums))
+                return [self.combine(total, self.narrowed(part, single)) for total, part in zip(totals, partial, strict=True)]
+
+            totals = code.choose(done > 0, wide_steps, totals) if totals and done.known is None else wide_steps()
+        left = extent % single
+        steps = self.fold_blocks if totals and unroll == 1 else code.fold
+        totals = steps(done, extent - left, single, totals, lambda at, sums: body(at, self.frame.lanes(single), sums))
+
+        def last_step() -> Values:
+            return body(extent - left, self.frame.lanes(single, code.first_lanes(left, single)), totals)
+
+        return totals if left.known == 0 else last_step() if left.known else code.choose(left > 0, last_step, totals)
+
+    def nest(self, loops: Sequence[int], point: Point, innermost: Callable[[Point], None]) -> None:
+        if not loops:
+            return innermost(point)
+        code.repeat(0, self.extents[loops[0]], 1, lambda at: self.nest(loops[1:], {**point, loops[0]: at}, innermost))
+
+    def reduce(self, loops: Sequence[int], point: Point, totals: Values, innermost: Callable[[Point, Values], Values]) -> Values:
+        if not loops:
+            return innermost(point, totals)
+        first, rest = loops[0], loops[1:]
+        return self.fold_blocks(0, self.extents[first], 1, totals, lambda at, sums: self.reduce(rest, {**point, first: at}, sums, innermost))
+
+    def emit(self) -> None:
+        across = self.across
+        others = [(i, loop) for i, loop in enumerate(self.stage.loops) if i != across]
+        parallel, summed = ([i for i, loop in others if loop.is_reduction is kind] for kind in (False, True))
+
+        def write(point: Point, lanes: Lanes) -> Values:
+            if self.op.combiner:
+                start = [self.identity(lanes.count)]
+                (value,) = self.reduce(summed, point, start, lambda at, sums: [self.accumulate(sums[0], at, lanes)])
+            else:
+                (value,) = self.compute(point, lanes, [self.op.value])
+            lanes.store(value, *self.address(-1, point))
+            return []
+
+        def row(point: Point) -> None:
+            if across is None:
+                write(point, self.frame.lanes())
+            else:
+                self.sweep([], lambda at, lanes, _: write({**point, across: at}, lanes), self.unroll)
+
+        if across is None or not self.stage.loops[across].is_reduction:
+            self.nest(parallel, {}, row)
+        elif parallel and self.unroll > 1 and self.register >= _ROWS:
+            self.nest(parallel[:-1], {}, functools.partial(self.reduce_rows, parallel[-1], summed))
+        else:
+            self.nest(parallel, {}, lambda point: self.reduce_across([point], summed, self.unroll))
+
+    def reduce_rows(self, loop: int, summed: Sequence[int], point: Point) -> None:
+        extent = self.extents[loop]
+
+        def rows(first: Int) -> None:
+            # Past the end, the last row is done again: that costs less than a second copy of the code.
+            self.reduce_across([{**point, loop: (first + i).min(extent - 1) if i else first} for i in range(_ROWS)], summed, 1)
+
+        code.repeat(0, extent, _ROWS, rows)
+
+    def reduce_across(self, points: Sequence[Point], summed: Sequence[int], unroll: int) -> None:
+        across = self.across
+        assert across is not None
+
+        def innermost(inner: Point, totals: Values) -> Values:
+            def step(at: Int, lanes: Lanes, sums: Values) -> Values:
+                return [self.accumulate(total, {**point, **inner, across: at}, lanes) for total, point in zip(sums, points, strict=True)]
+
+            return self.sweep(totals, step, unroll)
+
+        totals, span = list(self.reduce(summed, {}, [self.identity(self.register)] * len(points), innermost)), self.register
+        # Each row holds `span` lanes. Every round halves that, and packs two vectors into one while there are two.
+        while span > 1:
+            pairs = list(zip(totals[::2], totals[1::2] or totals, strict=True))
+            count = (code.lanes_of(totals[0]) or 1) * min(len(totals), 2)
+            span //= 2
+            halves = [[i for i in range(count) if i // span % 2 == half] for half in (0, 1)]
+            totals = [self.combine(*(code.shuffle(a, b, half) for half in halves)) for a, b in pairs]
+        for i, point in enumerate(points):
+            code.store(code.lane(totals[0], i), self.address(-1, point)[0])

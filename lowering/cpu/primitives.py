@@ -1,0 +1,137 @@
+"""The CPU kernels that linalg cannot express. `kernels.Primitive` lists their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.dialect.scalars import compare, op, select
+from shapescript.lowering.cpu import code
+from shapescript.lowering.cpu.code import Int, Values, advance, integer, load, store
+from shapescript.lowering.intrinsics import COMPACTION_BLOCK
+from shapescript.lowering.kernels import STRIP, Primitive
+
+_MASK_LANES = 64
+
+
+def _add(a: ir.Value, b: ir.Value) -> ir.Value:
+    return op("arith.addf" if isinstance(a.type, ir.FloatType) else "arith.addi", a, b)
+
+
+def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Value], list[Int]]:
+    return (
+        [code.load_slot(arguments, i, code.pointer()) for i in range(buffers)],
+        [Int(code.load_slot(arguments, buffers + i, integer())) for i in range(sizes)],
+    )
+
+
+def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    (source, result), (_, length, inner) = _unpack(arguments, 2, 3)
+    strips = (inner + (STRIP - 1)) // STRIP
+    wide = ir.F64Type.get() if isinstance(element, ir.FloatType) else element  # A long f32 sum would drift.
+
+    def column(j: Int) -> None:
+        def step(i: Int, totals: Values) -> Values:
+            place = (tile // strips * length + i) * inner + j
+            value = load(advance(source, place, element), element)
+            total = _add(totals[0], value if wide == element else op("arith.extf", value, to=wide))
+            store(total if wide == element else op("arith.truncf", total, to=element), advance(result, place, element))
+            return [total]
+
+        code.fold(0, length, 1, [mlir.constant(0, wide)], step)
+
+    first = tile % strips * STRIP
+    code.repeat(first, inner.min(first + STRIP), 1, column)
+
+
+def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    (target, ids, rows), (_, count, width) = _unpack(arguments, 3, 3)
+
+    def row(k: Int) -> None:
+        start = Int(code.load_slot(ids, k, integer())) * width
+
+        def add(j: Int) -> None:
+            place = advance(target, start + j, element)
+            store(_add(load(place, element), load(advance(rows, k * width + j, element), element)), place)
+
+        code.repeat(tile * STRIP, width.min(tile * STRIP + STRIP), 1, add)
+
+    code.repeat(0, count, 1, row)
+
+
+def _sort(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    """A bottom-up merge sort of positions, to and fro between the result and the scratch memory."""
+    (keys, result), (_, length) = _unpack(arguments, 2, 2)
+    keys, result = (advance(address, tile * length, element) for address in (keys, result))
+    rounds = Int(64) - Int(op("math.ctlz", (length - 1).max(0).ir))
+    is_odd = rounds % 2 > 0
+    first, second = select(is_odd, scratch, result), select(is_odd, result, scratch)
+    code.repeat(0, length, 1, lambda i: store(i.ir, advance(first, i, element)))
+
+    def merge_round(number: Int, buffers: Values) -> Values:
+        source, target = buffers
+        run = Int(op("arith.shli", Int(1).ir, number.ir))
+
+        def merge(pair: Int) -> None:
+            start = pair * run * 2
+            middle, stop = length.min(start + run), length.min(start + run * 2)
+
+            def take(k: Int, cursors: Values) -> Values:
+                i, j = map(Int, cursors)
+                a, b = (code.load_slot(source, at.min(stop - 1), element) for at in (i, j))
+                in_order = compare("sle", *(code.load_slot(keys, Int(at), element) for at in (a, b)))
+                from_left = op("arith.andi", i < middle, op("arith.ori", j > stop - 1, in_order))
+                store(select(from_left, a, b), advance(target, k, element))
+                return [select(from_left, (i + 1).ir, i.ir), select(from_left, j.ir, (j + 1).ir)]
+
+            code.fold(start, stop, 1, [start.ir, middle.ir], take)
+
+        code.repeat(0, (length + run * 2 - 1) // (run * 2), 1, merge)
+        return [target, source]
+
+    code.fold(0, rounds, 1, [first, second], merge_round)
+
+
+def _fold_words(mask: ir.Value, length: Int, block: Int, total: Int, body: Callable[[Int, ir.Value, Int], None]) -> Int:
+    """Reads a block of a mask as words of bits. `body` gets each word's position, the word, and the hits before it."""
+    start = block * COMPACTION_BLOCK
+    stop = length.min(start + COMPACTION_BLOCK)
+    whole = stop - (stop - start) % _MASK_LANES
+
+    def word(at: Int, totals: Values, live: ir.Value | None = None) -> Values:
+        flags = compare("ne", load(advance(mask, at, integer(8)), code.vector_of(integer(8), _MASK_LANES), live), 0)
+        bits = op("llvm.bitcast", flags, to=integer())
+        body(at, bits, Int(totals[0]))
+        return [_add(totals[0], op("math.ctpop", bits))]
+
+    totals = code.fold(start, whole, _MASK_LANES, [total.ir], word)
+    return Int(code.choose(whole < stop, lambda: word(whole, totals, code.first_lanes(stop - whole, _MASK_LANES)), totals)[0])
+
+
+def _count(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    (mask, counts), (length,) = _unpack(arguments, 2, 1)
+    hits = code.choose(tile > 0, lambda: [_fold_words(mask, length, tile - 1, Int(0), lambda *_: None).ir], [Int(0).ir])
+    store(hits[0], advance(counts, tile, element))
+
+
+def _positions(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    (mask, starts, result), (length,) = _unpack(arguments, 3, 1)
+    start, stop = (Int(code.load_slot(starts, tile + i, element)) for i in (0, 1))
+
+    def write(at: Int, bits: ir.Value, first: Int) -> None:
+        def hit(k: Int, rest: Values) -> Values:
+            store((at + Int(op("math.cttz", rest[0]))).ir, advance(result, k, element))
+            return [op("arith.andi", rest[0], (Int(rest[0]) - 1).ir)]
+
+        code.fold(first, stop.min(first + Int(op("math.ctpop", bits))), 1, [bits], hit)
+
+    _fold_words(mask, length, tile, start, write)
+
+
+_PRIMITIVES = {"scan": _scan, "scatter": _scatter, "sort": _sort, "count": _count, "positions": _positions}
+
+
+def emit_primitive(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    _PRIMITIVES[primitive.name](primitive.element, arguments, tile, scratch)

@@ -1,0 +1,169 @@
+"""Triton source that is written by hand: the functions that printed kernels call, and the primitives' bodies."""
+
+from __future__ import annotations
+
+import re
+
+from shapescript.lowering.cuda.text import pointer_type, type_name
+from shapescript.lowering.intrinsics import COMPACTION_BLOCK
+from shapescript.lowering.kernels import STRIP, Primitive, Report
+
+# These use no libdevice function that the interpreter lacks, so that both run the same code.
+_FUNCTIONS = {
+    "_multiply(a, b)": "return a * b",
+    "_greater(a, b)": "return tl.where((b > a) | (b != b), b, a)",
+    "_lesser(a, b)": "return tl.where((b < a) | (b != b), b, a)",
+    "_add_exactly(total, lost, x)": """
+term = x - lost
+new = total + term
+error = (new - total) - term
+return new, tl.where(error - error == 0, error, 0.0)""",
+    "_floor_divide(a, b)": """
+a, b = tl.cast(a, tl.int64), tl.cast(b, tl.int64)
+rest = a % b
+return a // b - ((rest != 0) & ((rest < 0) != (b < 0))).to(tl.int64)""",
+    "_divide(a, b)": """
+if a.dtype == tl.float32:
+    return tl.div_rn(a, b)
+else:
+    return a / b""",
+    "_sqrt(x)": """
+if x.dtype == tl.float32:
+    return tl.sqrt_rn(x)
+else:
+    return tl.sqrt(x)""",
+    "_remainder(a, b)": """
+x, y = tl.abs(a).to(tl.float64), tl.abs(b).to(tl.float64)
+rest = tl.fma(0.0 - tl.floor(x / y), y, x)
+rest = tl.where(x < y, x, tl.where(rest < 0, rest + y, rest)).to(a.dtype)
+return tl.where(a < 0, rest * -1.0, rest)""",
+    "_roundeven(x)": """
+low = tl.floor(x)
+rest = x - low
+is_odd = tl.floor(low * 0.5) * 2.0 != low
+return tl.where((rest > 0.5) | ((rest == 0.5) & is_odd), low + 1.0, low)""",
+    "_expm1(x)": """
+series = x * 0.0 + 1.0
+for k in tl.static_range(14 if x.dtype == tl.float64 else 8, 1, -1):
+    series = 1.0 + series * x / k
+return tl.where(tl.abs(x) < 0.35, x * series, tl.exp(x) - 1.0)""",
+    "_log1p(x)": """
+total = 1.0 + x
+return tl.where((total == 1.0) | ((total == x) & (x * 0.5 == x) & (x > 0)), x, tl.log(total) * (x / (total - 1.0)))""",
+    "_tanh(x)": """
+e = _expm1(tl.abs(x) * -2.0)
+size = (0.0 - e) / (e + 2.0)
+return tl.where(x < 0, size * -1.0, size)""",
+    "_power(a, b)": """
+x, y = a.to(tl.float64), b.to(tl.float64)
+size = tl.where((y == 0) | (tl.abs(x) == 1.0) & (y == y) | (x == 1.0), 1.0, tl.exp(y * tl.log(tl.abs(x))))
+is_whole = tl.floor(y) == y
+is_odd = is_whole & (tl.floor(y * 0.5) * 2.0 != y)
+is_negative = (x < 0) | (1.0 / x < 0)
+signed = tl.where(is_negative & is_odd, size * -1.0, size)
+return tl.where((x < 0) & (x * 0.5 != x) & ~is_whole, tl.log(x), signed).to(a.dtype)""",
+}
+
+_EACH_TILE = "for each in range(tl.program_id(0), tiles, tl.num_programs(0)):\n    tile = tl.cast(each, tl.int64)\n"
+_PRIMITIVES = {
+    "scan": (
+        "source:T result:T outer length inner",
+        f"""
+    strips = (inner + {STRIP - 1}) // {STRIP}
+    column = (tile % strips * {STRIP} + tl.arange(0, {STRIP}))[None, :]
+    carried = tl.zeros([1, {STRIP}], WIDE)
+    for first in range(0, length, 32):
+        row = (first + tl.arange(0, 32))[:, None]
+        place, live = (tile // strips * length + row) * inner + column, (row < length) & (column < inner)
+        x = tl.load(source + place, mask=live, other=0).to(WIDE)
+        tl.store(result + place, (carried + tl.cumsum(x, 0)).to(ELEMENT), mask=live)
+        carried += tl.sum(x, 0)[None, :]""",
+    ),
+    "scatter": (
+        "target:T ids:i64 rows:T height count width",
+        f"""
+    column = tile * {STRIP} + tl.arange(0, {STRIP})
+    for k in range(0, count):
+        row = tl.load(ids + k)
+        place, live = target + row * width + column, (column < width) & (row >= 0) & (row < height)
+        tl.store(place, tl.load(place, mask=live, other=0) + tl.load(rows + k * width + column, mask=live, other=0), mask=live)
+        tl.debug_barrier()""",
+    ),
+    # A merge sort. Each round, an element finds its place by a binary search in the neighbouring run.
+    "sort": (
+        "keys:i64 result:i64 rows length",
+        """
+    row, out = keys + tile * length, result + tile * length
+    spare = (scratch + tl.program_id(0).to(tl.int64) * scratch_bytes).to(tl.pointer_type(tl.int64))
+    for first in range(0, length, 256):
+        at = first + tl.arange(0, 256).to(tl.int64)
+        tl.store(out + at, at, mask=at < length)
+    run = tl.full([], 1, tl.int64)
+    while run < length:
+        tl.debug_barrier()
+        for first in range(0, length, 256):
+            at = first + tl.arange(0, 256).to(tl.int64)
+            own = tl.load(out + at, mask=at < length, other=0)
+            key, is_right = tl.load(row + own), at // run % 2 == 1
+            other = tl.minimum((at // run ^ 1) * run, length)
+            size = tl.minimum(other + run, length) - other
+            before, step = tl.zeros([256], tl.int64), run
+            while step > 0:
+                exists = (before + step <= size) & (at < length)
+                theirs = tl.load(row + tl.load(out + other + before + step - 1, mask=exists, other=0))
+                before += tl.where(exists & ((theirs < key) | (is_right & (theirs == key))), step, 0)
+                step = step // 2
+            tl.store(spare + at // (2 * run) * 2 * run + at % run + before, own, mask=at < length)
+        tl.debug_barrier()
+        for first in range(0, length, 256):
+            at = first + tl.arange(0, 256).to(tl.int64)
+            tl.store(out + at, tl.load(spare + at, mask=at < length, other=0), mask=at < length)
+        run = run * 2""",
+    ),
+    "count": (
+        "mask:i8 counts:i64 length",
+        f"""
+    at = (tile - 1) * {COMPACTION_BLOCK} + tl.arange(0, {COMPACTION_BLOCK})
+    hit = tl.load(mask + at, mask=(at >= 0) & (at < length), other=0) != 0
+    tl.store(counts + tile, tl.sum(hit.to(tl.int32), 0).to(tl.int64))""",
+    ),
+    "positions": (
+        "mask:i8 starts:i64 result:i64 length",
+        f"""
+    at = tile * {COMPACTION_BLOCK} + tl.arange(0, {COMPACTION_BLOCK})
+    hit = tl.load(mask + at, mask=at < length, other=0) != 0
+    tl.store(result + tl.load(starts + tile) + tl.cumsum(hit.to(tl.int32), 0) - 1, at, mask=hit)""",
+    ),
+}
+
+
+def _indented(body: str) -> list[str]:
+    return [f"    {line}" for line in body.splitlines() if line]
+
+
+def print_primitive(primitive: Primitive) -> tuple[dict[str, str], list[str]]:
+    words, body = _PRIMITIVES[primitive.name]
+    element = type_name(primitive.element)
+    parameters = {}
+    for name, _, kind in (word.partition(":") for word in words.split()):
+        parameters[name] = pointer_type(primitive.element) if kind == "T" else f"*{kind}" if kind else "i64"
+    body = body.replace("ELEMENT", element).replace("WIDE", "tl.float64" if "float" in element else element)
+    return parameters, _indented(_EACH_TILE + body)
+
+
+def print_report(report: Report) -> tuple[dict[str, str], list[str]]:
+    values = {f"value{i}": "*i64" if in_memory else "i64" for i, in_memory in enumerate(report.in_memory)}
+    lines = ["if (tl.load(holds) == 0) & (tl.load(status) == 0):"]
+    lines += [f"    tl.store(status + {i}, {f'tl.load({name})' if kind == '*i64' else name})" for i, (name, kind) in enumerate(values.items(), 1)]
+    lines += ["    tl.store(status, site + 1)"]
+    return {"site": "i64", "holds": "*i8", **values}, _indented("\n".join(lines))
+
+
+def functions_for(text: str) -> list[str]:
+    """The definitions of the functions that `text` calls, directly or not."""
+    definitions = {head.partition("(")[0]: "\n".join(["@triton.jit", f"def {head}:", *_indented(body)]) for head, body in _FUNCTIONS.items()}
+    found: dict[str, str] = {}
+    while missing := [name for name in definitions if name not in found and re.search(rf"\b{name}\b", text)]:
+        found |= {name: definitions[name] for name in missing}
+        text = "\n".join(found.values())
+    return list(found.values())

@@ -1,0 +1,160 @@
+"""Decides which ops share a kernel, from their indexing maps alone.
+
+A group has tile axes: for each, one parallel loop of every op, such that a tile of an op needs only
+the same tile of the ops before it. An op joins the groups that it reads from if some axis survives
+and the tile still fits. A group whose result is read in any other way is closed, so groups never
+depend on each other in a circle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir, sizes
+from shapescript.dialect.sizes import Size, estimate
+from shapescript.lowering import intrinsics
+from shapescript.lowering.budget import Budget
+from shapescript.lowering.generics import Generic
+from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor, reassociation, root_of
+
+TileAxis = dict[Generic, int]
+_FEW_TILES, _MUCH_WORK = 8, 1 << 22
+
+
+@dataclass(eq=False)
+class Group:
+    ops: list[Generic]
+    axes: list[TileAxis]
+    reason: str = "its results leave the block"  # why it grew no further
+
+    @staticmethod
+    def of(op: Generic) -> Group:
+        return Group([op], [{op: loop} for loop in range(op.rank)])
+
+    def tiled_loops(self, op: Generic) -> list[int]:
+        return [axis[op] for axis in self.axes]
+
+    @property
+    def extents(self) -> list[Size]:
+        return [self.ops[0].extents[axis[self.ops[0]]] for axis in self.axes]
+
+    @property
+    def work(self) -> Size:
+        return sum((work(op) for op in self.ops), sizes.ZERO)
+
+    def splits_columns(self, op: Generic) -> bool:
+        return op.rank - 1 in self.tiled_loops(op)
+
+
+def work(op: Generic) -> Size:
+    """In multiply-adds, or what takes as long."""
+    return sizes.product(op.extents) * (1 if op.product else op.cost + 2 * len(op.inputs) + 2)
+
+
+def source_dimension(shapes: Shapes, view: ir.OpView, dimension: int) -> int | None:
+    """The dimension of a view's source that is exactly `dimension` of its result, if there is one."""
+    source, result = shapes.of(view.operands[0]), shapes.of(view.result)
+    if view.name == "tensor.extract_slice":
+        window = shapes.window_of(view)
+        return dimension if (window.starts[dimension], window.steps[dimension], result[dimension]) == (0, 1, source[dimension]) else None
+    groups = reassociation(view)
+    if view.name == "tensor.collapse_shape":
+        wide = [i for i in groups[dimension] if source[i] != 1]
+        return wide[0] if len(wide) == 1 else None
+    return next((i for i, group in enumerate(groups) if [d for d in group if result[d] != 1] == [dimension]), None)
+
+
+def _root_dimension(shapes: Shapes, value: ir.Value, dimension: int) -> int | None:
+    found: int | None = dimension
+    while found is not None and (view := mlir.defined_by(value, *VIEWS)) is not None:
+        found, value = source_dimension(shapes, view, found), view.operands[0]
+    return found
+
+
+def _joined(shapes: Shapes, group: Group, into: Group, op: Generic) -> Group:
+    """`into`, which ends in `op`, with `group` before it, and only the axes that both can keep."""
+    producers = {member.result: member for member in group.ops}
+    reads = [(producers[root_of(value)], value, map_) for value, map_ in op.inputs if root_of(value) in producers]
+
+    def agree(theirs: TileAxis, loop: int) -> bool:
+        return all(loop in map_ and _root_dimension(shapes, value, map_.index(loop)) == theirs[p] for p, value, map_ in reads)
+
+    return Group(group.ops + into.ops, [theirs | ours for theirs in group.axes for ours in into.axes if agree(theirs, ours[op])])
+
+
+def why_not(group: Group, budget: Budget, split_columns: bool) -> str | None:
+    """What is wrong with a kernel of these ops, if anything."""
+    if not group.axes:
+        fits_one_core = all(size.literal is not None for op in group.ops for size in op.extents) and estimate(group.work) < _MUCH_WORK >> 4
+        return None if fits_one_core else "they have no parallel axis in common"
+    unit = sizes.ZERO
+    for op in group.ops:
+        kept = [size for loop, size in enumerate(op.shape) if loop not in group.tiled_loops(op)]
+        if op.rank > 1 and 0 not in group.tiled_loops(op) and estimate(op.shape[0]) > 16:
+            return "a tile would be a strip of columns"
+        if any(size.literal is None for loop, size in enumerate(op.shape[:-1]) if loop not in group.tiled_loops(op)):
+            return "a tile would hold an unknown number of rows"
+        if split_columns and op.product and not group.splits_columns(op):
+            return "this plan shares a product's columns among the cores"
+        unit += sizes.product(kept) * element_bytes(op.element)
+    if estimate(unit) > budget.unit_bytes:
+        return "the tile would not fit"
+    tiles = sizes.product(group.extents).literal
+    if tiles is not None and tiles < _FEW_TILES and estimate(group.work) > _MUCH_WORK:
+        return "too few tiles would be left to keep the cores busy"
+    return None
+
+
+def _describe_reader(op: ir.OpView) -> str:
+    name = op.operation.name
+    names = {"func.return": "its result is returned", "tensor.insert_slice": "an update reads its result"}
+    if intrinsic := intrinsics.name_of(op):
+        return f"`{intrinsic}` needs all of its result"
+    return names.get(name, "a loop or a branch needs all of its result")
+
+
+def form_groups(shapes: Shapes, ops: Sequence[ir.OpView], budget: Budget, split_columns: bool = False) -> list[Group]:
+    """Groups the generics among `ops`. The groups come in an order in which they can run."""
+    groups: list[Group] = []
+    open_: dict[ir.Value, Group] = {}
+    position: dict[Generic, int] = {}
+
+    def close(group: Group | None, reason: str) -> None:
+        if group:
+            group.reason = reason
+            for member in group.ops:
+                del open_[member.result]
+
+    for op in ops:
+        if op.name != "linalg.generic":
+            for inner in mlir.walk(op) if op.name not in VIEWS else ():
+                for value in filter(is_tensor, inner.operands):
+                    close(open_.get(root_of(value)), _describe_reader(op))
+            continue
+        generic = Generic(op, shapes)
+        position[generic] = len(position)
+        for value in generic.gathered:
+            close(open_.get(root_of(value)), "its result is read at computed places")
+        current = Group.of(generic)
+        candidates = dict.fromkeys(open_[root] for value, _ in generic.inputs if (root := root_of(value)) in open_)
+        for group in sorted(candidates, key=lambda g: -estimate(g.work)):
+            joined = _joined(shapes, group, current, generic)
+            if reason := why_not(joined, budget, split_columns):
+                close(group, f"with the op at {', '.join(source_lines(op.location))}, {reason}")
+            else:
+                groups.remove(group)
+                current = joined
+        current.ops.sort(key=position.__getitem__)
+        groups.append(current)
+        open_ |= {member.result: current for member in current.ops}
+    return groups
+
+
+def source_lines(location: ir.Location) -> list[str]:
+    """`file:line` for every position in a location."""
+    if isinstance(location, ir.FusedLoc):
+        return list(dict.fromkeys(line for inner in location.locations for line in source_lines(inner)))
+    return [f"{location.filename.rpartition('/')[2]}:{location.start_line}"] if isinstance(location, ir.FileLineColLoc) else []

@@ -1,0 +1,116 @@
+"""Folds elementwise ops into the ops that read them, so that their results never reach memory.
+
+Ops are visited last to first. Each learns the places where it would be computed: a root op that
+stays, and a map from that root's loops to its own. Then every root is emitted once, with all its
+producers in its body.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.lowering.generics import CASTS, Generic, Input, Map, loop_index, make_generic
+from shapescript.lowering.shapes import Shapes
+
+Place = tuple[Generic, Map]
+_MAX_BODY = 400  # keeps a very long chain from making one enormous loop body
+_MAX_COPIES = 3
+
+
+def inline_elementwise(module: ir.Module) -> None:
+    for function in mlir.functions(module):
+        for op in list(mlir.walk(function)):
+            if op.operation.name in ("func.func", "scf.for", "scf.if"):
+                for block in mlir.blocks(op):
+                    _Inliner(block).run()
+    mlir.clean(module)
+
+
+def _moves_only(op: Generic) -> bool:
+    return len(op.inputs) == 1 and all(inner.name in CASTS for inner in op.body)
+
+
+def _keeps_sums_together(producer: Generic, root: Generic, map_: Map) -> bool:
+    """A product wants its summed loops next to each other in memory, so that they make one long loop."""
+    loops = [map_[i] for i in producer.inputs[0][1]]
+    summed = [i for i, loop in enumerate(loops) if loop >= root.rank]
+    return not summed or loops[summed[0] : summed[-1] + 1] == list(range(root.rank, len(root.extents)))
+
+
+class _Inliner:
+    def __init__(self, block: ir.Block) -> None:
+        self.shapes = Shapes()
+        self.ops = {op.result: Generic(op, self.shapes) for op in block.operations if op.name == "linalg.generic"}
+        self.inlined: set[tuple[Generic, Place]] = set()
+        self.sizes: dict[Generic, int] = defaultdict(int)
+        # What is cheap to compute from loop positions alone: constants, ranges and masks.
+        self.made_from_nothing: dict[Generic, int] = {}
+        for op in self.ops.values():
+            costs = [self.made_from_nothing.get(self.ops[v], _MAX_BODY) if v in self.ops else _MAX_BODY for v, _ in op.inputs]
+            if not op.combiner and not op.gathered and op.cost + sum(costs) <= 8:
+                self.made_from_nothing[op] = op.cost + sum(costs)
+
+    def is_free_at(self, op: Generic, place: Place) -> bool:
+        root, map_ = place
+        if _moves_only(op):
+            return not root.product or _keeps_sums_together(op, root, map_)
+        return op in self.made_from_nothing and not root.product
+
+    def is_worth_it(self, op: Generic, places: set[Place]) -> bool:
+        if any(len(map_) < len(root.extents) or self.sizes[root] > _MAX_BODY for root, map_ in places):
+            return False  # It would be computed again for each step of a loop that it does not have.
+        wide_inputs = sum(len(map_) == op.rank for _, map_ in op.inputs)
+        return len(places) == 1 or (len(places) <= _MAX_COPIES and op.cost <= 1 and wide_inputs <= 1 and not op.gathered)
+
+    def run(self) -> None:
+        places: dict[Generic, set[Place]] = defaultdict(set)
+        roots = []
+        for op in reversed(self.ops.values()):
+            own = places[op]
+            readers = [self.ops.get(user.result) if user.name == "linalg.generic" else None for user in mlir.users(op.result)]
+            chosen = set() if op.combiner else {place for place in own if self.is_free_at(op, place)}
+            if not op.combiner and all(readers) and self.is_worth_it(op, own):
+                chosen = own
+            self.inlined |= {(op, place) for place in chosen}
+            for root, _ in chosen:
+                self.sizes[root] += len(op.body) + 1
+            if chosen != own or not all(readers):
+                roots.append(op)
+                chosen = chosen | {(op, tuple(range(len(op.extents))))}
+            for root, map_ in chosen:
+                for value, inner in op.inputs:
+                    if value in self.ops:
+                        places[self.ops[value]].add((root, tuple(map_[loop] for loop in inner)))
+        for root in roots:
+            self.rebuild(root)
+
+    def rebuild(self, root: Generic) -> None:
+        order: dict[tuple[Generic, Map], list[Input]] = {}  # producers first
+        inputs: dict[Input, None] = {}
+
+        def visit(op: Generic, map_: Map) -> None:
+            sources = [(value, tuple(map_[loop] for loop in inner)) for value, inner in op.inputs]
+            for value, place in sources:
+                producer = self.ops.get(value)
+                if producer is None or (producer, (root, place)) not in self.inlined:
+                    inputs[value, place] = None
+                elif (producer, place) not in order:
+                    visit(producer, place)
+            order[op, map_] = sources
+
+        def compute(*elements: ir.Value) -> ir.Value:
+            values = dict(zip(inputs, elements, strict=True))
+            for (op, map_), sources in order.items():
+                with op.op.location:
+                    result = values[op.result, map_] = op.replay([values[s] for s in sources], lambda loop, m=map_: loop_index(m[loop]))  # type: ignore[misc]
+            return result
+
+        visit(root, tuple(range(len(root.extents))))
+        if len(order) > 1:
+            with ir.InsertionPoint(root.op), ir.Location.fused([op.op.location for op, _ in order]):
+                result = make_generic(self.shapes, root.extents, list(inputs), root.element, compute, root.rank, root.combiner)
+            root.copy_hints(result)
+            root.result.replace_all_uses_with(result)

@@ -1,0 +1,82 @@
+"""The steps from the `ss` dialect to code. The IR is verified after each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.dialect.simplify import simplify
+from shapescript.lowering import budget, intrinsics
+from shapescript.lowering.buffers import plan_buffers
+from shapescript.lowering.cpu.backend import CpuBackend
+from shapescript.lowering.cpu.code import Unit
+from shapescript.lowering.cpu.library import to_llvm
+from shapescript.lowering.cpu.target import Cpu
+from shapescript.lowering.cuda.backend import CudaBackend, TritonKernel
+from shapescript.lowering.fuse import fuse
+from shapescript.lowering.grouping import source_lines
+from shapescript.lowering.host import HostProgram
+from shapescript.lowering.inline import inline_elementwise
+from shapescript.lowering.to_linalg import lower_to_linalg
+
+MLIR_STAGES = ("ss", "linalg", "fused", "buffers")
+_BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
+
+
+def lower(module: ir.Module, device: str, until: str = "buffers") -> ir.Module:
+    limits = _BUDGETS[device]
+    steps: dict[str, list[Any]] = {
+        "ss": [simplify, mlir.clean],
+        "linalg": [lower_to_linalg],
+        "fused": [inline_elementwise, lambda m: fuse(m, limits)],
+        "buffers": [lambda m: plan_buffers(m, limits)],
+    }
+    for stage in MLIR_STAGES[: MLIR_STAGES.index(until) + 1]:
+        for step in steps[stage]:
+            module = step(module) or module
+            module.operation.verify()
+    return module
+
+
+@dataclass(frozen=True)
+class Code:
+    """A function in the LLVM dialect, with what the runtime must know about it."""
+
+    module: ir.Module
+    sites: list[Any]
+    externs: list[Any]
+    kernels: list[TritonKernel]
+
+
+def generate(module: ir.Module, device: str, cpu: Cpu) -> Code:
+    """`module` has been through `lower`, and is left as it is. For CUDA, `cpu` runs only the host program."""
+    unit, cuda = Unit(), CudaBackend()
+    (function,) = mlir.functions(module)
+    host = HostProgram(function, unit, cpu, cuda if device == "cuda" else CpuBackend(unit, cpu))
+    to_llvm(unit.module, cpu)
+    return Code(unit.module, host.sites, host.externs, list(cuda.kernels))
+
+
+@dataclass(frozen=True)
+class KernelSummary:
+    lines: list[str]
+    steps: int
+    reason: str
+    instead: str | None  # when the host takes this kernel's plan in place of the usual one
+
+
+def summarise_kernels(module: ir.Module) -> list[KernelSummary]:
+    summaries = []
+    for op in mlir.walk(module.operation):
+        if op.operation.name == "scf.forall":
+            parent = op.operation.parent
+            is_other_plan = "ss.plans" in parent.attributes and op.operation.block == mlir.body(parent)
+            steps = sum(inner.name == "linalg.generic" for inner in mlir.body(op).operations)
+            instead = parent.attributes["ss.plans"].value if is_other_plan else None
+            summaries.append(KernelSummary(source_lines(op.location), steps, op.attributes["ss.reason"].value, instead))
+        elif (name := intrinsics.name_of(op)) in ("scan", "sort", "scatter", "count", "positions"):
+            summaries.append(KernelSummary(source_lines(op.location), 1, f"`{name}` is a kernel of its own", None))
+    return summaries

@@ -1,0 +1,157 @@
+"""Chooses a kernel's tile sizes, as arithmetic that the host does once the sizes are known.
+
+Tile axes form chains. Along a chain, an axis has a tile above 1 only if all later ones are whole, so
+a tile is one run of consecutive rows. A product's columns are a chain of their own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from shapescript.dialect import scalars, sizes
+from shapescript.dialect.sizes import ONE, ZERO, Size
+from shapescript.lowering import intrinsics
+from shapescript.lowering.budget import Budget
+from shapescript.lowering.generics import Generic
+from shapescript.lowering.grouping import Group
+from shapescript.lowering.shapes import Shapes, element_bytes, root_of
+
+_LARGE_WEIGHTS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Tile:
+    size: Size
+    chain: int
+
+
+class Arithmetic:
+    """Emits steps that the algebra need not see through. Each result is a symbol."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+
+    def _step(self, name: str, a: Size | int, b: Size | int) -> Size:
+        return self.shapes.symbol(scalars.op(name, self.shapes.emit(Size.of(a)), self.shapes.emit(Size.of(b))))
+
+    def least(self, a: Size | int, b: Size | int) -> Size:
+        return self._step("arith.minui", a, b)
+
+    def most(self, a: Size | int, b: Size | int) -> Size:
+        return self._step("arith.maxui", a, b)
+
+    def down(self, a: Size | int, b: Size | int) -> Size:
+        return self._step("arith.divui", a, b if sizes.at_least(Size.of(b), 1) else self.most(b, 1))
+
+    def up(self, a: Size | int, b: Size | int) -> Size:
+        return self.down(Size.of(a) + (b := self.most(b, 1)) - 1, b)
+
+    def workers(self) -> Size:
+        return self.shapes.symbol(intrinsics.call("workers", [], [ir.IndexType.get()]).result)
+
+
+def _untiled(op: Generic, loops: tuple[int, ...] | range, tiled: list[int]) -> Size:
+    return sizes.product(op.extents[loop] for loop in loops if loop not in tiled)
+
+
+def _row_bytes(group: Group) -> Size:
+    """What a tile touches for each of its units, less the operands that all tiles share."""
+    touched: dict[ir.Value, Size] = {}
+    for op in group.ops:
+        tiled = group.tiled_loops(op)
+        for value, loops in (*op.inputs, (op.result, tuple(range(op.rank)))):
+            if set(tiled) <= set(loops):
+                touched.setdefault(root_of(value), _untiled(op, loops, tiled) * element_bytes(value.type.element_type))
+    return sum(touched.values(), ZERO)
+
+
+def _column_axes(group: Group) -> list[int]:
+    for op in group.ops:
+        if op.product and group.splits_columns(op):
+            left = op.inputs[op.product.left][1]
+            return [k for k, axis in enumerate(group.axes) if axis[op] not in left]
+    return []
+
+
+def _wanted_rows(group: Group, budget: Budget, do: Arithmetic, columns: Size) -> tuple[Size, int]:
+    """How many units a tile should have, and what that should be a multiple of."""
+    rows, step = do.down(budget.tile_bytes, _row_bytes(group) * columns), 1
+    for op in group.ops:
+        tiled = group.tiled_loops(op)
+        if op.product:
+            (_, left), (value, right) = op.inputs[op.product.left], op.inputs[op.product.right]
+            if any(loop in left and loop not in right for loop in tiled):
+                # The larger the operand that all rows share, the more rows should use it once it is loaded.
+                shared = _untiled(op, right, tiled) * columns * element_bytes(value.type.element_type)
+                inner = sizes.product(op.extents[loop] for loop in left if loop < op.rank and loop not in (*right, *tiled))
+                rows = do.most(rows, do.down(do.least(do.most(do.down(shared, 1024), budget.row_step), budget.product_rows), inner))
+                step = budget.row_step if inner == 1 else step
+        elif any(len(loops) == len(op.extents) and loops and loops[-1] in tiled for _, loops in op.inputs):
+            if all(_untiled(other, range(other.rank), group.tiled_loops(other)) == 1 for other in group.ops) and columns == 1:
+                step = budget.column_step  # The tile's own axis is the contiguous one, so it must fill whole vectors.
+    return do.most(rows, step), step
+
+
+def _spread(do: Arithmetic, extents: list[Size], units: Size, step: int) -> list[Size]:
+    """Tiles of about `units` in all, filled from the innermost axis and evened out along each."""
+    tiles: list[Size] = []
+    for extent in reversed(extents):
+        even = do.up(extent, do.up(extent, units))
+        tiles.append(do.most(do.least(do.up(even, step) * step, extent), 1))
+        units, step = do.most(do.down(units, extent), 1), 1
+    return tiles[::-1]
+
+
+def _scheduled(group: Group) -> dict[int, int]:
+    """What `@schedule` asks of each tile axis: a tile size, or 0 to run it in parallel."""
+    wishes: dict[int, int] = {}
+    for op in group.ops:
+        if "ss.tiles" in op.op.attributes:
+            asked = op.op.attributes["ss.tiles"]
+            wishes |= {k: asked[axis[op]] for k, axis in enumerate(group.axes) if asked[axis[op]] >= 0}
+    return wishes
+
+
+def choose_tiles(shapes: Shapes, group: Group, budget: Budget) -> list[Tile]:
+    do, extents = Arithmetic(shapes), group.extents
+    if not extents:
+        return []
+    workers, column_axes = do.workers(), _column_axes(group)
+    if wishes := _scheduled(group):
+        chosen = [do.least(wishes[k], n) if wishes.get(k) else do.up(n, workers) if k in wishes else n for k, n in enumerate(extents)]
+        return [Tile(do.most(size, 1), chain=k) for k, size in enumerate(chosen)]
+    row_axes = [k for k in range(len(extents)) if k not in column_axes]
+    all_rows, all_columns = (sizes.product(extents[k] for k in axes) for axes in (row_axes, column_axes))
+    columns = do.least(all_columns, budget.product_columns) if column_axes else ONE
+    rows, step = _wanted_rows(group, budget, do, columns)
+    if column_axes:  # With few rows, it is the columns that are shared among the workers.
+        columns = do.most(do.least(columns, do.up(all_columns, do.up(workers, do.up(all_rows, rows)))), budget.column_step)
+    # Every worker should get the same number of tiles.
+    strips = do.up(workers, do.up(all_columns, columns))
+    rows = do.most(do.up(all_rows, do.up(do.up(all_rows, rows), strips) * strips), 1)
+    tiles: dict[int, Tile] = {}
+    for chain, (axes, units, multiple) in enumerate(((row_axes, rows, step), (column_axes, columns, budget.column_step))):
+        tiles |= {k: Tile(size, chain) for k, size in zip(axes, _spread(do, [extents[k] for k in axes], units, multiple), strict=True)}
+    return [tiles[k] for k in range(len(extents))]
+
+
+def _whole_weights(group: Group) -> Size:
+    """The elements that the products read in full for every tile of rows."""
+    total = ZERO
+    for op in group.ops:
+        if op.product and not set(right := op.inputs[op.product.right][1]) & set(group.tiled_loops(op)):
+            total += sizes.product(op.extents[loop] for loop in right)
+    return total
+
+
+def may_have_large_weights(group: Group) -> bool:
+    return bool(group.axes) and sizes.estimate(_whole_weights(group)) > _LARGE_WEIGHTS
+
+
+def has_few_rows(shapes: Shapes, group: Group, budget: Budget) -> ir.Value:
+    """Whether the workers would be better used on the products' columns than on the rows."""
+    enough = Arithmetic(shapes).workers() * (budget.product_rows // 2)
+    few = scalars.compare("ult", shapes.emit(sizes.product(group.extents)), shapes.emit(enough))
+    return scalars.op("arith.andi", few, scalars.compare("ugt", shapes.emit(_whole_weights(group)), _LARGE_WEIGHTS))

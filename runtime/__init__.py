@@ -1,0 +1,1 @@
+"""Loads compiled functions, checks each call, and runs it. It needs no part of the compiler."""

@@ -1,0 +1,39 @@
+// The contract with compiled code. `abi.py` is its twin in Python.
+#pragma once
+
+#include <cstdint>
+
+namespace ss {
+
+class Call;
+
+// A service that fails does not return.
+struct Services {
+  // Memory for the product of `factors` bytes, until `release` or the end of the call.
+  void* (*allocate)(Call*, const int64_t* factors, int64_t count);
+  // Does nothing for memory that `allocate` did not give.
+  void (*release)(Call*, void* memory);
+  // Makes the tensor that is result `index`.
+  void* (*result)(Call*, int64_t index, int64_t dtype, const int64_t* shape, int64_t rank);
+  // Makes a Python number result `index`.
+  void (*give)(Call*, int64_t index, int64_t dtype, int64_t bits);
+  // Runs `tiles` tiles of a kernel. `work` is about how many multiply-adds all of them take.
+  void (*launch)(Call*, int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes,
+                 int64_t work);
+  // Up to 8 bytes of a tensor, once the kernels before have finished.
+  int64_t (*read)(Call*, const void* address, int64_t bytes);
+  void (*fail)(Call*, int64_t site, const int64_t* values, int64_t count);
+  void (*call_extern)(Call*, int64_t callee, const int64_t* values, int64_t count);
+  // The next of the values that the last extern returned.
+  int64_t (*receive)(Call*);
+};
+
+using Host = void (*)(Call*, const Services*, const int64_t* settings, const int64_t* leaves);
+using Kernel = void (*)(const int64_t* arguments, int64_t first_tile, int64_t end_tile, void* scratch);
+
+enum DType : int { kF64, kF32, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool, kDTypeCount };
+
+// The settings are these, then the generic sizes.
+enum Setting : int { kValueChecks, kWorkers, kFirstGeneric };
+
+}  // namespace ss

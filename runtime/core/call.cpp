@@ -1,0 +1,143 @@
+#include "call.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "threads.h"
+#include "workspace.h"
+
+namespace ss {
+namespace {
+
+// In multiply-adds. Waking the pool takes about a microsecond, and getting the GIL back can take far longer.
+constexpr uint64_t kWorthThreads = 200'000;
+constexpr uint64_t kWorthReleasingGil = 4'000'000;
+constexpr int64_t kCacheLine = 64;
+
+nb::list to_list(const int64_t* values, int64_t count) {
+  nb::list list;
+  for (int64_t i = 0; i < count; i++) list.append(values[i]);
+  return list;
+}
+
+}  // namespace
+
+template <typename Result, typename... Arguments, Result (Call::*Method)(Arguments...)>
+struct Call::Service<Method> {
+  static Result call(Call* self, Arguments... arguments) {
+    try {
+      return (self->*Method)(arguments...);
+    } catch (nb::python_error& error) {
+      error.restore();
+    } catch (const std::bad_alloc&) {
+      self->hold_gil();
+      PyErr_SetString(PyExc_MemoryError, "there is not enough memory for an intermediate tensor");
+    } catch (const std::exception& error) {
+      self->hold_gil();
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    std::longjmp(self->failed_, 1);
+  }
+};
+
+Call::~Call() { workspace::release_all(this); }
+
+std::vector<nb::object> Call::run(Host host, const int64_t* settings, const int64_t* leaves) {
+  static constexpr Services services = {
+      Service<&Call::allocate>::call, Service<&Call::release>::call,     Service<&Call::result>::call,
+      Service<&Call::give>::call,     Service<&Call::launch>::call,      Service<&Call::read>::call,
+      Service<&Call::fail>::call,     Service<&Call::call_extern>::call, Service<&Call::receive>::call};
+  if (setjmp(failed_)) throw nb::python_error();
+  host(this, &services, settings, leaves);
+  hold_gil();
+  wait();
+  return std::move(results_);
+}
+
+void Call::hold_gil() {
+  if (released_) PyEval_RestoreThread(released_);
+  released_ = nullptr;
+  work_with_gil_ = 0;
+}
+
+// Raises the error of a check that has failed on the device, which comes before any later one.
+void Call::wait() {
+  if (!callbacks_.launcher.is_none()) callbacks_.launcher.attr("wait")();
+}
+
+void* Call::allocate(const int64_t* factors, int64_t count) {
+  int64_t bytes = std::find(factors, factors + count, 0) == factors + count;
+  for (int64_t i = 0; i < count; i++) {
+    if (factors[i] < 0 || __builtin_mul_overflow(bytes, factors[i], &bytes)) throw std::bad_alloc();
+  }
+  void* memory = workspace::allocate(this, bytes);
+  if (!memory) throw std::bad_alloc();
+  return memory;
+}
+
+void Call::release(void* memory) { workspace::release(this, memory); }
+
+void Call::set_result(int64_t index, nb::object value) {
+  results_.resize(std::max<size_t>(results_.size(), index + 1));
+  results_[index] = std::move(value);
+}
+
+void* Call::result(int64_t index, int64_t dtype, const int64_t* shape, int64_t rank) {
+  hold_gil();
+  void* data;
+  set_result(index, Torch::get().empty(static_cast<DType>(dtype), shape, rank, &data));
+  return data;
+}
+
+void Call::give(int64_t index, int64_t dtype, int64_t bits) {
+  hold_gil();
+  double number;
+  std::memcpy(&number, &bits, sizeof number);
+  set_result(index, dtype == kF64 ? nb::cast(number) : dtype == kBool ? nb::cast(bits != 0) : nb::cast(bits));
+}
+
+void Call::launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes, int64_t work) {
+  if (tiles <= 0) return;
+  if (!callbacks_.launcher.is_none()) {
+    callbacks_.launcher.attr("launch")(kernel, to_list(arguments, count), tiles, scratch_bytes);
+    return;
+  }
+  // Every launch counts for something, so that a long loop of tiny kernels lets go of the GIL too.
+  if (!released_ && (work_with_gil_ += work + 2000) > kWorthReleasingGil) released_ = PyEval_SaveThread();
+  const int threads = tiles > 1 && static_cast<uint64_t>(work) >= kWorthThreads ? threads_ : 1;
+  const int64_t share[] = {scratch_bytes / kCacheLine + 2, kCacheLine, threads};
+  char* scratch = scratch_bytes ? static_cast<char*>(allocate(share, 3)) : nullptr;
+  run_tiles(reinterpret_cast<Kernel>(kernel), arguments, tiles, threads, scratch, scratch ? share[0] * kCacheLine : 0);
+  if (scratch) release(scratch);
+}
+
+int64_t Call::read(const void* address, int64_t bytes) {
+  wait();
+  int64_t bits = 0;
+  std::memcpy(&bits, address, bytes);
+  return bits;
+}
+
+void Call::fail(int64_t site, const int64_t* values, int64_t count) {
+  hold_gil();
+  wait();
+  callbacks_.fail(site, to_list(values, count));
+  throw std::runtime_error("a failed check raised no error");
+}
+
+void Call::call_extern(int64_t callee, const int64_t* values, int64_t count) {
+  hold_gil();
+  wait();
+  const nb::object reply = callbacks_.call_extern(callee, to_list(values, count));
+  received_.clear();
+  for (nb::handle value : nb::object(reply[0])) received_.insert(received_.begin(), nb::cast<int64_t>(value));
+  kept_.push_back(reply[1]);
+}
+
+int64_t Call::receive() {
+  const int64_t value = received_.back();
+  received_.pop_back();
+  return value;
+}
+
+}  // namespace ss

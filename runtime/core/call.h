@@ -1,0 +1,54 @@
+// One run of a host program, and the services that it calls.
+#pragma once
+
+#include <csetjmp>
+#include <vector>
+
+#include "tensors.h"
+
+namespace ss {
+
+// The Python side of a compiled function.
+struct Callbacks {
+  nb::object fail;         // (site, values): raises
+  nb::object call_extern;  // (callee, values): gives the values to receive, and an object that keeps them alive
+  nb::object launcher;     // None for CPU kernels; otherwise it has `launch` and `wait`
+};
+
+class Call {
+ public:
+  Call(const Callbacks& callbacks, int threads) : callbacks_(callbacks), threads_(threads) {}
+  ~Call();
+
+  // The results, in order.
+  std::vector<nb::object> run(Host host, const int64_t* settings, const int64_t* leaves);
+
+ private:
+  // Compiled code cannot be unwound through, so a failed service sets Python's error and jumps back to `run`.
+  template <auto Method>
+  struct Service;
+
+  void* allocate(const int64_t* factors, int64_t count);
+  void release(void* memory);
+  void* result(int64_t index, int64_t dtype, const int64_t* shape, int64_t rank);
+  void give(int64_t index, int64_t dtype, int64_t bits);
+  void launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes, int64_t work);
+  int64_t read(const void* address, int64_t bytes);
+  void fail(int64_t site, const int64_t* values, int64_t count);
+  void call_extern(int64_t callee, const int64_t* values, int64_t count);
+  int64_t receive();
+
+  void hold_gil();
+  void wait();
+  void set_result(int64_t index, nb::object value);
+
+  const Callbacks& callbacks_;
+  const int threads_;
+  std::jmp_buf failed_;
+  PyThreadState* released_ = nullptr;
+  uint64_t work_with_gil_ = 0;
+  std::vector<nb::object> results_, kept_;
+  std::vector<int64_t> received_;  // in reverse order
+};
+
+}  // namespace ss

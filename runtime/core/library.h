@@ -1,0 +1,25 @@
+// A shared library that is loaded from bytes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace ss {
+
+class Library {
+ public:
+  Library(const char* bytes, size_t size);
+  Library(const Library&) = delete;
+  ~Library();
+
+  void* symbol(const char* name) const;
+
+ private:
+  int file_;  // It stays open because the loader knows a library by its path, which has this number in it.
+  void* handle_ = nullptr;
+};
+
+// The CPU variants that this machine can run, the best first.
+std::vector<std::string> supported_cpus();
+
+}  // namespace ss

@@ -1,0 +1,121 @@
+#include "tensors.h"
+
+#include <stdexcept>
+
+namespace ss {
+namespace {
+
+// DLPack's `DLTensor`.
+struct DLTensor {
+  void* data;
+  int32_t device_type, device_id, rank;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+constexpr int kCpuDevice = 1;
+constexpr struct {
+  const char* name;
+  uint8_t code, bits;
+} kDTypes[kDTypeCount] = {{"float64", 2, 64}, {"float32", 2, 32}, {"float16", 2, 16}, {"bfloat16", 4, 16},
+                          {"int64", 0, 64},   {"int32", 0, 32},   {"int16", 0, 16},   {"int8", 0, 8},
+                          {"uint8", 1, 8},    {"bool", 6, 8}};
+
+nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+nb::object call(const nb::object& function, PyObject* argument) {
+  return checked(PyObject_CallOneArg(function.ptr(), argument));
+}
+
+}  // namespace
+
+// DLPack's `DLPackExchangeAPI`, version 1.
+struct Torch::Exchange {
+  uint32_t major, minor;
+  void *previous, *allocate, *export_owned, *import_owned;
+  int (*borrow)(void* object, DLTensor* out);
+};
+
+const Torch& Torch::get() {
+  static const Torch* instance = new Torch();  // Never freed: Python may be gone by then.
+  return *instance;
+}
+
+Torch::Torch() {
+  nb::object torch = nb::module_::import_("torch");
+  tensor_type_ = torch.attr("Tensor");
+  nb::object capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
+  exchange_ = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!exchange_) throw nb::python_error();
+  if (exchange_->major != 1 || !exchange_->borrow) throw std::runtime_error("this PyTorch has an unknown DLPack table");
+  parameter_type_ = torch.attr("nn").attr("Parameter");
+  is_neg_ = tensor_type_.attr("is_neg");
+  untyped_storage_ = tensor_type_.attr("untyped_storage");
+  storage_offset_ = tensor_type_.attr("storage_offset");
+  nbytes_ = torch.attr("UntypedStorage").attr("nbytes");
+  requires_grad_ = checked(PyUnicode_InternFromString("requires_grad"));
+  is_grad_enabled_ = torch.attr("is_grad_enabled");
+  get_num_threads_ = torch.attr("get_num_threads");
+  empty_ = torch.attr("empty");
+  cpu_ = torch.attr("device")("cpu");
+  keywords_ = nb::make_tuple(checked(PyUnicode_InternFromString("dtype")), checked(PyUnicode_InternFromString("device")));
+  for (int i = 0; i < kDTypeCount; i++) dtypes_[i] = torch.attr(kDTypes[i].name);
+}
+
+std::optional<TensorView> Torch::view(PyObject* object, DType dtype) const {
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  if (type != tensor_type_.ptr() && type != parameter_type_.ptr()) return {};
+  DLTensor tensor;
+  if (exchange_->borrow(object, &tensor) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  if (tensor.device_type != kCpuDevice || tensor.code != kDTypes[dtype].code || tensor.bits != kDTypes[dtype].bits) {
+    return {};
+  }
+  int64_t count = 1;
+  bool is_dense = true;
+  for (int i = tensor.rank - 1; i >= 0; i--) {
+    is_dense &= !tensor.strides || tensor.shape[i] == 1 || tensor.strides[i] == count;
+    count = static_cast<int64_t>(static_cast<uint64_t>(count) * tensor.shape[i]);
+  }
+  char* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  if (count > 0) {
+    // DLPack ignores the negative bit, and whether the storage still covers the tensor.
+    const int width = tensor.bits / 8;
+    if (!is_dense || !tensor.data || reinterpret_cast<uintptr_t>(data) % width) return {};
+    if (call(is_neg_, object).ptr() == Py_True) return {};
+    const int64_t room = PyLong_AsLongLong(call(nbytes_, call(untyped_storage_, object).ptr()).ptr()) / width;
+    if (room < count + PyLong_AsLongLong(call(storage_offset_, object).ptr())) return {};
+  }
+  return TensorView{data, tensor.shape, tensor.rank};
+}
+
+bool Torch::requires_grad(PyObject* tensor) const {
+  return checked(PyObject_GetAttr(tensor, requires_grad_.ptr())).ptr() == Py_True;
+}
+
+bool Torch::is_grad_enabled() const { return checked(PyObject_CallNoArgs(is_grad_enabled_.ptr())).ptr() == Py_True; }
+
+int Torch::threads() const { return PyLong_AsLong(checked(PyObject_CallNoArgs(get_num_threads_.ptr())).ptr()); }
+
+nb::object Torch::empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const {
+  nb::object sizes = checked(PyTuple_New(rank));
+  for (int64_t i = 0; i < rank; i++) PyTuple_SET_ITEM(sizes.ptr(), i, checked(PyLong_FromLongLong(shape[i])).release().ptr());
+  PyObject* arguments[] = {sizes.ptr(), dtypes_[dtype].ptr(), cpu_.ptr()};
+  nb::object result = checked(PyObject_Vectorcall(empty_.ptr(), arguments, 1, keywords_.ptr()));
+  DLTensor tensor;
+  if (reinterpret_cast<PyObject*>(Py_TYPE(result.ptr())) != tensor_type_.ptr()) {
+    throw std::runtime_error("compiled code cannot run while PyTorch makes tensors of another class");
+  }
+  if (exchange_->borrow(result.ptr(), &tensor) != 0) throw nb::python_error();
+  *data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  return result;
+}
+
+}  // namespace ss

@@ -1,0 +1,76 @@
+#include "threads.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace ss {
+namespace {
+
+constexpr int kMostThreads = 256;
+bool has_forked = false;
+[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { has_forked = true; });
+
+struct OpenMp {
+  void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags) = nullptr;
+  int (*thread_number)() = nullptr;
+
+  OpenMp() {
+    void* library = dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (!library) library = RTLD_DEFAULT;
+    parallel = reinterpret_cast<decltype(parallel)>(dlsym(library, "GOMP_parallel"));
+    thread_number = reinterpret_cast<decltype(thread_number)>(dlsym(library, "omp_get_thread_num"));
+  }
+};
+
+const OpenMp& open_mp() {
+  static const OpenMp instance;
+  return instance;
+}
+
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+struct Job {
+  Kernel kernel;
+  const int64_t* arguments;
+  char* scratch;
+  int64_t scratch_bytes, chunk;
+  int threads;
+  Share* shares;
+};
+
+// A thread does its own share first, so that repeated calls find their data in its cache. Then it helps the others.
+void work(void* erased) {
+  const Job& job = *static_cast<Job*>(erased);
+  const int self = open_mp().thread_number();
+  for (int i = 0; i < job.threads; i++) {
+    Share& share = job.shares[(self + i) % job.threads];
+    for (int64_t first; (first = share.next.fetch_add(job.chunk, std::memory_order_relaxed)) < share.end;) {
+      job.kernel(job.arguments, first, std::min(first + job.chunk, share.end), job.scratch + self * job.scratch_bytes);
+    }
+  }
+}
+
+}  // namespace
+
+int usable_threads(int wanted) {
+  return has_forked || !open_mp().parallel || !open_mp().thread_number ? 1 : std::clamp(wanted, 1, kMostThreads);
+}
+
+void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, char* scratch, int64_t scratch_bytes) {
+  if (threads == 1) return kernel(arguments, 0, tiles, scratch);
+  Share shares[kMostThreads];
+  for (int i = 0; i < threads; i++) {
+    shares[i].next.store(tiles * i / threads, std::memory_order_relaxed);
+    shares[i].end = tiles * (i + 1) / threads;
+  }
+  Job job{kernel, arguments, scratch, scratch_bytes, std::max<int64_t>(tiles / (threads * 32), 1), threads, shares};
+  open_mp().parallel(work, &job, threads, 0);
+}
+
+}  // namespace ss

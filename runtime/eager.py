@@ -1,0 +1,186 @@
+"""What the code from `shapescript build` calls: its checks, and the few ops that PyTorch spells in several steps.
+
+Users keep such files, so what is here stays compatible.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shapescript.runtime import errors, externs
+from shapescript.runtime.arguments import Checker
+from shapescript.runtime.errors import Json
+from shapescript.runtime.function import Function, attributes
+from shapescript.runtime.settings import Checks
+from shapescript.runtime.values import Leaf, as_tuple, leaf_types, nest
+
+Tensor = torch.Tensor
+Variants = Mapping[str, tuple[Callable[..., None] | None, Callable[..., Any]]]
+_device = contextvars.ContextVar("device", default=torch.device("cpu"))  # noqa: B039
+device = _device.get
+at = np.s_
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for member in value:
+            yield from _leaves(member)
+    else:
+        yield value
+
+
+class _EagerFunction(Function):
+    """Inside, structs are tuples and the generic sizes are further arguments."""
+
+    def __init__(self, described: Json, devices: Sequence[str], strict: bool, variants: Variants) -> None:
+        super().__init__(described, devices, strict)
+        self._variants = variants
+
+    def _run(self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]) -> tuple[Sequence[Any], Sequence[Tensor]]:
+        check_domains, body = self._variants[",".join(checker.dtypes[name] for name in self._described["variables"])]
+        values, passed = (leaf.value for leaf in leaves), [p["name"] for p in self._parameters if p["type"]["kind"] == "size"]
+        arguments = [nest(type_, values, as_tuple) for type_ in self._types]
+        arguments += [checker.sizes[name] for name in self._described["generics"] if name not in passed]
+        token = _device.set(checker.device or torch.device("cpu"))
+        try:
+            if check_domains:
+                check_domains(*arguments)
+            outputs = body(*arguments)
+        except tuple(errors.CHECK_ERRORS.values()) as error:
+            raise error.with_traceback(_last_frame(error)) from None
+        finally:
+            _device.reset(token)
+        fresh = [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in _leaves(outputs)]
+        count = len(leaf_types(self._described["result"]))
+        return fresh[:count], fresh[count:]
+
+
+def _last_frame(error: BaseException) -> Any:
+    """The frame at the `.ss` line. Those of the generated code would only distract."""
+    frames = error.__traceback__
+    while frames and frames.tb_next:
+        frames = frames.tb_next
+    return frames
+
+
+class Module:
+    def __init__(self, interface: Json, checks: str = "always", value_checks: str = "debug") -> None:
+        self.interface, self.checks = interface, Checks(checks, value_checks)
+        errors.register_sources(interface["sources"])
+
+    def export(self, variants: Mapping[str, Variants]) -> tuple[Callable[[str], Any], list[str]]:
+        """A module's `__getattr__` and `__all__`. As globals, a function called `max` or `torch` would hide Python's."""
+        functions, exported = self.interface["functions"], attributes(self.interface)
+        exported |= {name: _EagerFunction(functions[name], self.interface["devices"], self.checks.shapes, v) for name, v in variants.items()}
+
+        def find(name: str) -> Any:
+            if name not in exported:
+                raise AttributeError(f"{self.interface['path']} has no `{name}`")
+            return exported[name]
+
+        return find, list(exported)
+
+    def fail(self, site: Json, *values: int) -> None:
+        if self.checks.shapes or site["error"] != "ShapeError":
+            errors.fail(site, values)
+
+    def check_values(self, x: Tensor, low: float, high: float, ends: str, site: Json, *values: int) -> None:
+        """`ends` is `[]`, with a round bracket for each end that is left out."""
+        if x.numel():
+            least, greatest = x.detach().to(torch.float64 if x.is_floating_point() else torch.int64).aminmax()
+            holds = (least > low if ends[0] == "(" else least >= low) & (greatest < high if ends[1] == ")" else greatest <= high)
+            if x.is_cuda:
+                torch._assert_async(holds, f"{site['where']}: {site['message'].format(*values, found='other values')}")
+            elif not holds:
+                errors.fail(site, values, (least.item(), greatest.item()))
+
+    def check_domain(self, *arguments: Any) -> None:
+        if self.checks.values:
+            self.check_values(*arguments)
+
+    def call_extern(self, described: Json, *arguments: Any) -> tuple[Any, ...]:
+        copies = [x.clone() if isinstance(x, Tensor) else x for x in _leaves(arguments)]
+        sizes, results = externs.call_extern(described, copies, device())
+        return nest(described["result"], iter(results), as_tuple), *sizes
+
+
+def number(value: Any) -> Any:
+    """A Python number as a rank-0 tensor that loses nothing."""
+    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+
+
+def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
+    """Unlike `torch.full`, it rounds a float that is too large to infinity."""
+    return torch.full(tuple(shape), number(value).to(dtype).item(), dtype=dtype, device=device())
+
+
+def fits(shape: Sequence[int], width: int) -> bool:
+    return math.prod(max(abs(size), 1) for size in shape) * width < 2**62
+
+
+def divide(a: float, b: float) -> Any:
+    return (number(a) / number(b)).item()
+
+
+def _floored(function: Callable[[Tensor, Tensor], Tensor], by_minus_one: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """The least integer divided by -1 traps in hardware."""
+
+    def apply(a: Tensor, b: Tensor) -> Tensor:
+        if a.is_floating_point() or not a.dtype.is_signed:
+            return function(a, b)
+        return torch.where(b == -1, by_minus_one(a), function(a, torch.where(b == -1, 1, b)))
+
+    return apply
+
+
+floor_divide = _floored(operator.floordiv, operator.neg)
+remainder = _floored(operator.mod, torch.zeros_like)
+
+
+def updated(x: Tensor, key: Any, part: Tensor, copy: bool = True) -> Tensor:
+    x = x.clone(memory_format=torch.contiguous_format) if copy else x
+    x[key] = part
+    return x
+
+
+def joined(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x`, with `axes` as one last axis."""
+    return x.movedim(tuple(axes), tuple(range(-len(axes), 0))).flatten(-len(axes))
+
+
+def along(x: Tensor, axes: Sequence[int], function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Applies a function that works along the last axis."""
+    last = tuple(range(-len(axes), 0))
+    return function(joined(x, axes), *arguments).reshape(x.movedim(tuple(axes), last).shape).movedim(last, tuple(axes))
+
+
+def normalise(x: Tensor, axes: Sequence[int], function: Callable[..., Tensor], eps: float) -> Tensor:
+    return along(x, axes, lambda rows: function(rows, rows.shape[-1:], eps=eps) if rows.numel() else rows)
+
+
+def variance(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.var(dim=tuple(axes), correction=0) if x.numel() else x.mean(dim=tuple(axes))
+
+
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """Narrow floats are summed in f32 from the first product to the last, and integers keep their dtype."""
+    dtype = operands[0].dtype
+    wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
+    return torch.einsum(equation, *(x.to(wide) for x in operands)).to(dtype)
+
+
+def pad(x: Tensor, axis: int, before: int, after: int, value: float) -> Tensor:
+    margins = [full((*x.shape[:axis], size, *x.shape[axis + 1 :]), value, x.dtype) for size in (before, after)]
+    return torch.cat([margins[0], x, margins[1]], dim=axis)
+
+
+def scatter_add(x: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
+    return x.to(wide).index_add(0, ids, rows.to(wide)).to(x.dtype)

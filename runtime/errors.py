@@ -1,0 +1,68 @@
+"""The errors that a call can raise, and how they come to show a `.ss` line in their traceback."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+Json = dict[str, Any]
+
+
+class ShapeError(ValueError):
+    """A tensor has the wrong shape, or a size is impossible."""
+
+
+class DTypeError(ValueError):
+    """An argument holds the wrong kind of values."""
+
+
+class DeviceError(ValueError):
+    """A tensor is on a device that the function cannot use."""
+
+
+class DomainError(ValueError):
+    """A value is outside the range that it must be in."""
+
+
+class ArtifactError(ValueError):
+    """A `.ssx` file is damaged, newer than this release, or has no code for this use."""
+
+
+CHECK_ERRORS = {error.__name__: error for error in (ShapeError, DTypeError, DeviceError, DomainError)}
+for _error in (*CHECK_ERRORS.values(), ArtifactError):
+    _error.__module__ = "shapescript"
+
+
+def register_sources(sources: Mapping[str, str]) -> None:
+    """Lets a traceback show the text that was compiled, even if there is no such file."""
+    for path, text in sources.items():
+        linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
+
+
+def raise_at(kind: type[Exception], where: str, message: str) -> NoReturn:
+    """Raises from a frame that stands at `where`, which is `file:line:column`."""
+    path, line, _ = where.rsplit(":", 2)
+    statement = ast.parse("raise errors.pop()")
+    for node in ast.walk(statement):
+        node.__dict__.update(lineno=int(line), end_lineno=int(line), col_offset=-1, end_col_offset=-1)
+    exec(compile(statement, path, "exec").replace(co_name="<shapescript>"), {"errors": [kind(f"{where}: {message}")]})
+    raise AssertionError
+
+
+def _show_range(low: float, high: float, bounds: Sequence[float]) -> str:
+    if math.isnan(low) or math.isnan(high):
+        return "NaN"
+    shown = [str(low), str(high)]
+    if isinstance(low, float):
+        # Six digits, unless that would make a value look like the bound that it has crossed.
+        shown = [repr(x) if any(f"{x:g}" == f"{b:g}" and x != b for b in bounds) else f"{x + 0.0:g}" for x in (low, high)]
+    return f"values in [{shown[0]}, {shown[1]}]"
+
+
+def fail(site: Json, values: Sequence[int], found: tuple[float, float] | None = None) -> NoReturn:
+    """Raises a check's error. `found` is the least and the greatest of the values that it saw."""
+    text = _show_range(*found, site.get("bounds", ())) if found else ""
+    raise_at(CHECK_ERRORS[site["error"]], site["where"], site["message"].format(*values, found=text))

@@ -1,0 +1,114 @@
+"""Launches CUDA kernels on CPU memory, through Triton's interpreter.
+
+`TRITON_INTERPRET` would change the user's own kernels too, so the interpreter is switched on only for
+the length of a launch. This reaches into Triton's private API, which is why it all stands here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import linecache
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+from unittest import mock
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter, jit
+
+from shapescript.runtime.abi import STATUS_SLOTS
+from shapescript.runtime.compiled import CudaKernel
+
+_lock = threading.RLock()
+_Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+_dot, _cast = _Builder.create_dot, _Builder.cast_impl
+
+
+@functools.lru_cache(maxsize=512)
+def _load(source: str) -> Any:
+    path = f"<triton {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)  # Triton reads it back.
+    namespace: dict[str, Any] = {"__name__": path}
+    exec(compile(source, path, "exec"), namespace)
+    return namespace["kernel"]
+
+
+def _widened(value: Any) -> Any:
+    """The interpreter holds bf16 as its bits, and would compute on those."""
+    if value.dtype.scalar != tl.bfloat16:
+        return value
+    return _Handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _cast_exactly(builder: Any, value: Any, target: Any) -> Any:
+    if target.scalar != tl.bfloat16:
+        return _cast(builder, _widened(value), target)
+    bits = value.data.view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return _Handle(np.where(np.isnan(value.data), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
+
+
+def _call_interpreted(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    patches = interpreter._patch_lang(function.fn) if function.fn.__globals__.get("tl") is not tl else None
+    try:
+        return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
+    finally:
+        if patches:
+            patches.restore()
+
+
+@contextlib.contextmanager
+def _interpreting(kernel: Any) -> Iterator[None]:
+    with _lock, np.errstate(all="ignore"), contextlib.ExitStack() as stack:
+        patch_tensor = interpreter._patch_lang_tensor
+
+        def patch_with_index(tensor: Any, scope: Any) -> None:
+            patch_tensor(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # Its own fails on NumPy 2.4.
+
+        for owner, name, replacement in (
+            (jit.JITFunction, "__call__", _call_interpreted),
+            (interpreter, "_patch_lang_tensor", patch_with_index),
+            (_Builder, "cast_impl", _cast_exactly),
+            (_Builder, "create_dot", lambda self, a, b, *rest: _dot(self, _widened(a), _widened(b), *rest)),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        stack.callback(interpreter._patch_lang(kernel.fn).restore)
+        yield
+
+
+def _argument(kind: str, value: int) -> Any:
+    type_ = tl.str_to_ty(kind, None)
+    return tl.tensor(_Handle(np.array([value], np.int64).view(np.uint64 if kind.startswith("*") else np.int64), type_), type_)
+
+
+class Interpreter:
+    """A launcher for the core. As on a GPU, a failed value check stops nothing until someone waits."""
+
+    workers = 2
+
+    def __init__(self, kernels: Sequence[CudaKernel], fail: Callable[[int, Sequence[int]], NoReturn]) -> None:
+        self.kernels, self.fail, self.local = kernels, fail, threading.local()
+
+    @property
+    def status(self) -> Any:
+        return vars(self.local).setdefault("status", np.zeros(STATUS_SLOTS, np.int64))
+
+    def launch(self, number: int, arguments: list[int], tiles: int, scratch_bytes: int) -> None:
+        kernel, programs = self.kernels[number], min(tiles, self.workers)
+        function, scratch = _load(kernel.source), np.empty(programs * scratch_bytes // 8 + 1, np.int64)
+        values = [*arguments, scratch.ctypes.data, scratch_bytes, tiles, self.status.ctypes.data]
+        with _interpreting(function):
+            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                function(*(_argument(kind, value) for kind, value in zip(kernel.parameters, values, strict=True)))
+
+    def wait(self) -> None:
+        site, *values = self.status.tolist()
+        if site:
+            self.status[0] = 0
+            self.fail(site - 1, values)

@@ -1,0 +1,18 @@
+"""ShapeScript: a tensor language with named, proved shapes, compiled to fused kernels for PyTorch."""
+
+from shapescript.api import compile, install, load, synchronize
+from shapescript.frontend.diagnostics import CompileError
+from shapescript.runtime.errors import ArtifactError, DeviceError, DomainError, DTypeError, ShapeError
+
+__all__ = [
+    "ArtifactError",
+    "CompileError",
+    "DTypeError",
+    "DeviceError",
+    "DomainError",
+    "ShapeError",
+    "compile",
+    "install",
+    "load",
+    "synchronize",
+]

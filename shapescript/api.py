@@ -1,0 +1,104 @@
+"""The public functions. Importing this loads neither PyTorch nor MLIR."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from shapescript.runtime.settings import Checks
+
+_BACKENDS = ("native", "torch", "cuda-interpreter")
+
+
+def _check_backend(backend: str) -> None:
+    if backend not in _BACKENDS:
+        raise ValueError(f"`backend` must be one of {', '.join(map(repr, _BACKENDS))}, not {backend!r}")
+
+
+def load(
+    path: str | os.PathLike[str],
+    define: Mapping[str, object] | None = None,
+    *,
+    checks: str | None = None,
+    value_checks: str | None = None,
+    backend: str = "native",
+) -> ModuleType:
+    """Opens a `.ss` file, whose functions compile at their first call, or a `.ssx` file from `ssc`.
+
+    `define` overrides dims and dtypes. `checks` and `value_checks` are "always", "debug" or "off";
+    left out, they are "always" and "debug", or what a `.ssx` was built with.
+    """
+    from shapescript import modules
+
+    _check_backend(backend)
+    file = Path(path).absolute()
+    module = ModuleType(file.stem)
+    module.__file__ = str(file)
+    if file.suffix != ".ssx":
+        return modules.fill_from_source(module, file, define, Checks(checks or "always", value_checks or "debug"), backend)
+    if define or backend == "torch":
+        raise ValueError(f"{file} is already compiled, so {'`define`' if define else 'the torch backend'} needs its `.ss` file")
+    return modules.fill_from_artifact(module, file, checks, value_checks, backend)
+
+
+def compile(
+    source: str,
+    name: str = "model",
+    define: Mapping[str, object] | None = None,
+    *,
+    checks: str = "always",
+    value_checks: str = "debug",
+    backend: str = "native",
+) -> ModuleType:
+    """Like `load`, for the text of a file called `name`.ss in the current folder."""
+    from shapescript import modules
+    from shapescript.frontend.source import Source
+
+    _check_backend(backend)
+    if not isinstance(source, str):
+        raise TypeError(f"`compile` takes source text, not {type(source).__name__}; `load` takes a path")
+    return modules.fill_from_source(ModuleType(name), Source(f"{name}.ss", source), define, Checks(checks, value_checks), backend)
+
+
+class _Importer:
+    """Finds `.ss` files. It comes last, so a Python module of the same name wins."""
+
+    def __init__(self, checks: Checks, backend: str) -> None:
+        self.checks, self.backend = checks, backend
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> importlib.machinery.ModuleSpec | None:
+        for folder in sys.path if path is None else path:
+            file = Path(folder, f"{name.rpartition('.')[2]}.ss").absolute()
+            if os.path.isfile(file):
+                return importlib.util.spec_from_file_location(name, file, loader=self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        from shapescript import modules
+
+        modules.fill_from_source(module, Path(str(module.__file__)), None, self.checks, self.backend)
+
+
+def install(checks: str = "always", value_checks: str = "debug", backend: str = "native") -> None:
+    """Lets `import spotter` find `spotter.ss`. Calling it again changes the settings for later imports."""
+    _check_backend(backend)
+    importer = _Importer(Checks(checks, value_checks), backend)
+    sys.meta_path[:] = [*(finder for finder in sys.meta_path if not isinstance(finder, _Importer)), importer]
+
+
+def synchronize() -> None:
+    """Waits for the GPU, and raises the error of a value check that has failed there.
+
+    On the CPU and under the interpreter, a call raises its own errors before it returns.
+    """
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda.synchronize()

@@ -1,0 +1,80 @@
+"""Joins the front end to the lowering: compiles one function, or shows one stage of that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.dialect.types import DTYPES
+from shapescript.frontend import to_ss
+from shapescript.frontend.diagnostics import count
+from shapescript.frontend.functions import Definition
+from shapescript.lowering import pipeline
+from shapescript.lowering.cpu import library, target
+from shapescript.lowering.cuda.backend import TritonKernel
+from shapescript.lowering.cuda.cubins import compile_kernels
+from shapescript.runtime.artifact import Key
+from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode
+
+
+def _lowered(function: Definition, dtypes: Sequence[str], device: str, until: str = "buffers") -> ir.Module:
+    module = to_ss.build(function, tuple(DTYPES[name] for name in dtypes), "_".join([function.name, *dtypes]))
+    return pipeline.lower(module, device, until)
+
+
+def compile_and_count(function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str]) -> tuple[Compiled, int]:
+    """Also gives the number of kernels in the usual plan. CUDA kernels are still only source."""
+    with mlir.session():
+        module = _lowered(function, dtypes, device)
+        variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
+        code = variants[cpus[0]]
+        kernels = [CudaKernel(kernel.source, kernel.parameters) for kernel in code.kernels]
+        compiled = Compiled({cpu: library.link(each.module) for cpu, each in variants.items()}, code.sites, code.externs, kernels)
+        return compiled, sum(kernel.instead is None for kernel in pipeline.summarise_kernels(module))
+
+
+def compile_function(function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str]) -> Compiled:
+    return compile_and_count(function, dtypes, device, cpus)[0]
+
+
+def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> dict[Key, Compiled]:
+    sources = [TritonKernel(kernel.source, kernel.parameters) for compiled in code.values() for kernel in compiled.kernels]
+    cubins = compile_kernels(sources, architectures) if sources else {}
+
+    def completed(kernel: CudaKernel) -> CudaKernel:
+        own = {name: cubins[TritonKernel(kernel.source, kernel.parameters), name] for name in architectures}
+        return replace(kernel, architectures={name: DeviceCode(c.binary, c.ptx, c.threads, c.shared_bytes) for name, c in own.items()})
+
+    return {key: replace(compiled, kernels=list(map(completed, compiled.kernels))) for key, compiled in code.items()}
+
+
+def _describe_kernels(name: str, module: ir.Module) -> str:
+    kernels = pipeline.summarise_kernels(module)
+    lines = [f"{name}: {count(sum(kernel.instead is None for kernel in kernels), 'kernel')}"]
+    for kernel in kernels:
+        plan = f", only when {kernel.instead}" if kernel.instead else ""
+        lines += [f"  {count(kernel.steps, 'stage')} from {', '.join(kernel.lines)}{plan}", f"    ends because {kernel.reason}"]
+    return "\n".join(lines)
+
+
+def show_stage(stage: str, instances: Sequence[tuple[Definition, Sequence[str]]], device: str, cpu: str, architecture: str) -> str:
+    with mlir.session():
+        modules = [_lowered(f, dtypes, device, stage if stage in pipeline.MLIR_STAGES else "buffers") for f, dtypes in instances]
+        names = ["_".join([function.name, *dtypes]) for function, dtypes in instances]
+        if stage == "kernels":
+            return "\n".join(map(_describe_kernels, names, modules))
+        if stage in pipeline.MLIR_STAGES:
+            return "\n".join(map(mlir.print_module, modules))
+        generated = [pipeline.generate(module, device, target.family()[cpu]) for module in modules]
+        if stage == "llvm":
+            return "\n".join(f"// {name}\n{code.module}" for name, code in zip(names, generated, strict=True))
+        if stage == "asm":
+            return "\n".join(f"# {name}\n{library.disassemble(library.link(code.module))}" for name, code in zip(names, generated, strict=True))
+    kernels = [(f"{name}, kernel {i}", kernel) for name, code in zip(names, generated, strict=True) for i, kernel in enumerate(code.kernels)]
+    if stage == "triton":
+        return "\n".join(f"# {title}\n{kernel.source}" for title, kernel in kernels)
+    cubins = compile_kernels((kernel for _, kernel in kernels), [architecture])
+    return "\n".join(f"// {title}\n{cubins[kernel, architecture].ptx}" for title, kernel in kernels)
