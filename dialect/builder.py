@@ -192,7 +192,9 @@ class Builder:
     def __init__(self) -> None:
         self.symbols: dict[Symbol, ir.Value] = {}
 
-    def function(self, name: str, generics: Sequence[str], run: Callable[[Value, list[Size]], Sequence[Value]]) -> ir.OpView:
+    def function(
+        self, name: str, generics: Sequence[str], run: Callable[[Value, list[Size]], Sequence[Value]]
+    ) -> ir.OpView:
         """Builds `name(value_checks, *generics)`. Its other arguments are read by `argument`."""
         inputs = [mlir.element_type(DType.BOOL), *[ir.IndexType.get()] * len(generics)]
         function = func.FuncOp(name, (inputs, []))
@@ -241,7 +243,9 @@ class Builder:
             symbols = [self.symbols[symbol] for symbol in operand.symbols()]
             op = self.create("ss.size", [ir.IndexType.get()], symbols, expression=str(operand))
             return Value(self, op.result, ScalarType(Kind.INT, operand))
-        type_ = ScalarType(Kind.BOOL if isinstance(operand, bool) else Kind.INT if isinstance(operand, int) else Kind.FLOAT)
+        type_ = ScalarType(
+            Kind.BOOL if isinstance(operand, bool) else Kind.INT if isinstance(operand, int) else Kind.FLOAT
+        )
         return Value(self, mlir.constant(operand, ops.to_mlir(type_)), type_)
 
     def argument(self, slot: Size, type_: TensorType | ScalarType) -> Value:
@@ -274,7 +278,9 @@ class Builder:
     def iota(self, size: Size, axis: int = 0, rank: int = 1) -> Value:
         return self.emit("ss.iota", TensorType.of(DType.I64, [size]), [size]).align([axis], rank)
 
-    def contract(self, a: Value, left: Sequence[Hashable], b: Value, right: Sequence[Hashable], out: Sequence[Hashable]) -> Value:
+    def contract(
+        self, a: Value, left: Sequence[Hashable], b: Value, right: Sequence[Hashable], out: Sequence[Hashable]
+    ) -> Value:
         """Sums products in the working dtype, and leaves the result in it."""
         axes = dict(zip(right, b.axes, strict=True)) | dict(zip(left, a.axes, strict=True))
         labels = list(dict.fromkeys([*out, *left, *right]))
@@ -328,7 +334,9 @@ class Builder:
             scf.YieldOp([self.conform(value, type_).ir for value, type_ in zip(values, types, strict=True)])
         return self._wrap(loop.results, types)
 
-    def branch(self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]) -> list[Value]:
+    def branch(
+        self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
         if isinstance(condition.type, TensorType):
             condition = self.emit("ss.read", ScalarType(Kind.BOOL), [condition])
         # The result types are known only once a branch is built, so the blocks start in a draft.

@@ -138,7 +138,7 @@ def erase_dead_ops(block: ir.Block) -> None:
 
 def functions(module: ir.Module) -> list[ir.OpView]:
     """The functions that have a body."""
-    return [op for op in module.body.operations if op.name == "func.func" and blocks(op)]
+    return [op for op in module.body.operations if op.operation.name == "func.func" and blocks(op)]
 
 
 def clean(module: ir.Module) -> None:

@@ -19,6 +19,7 @@ from shapescript.dialect.scalars import FUNCTIONS, REDUCTIONS
 from shapescript.dialect.types import DTYPES, Axis, DType, Kind, ScalarType, TensorType
 
 MAX_OPERANDS = 32
+Numbers = Any  # a `DenseI64ArrayAttr`, which the bindings cannot name in a constraint
 
 
 class SS(ext.Dialect, name="ss"):
@@ -182,7 +183,7 @@ class ReduceOp(SS.Operation, name="reduce", traits=[ext.Pure]):
     """Combines the elements along `axes`, which stay, with size 1."""
 
     function: ir.StringAttr
-    axes: ir.DenseI64ArrayAttr
+    axes: Numbers
     source: ext.Operand[Tensor]
     value: ext.Result[Tensor]
 
@@ -197,8 +198,8 @@ class ReduceOp(SS.Operation, name="reduce", traits=[ext.Pure]):
 class ContractOp(SS.Operation, name="contract", traits=[ext.Pure]):
     """An einsum of two tensors. Result axis `i` has label `i`; greater labels are summed."""
 
-    left_labels: ir.DenseI64ArrayAttr
-    right_labels: ir.DenseI64ArrayAttr
+    left_labels: Numbers
+    right_labels: Numbers
     left: ext.Operand[Tensor]
     right: ext.Operand[Tensor]
     value: ext.Result[Tensor]
@@ -216,9 +217,9 @@ class ContractOp(SS.Operation, name="contract", traits=[ext.Pure]):
 class RearrangeOp(SS.Operation, name="rearrange", traits=[ext.Pure]):
     """Splits axis `i` into `splits[i]` factors, puts them in `order`, and joins runs of `merges[j]`."""
 
-    splits: ir.DenseI64ArrayAttr
-    order: ir.DenseI64ArrayAttr
-    merges: ir.DenseI64ArrayAttr
+    splits: Numbers
+    order: Numbers
+    merges: Numbers
     source: ext.Operand[Tensor]
     factors: Sequence[ext.Operand[ir.IndexType]]
     value: ext.Result[Tensor]
@@ -237,7 +238,7 @@ class RearrangeOp(SS.Operation, name="rearrange", traits=[ext.Pure]):
 class SliceOp(SS.Operation, name="slice", traits=[ext.Pure]):
     """A strided window. `bounds` holds each axis's start, then each axis's length."""
 
-    steps: ir.DenseI64ArrayAttr
+    steps: Numbers
     source: ext.Operand[Tensor]
     bounds: Sequence[ext.Operand[ir.IndexType]]
     value: ext.Result[Tensor]
@@ -250,7 +251,7 @@ class SliceOp(SS.Operation, name="slice", traits=[ext.Pure]):
 class UpdateOp(SS.Operation, name="update", traits=[ext.Pure]):
     """`target`, with a strided window replaced by `source`."""
 
-    steps: ir.DenseI64ArrayAttr
+    steps: Numbers
     target: ext.Operand[Tensor]
     source: ext.Operand[Tensor]
     starts: Sequence[ext.Operand[ir.IndexType]]
@@ -271,7 +272,7 @@ class GatherOp(Variadic, name="gather", traits=[ext.Pure]):
     If `padded`, a place outside the source reads as zero; otherwise there is no such place.
     """
 
-    follows: ir.DenseI64ArrayAttr
+    follows: Numbers
     padded: ir.IntegerAttr
     value: ext.Result[Tensor]
 

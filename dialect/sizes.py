@@ -10,9 +10,9 @@ import ast
 import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 
 class Origin(enum.Enum):
@@ -41,6 +41,7 @@ class Dim:
 
     name: str
     value: int
+    definition: Size | None = field(default=None, compare=False)  # in other dims, if it is derived
 
     @cached_property
     def key(self) -> str:
@@ -185,6 +186,14 @@ class Size:
         """This size with each dim replaced by its value."""
         return _concrete(self)
 
+    def expanded(self) -> Size:
+        """This size with each derived dim replaced by its definition."""
+        terms: list[tuple[Monomial, Number]] = []
+        for monomial, factor in self.terms:
+            divisors = {atom for atom, power in monomial if power < 0}
+            terms += Size([(monomial, factor)]).rewrite(partial(_expand, divisors)).terms
+        return Size(terms)
+
     def linear(self, symbol: Symbol) -> tuple[Size, Size] | None:
         """`(a, c)` if this is `a * symbol + c`, with no `symbol` in either."""
         rest = self.substitute({symbol: ZERO})
@@ -225,6 +234,13 @@ def _format_atom(atom: Atom, name: Callable[[Symbol | Dim], str], alone: bool) -
 @lru_cache(maxsize=4096)
 def _concrete(size: Size) -> Size:
     return size.rewrite(lambda a: Size.of(a.value if isinstance(a, Dim) else a))
+
+
+def _expand(divisors: set[Atom], atom: Symbol | Dim) -> Size:
+    if not isinstance(atom, Dim) or atom.definition is None:
+        return Size.of(atom)
+    definition = atom.definition.expanded()
+    return Size.of(atom.value) if atom in divisors and len(definition.terms) != 1 else definition
 
 
 def _reciprocal(term: Size) -> Size:
@@ -363,10 +379,12 @@ def _bounds(atom: Atom, below: bool) -> tuple[list[Size], bool]:
 
 def provably_equal(a: Size, b: Size) -> bool:
     """Whether two sizes are equal whatever values their symbols and dims have."""
-    difference = a - b
+    difference = (a - b).expanded()
     if difference == 0:
         return True
     if not any(isinstance(atom, Call) for atom in difference.atoms()):
+        return False
+    if any(power < 0 for monomial, _ in difference.terms for _, power in monomial):
         return False
     opaque = difference.rewrite(lambda x: Size.of(Symbol(f"dim {x.name}") if isinstance(x, Dim) else x))
     return at_least(opaque, 0) and at_least(-opaque, 0)

@@ -7,8 +7,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shapescript.dialect import sizes
-from shapescript.dialect.sizes import Origin, Size, Symbol
-from shapescript.dialect.types import BLOCK, DTYPES, RANGES, Axis, Domain, DType, Index, Kind, Range, ScalarType, TensorType
+from shapescript.dialect.sizes import Size, Symbol
+from shapescript.dialect.types import (
+    BLOCK,
+    DTYPES,
+    RANGES,
+    Axis,
+    Domain,
+    DType,
+    Index,
+    Kind,
+    Range,
+    ScalarType,
+    TensorType,
+)
 from shapescript.frontend import syntax as s
 from shapescript.frontend.diagnostics import count, error, unknown
 from shapescript.frontend.parse_expressions import PATTERN_CALLS, SIZE_CALLS, TYPE_CALLS
@@ -117,7 +129,13 @@ class Annotations:
                 return self._size_named(node)
             case s.Fresh(span, name):
                 if self.fresh is None:
-                    raise error("E0306", "`?` belongs only in a result or a claim", span, help=f"write `{name}`", replacement=name)
+                    raise error(
+                        "E0306",
+                        "`?` belongs only in a result or a claim",
+                        span,
+                        help=f"write `{name}`",
+                        replacement=name,
+                    )
                 if name not in self.made:
                     if name in self.module.items or (name in self.axes and self.axes[name].size.atom == Symbol(name)):
                         raise error("E0202", f"`{name}` already is a size, so `?{name}` needs another name", span)
@@ -170,17 +188,27 @@ class Annotations:
     def _word(self, word: s.Name | s.Call) -> DType | Domain | ShapeAlias | StructType:
         name = word if isinstance(word, s.Name) else word.callee
         nodes = [argument.value for argument in word.arguments] if isinstance(word, s.Call) else []
-        entity = self.dtypes.get(name.text) or DTYPES.get(name.text) or RANGES.get(name.text) or self.module.lookup(name)
+        entity = (
+            self.dtypes.get(name.text) or DTYPES.get(name.text) or RANGES.get(name.text) or self.module.lookup(name)
+        )
         wanted = len(entity.syntax.parameters) if isinstance(entity, Struct) else int(name.text == "Index")
         if name.text != "Index" and not isinstance(entity, DType | Range | ShapeAlias | Struct):
             if entity is not None or name.text in self.axes:
-                help = f"a tensor with that one axis is `[{name.text}]`" if entity is None or isinstance(entity, Size) else None
+                help = (
+                    f"a tensor with that one axis is `[{name.text}]`"
+                    if entity is None or isinstance(entity, Size)
+                    else None
+                )
                 raise error("E0206", f"`{name.text}` is not a type", name.span, help=help)
             torch_names = {dtype.torch_name: text for text, dtype in DTYPES.items()} | {"float": "f32", "int": "i64"}
             if ours := torch_names.get(name.text):
-                raise error("E0104", f"that dtype is called `{ours}`", name.span, help=f"write `{ours}`", replacement=ours)
+                raise error(
+                    "E0104", f"that dtype is called `{ours}`", name.span, help=f"write `{ours}`", replacement=ours
+                )
             known = [*self.dtypes, *DTYPES, *RANGES, *self.module.items]
-            raise unknown("E0201", f"there is no type `{name.text}`", name.span, known, "a tensor's type is written like `[b n]`")
+            raise unknown(
+                "E0201", f"there is no type `{name.text}`", name.span, known, "a tensor's type is written like `[b n]`"
+            )
         if len(nodes) != wanted:
             raise error("E0306", f"`{name.text}` takes {count(wanted, 'size')}, not {len(nodes)}", word.span)
         arguments = [self.axis(node).size for node in nodes]
@@ -223,7 +251,9 @@ class Annotations:
         if self.is_tensor(node):
             written = self.written(node)
             if written.axes is None:
-                raise error("E0306", "this type needs a shape", node.span, help=f"write `{node.span.text}[]` for rank 0")
+                raise error(
+                    "E0306", "this type needs a shape", node.span, help=f"write `{node.span.text}[]` for rank 0"
+                )
             default = DType.I64 if isinstance(written.domain, Index) else DType.F32
             return TensorType(written.dtype or default, written.axes, written.domain)
         if node.span.text in _SCALARS:
@@ -247,5 +277,11 @@ def combine(operator: str, left: Size, right: Size, span: Span) -> Size:
         known = left.constant is not None and right.constant is not None
         message = f"`{left}` is not {'' if known else 'known to be '}a multiple of `{right}`"
         note = f"{left.constant} / {right.constant} leaves a remainder" if known else None
-        raise error("E0403", message, span, note=note, help=f"round down with `//`, or declare the size as a product, like `g*{right}`")
+        raise error(
+            "E0403",
+            message,
+            span,
+            note=note,
+            help=f"round down with `//`, or declare the size as a product, like `g*{right}`",
+        )
     return quotient

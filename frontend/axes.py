@@ -36,7 +36,9 @@ def matches(axes: Sequence[Axis], name: str | None, size: sizes.Size | None) -> 
 def _ambiguous(wanted: str, axes: Sequence[Axis], found: Sequence[int], span: Span, *labels: Label) -> Failure:
     renamed = [Axis(axis.size, f"a{found.index(i) + 1}") if i in found else axis for i, axis in enumerate(axes)]
     message = f"`{wanted}` could be axis {' or '.join(str(i + 1) for i in found)} of `{show_shape(axes)}`"
-    return error("E0406", message, span, *labels, help=f"give the axes names of their own, with `as {show_shape(renamed)}`")
+    return error(
+        "E0406", message, span, *labels, help=f"give the axes names of their own, with `as {show_shape(renamed)}`"
+    )
 
 
 def find(scope: Scope, value: Expr, node: s.Node) -> int:
@@ -46,7 +48,11 @@ def find(scope: Scope, value: Expr, node: s.Node) -> int:
         known = annotations.axis_named(node)
         found = matches(axes, node.text, known.size if known else None)
     elif (size := annotations.size(node)).literal is not None:
-        help = f"name the axis, as in `over={names[-1]}`" if names else "name the axis first, as in `x as [rows=3 columns=4]`"
+        help = (
+            f"name the axis, as in `over={names[-1]}`"
+            if names
+            else "name the axis first, as in `x as [rows=3 columns=4]`"
+        )
         raise error("E0405", "`over=` takes an axis's name, not a number", node.span, describe(value), help=help)
     else:
         found = matches(axes, None, size)
@@ -72,7 +78,9 @@ def _names_elsewhere(name: str | None, axes: Sequence[Axis], position: int) -> b
     return any(axis.name == name for i, axis in enumerate(axes) if i != position)
 
 
-def pair(scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, *labels: Label) -> tuple[list[Axis], list[int]]:
+def pair(
+    scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, *labels: Label
+) -> tuple[list[Axis], list[int]]:
     """Broadcasts `right` against `left`, which has at least its rank. Gives the axes, and each one's place."""
 
     def mismatch(note: str, help: str | None = None) -> Failure:
@@ -86,7 +94,10 @@ def pair(scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, 
             if len(found) > 1:
                 raise _ambiguous(str(axis), left, found, span, *labels)
             if not found:
-                raise mismatch(f"`{show_shape(left)}` has no axis `{axis}`", "add an axis with `x[:, None]`, or rename one with `as`")
+                raise mismatch(
+                    f"`{show_shape(left)}` has no axis `{axis}`",
+                    "add an axis with `x[:, None]`, or rename one with `as`",
+                )
             if 0 <= found[0] <= max(places[:i], default=-1):
                 raise mismatch(f"`{axis}` comes in another order there", "put the axes in one order with `rearrange`")
             places[i] = found[0]
@@ -104,7 +115,9 @@ def pair(scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, 
             possible = not sizes.never_equal(other.size, axis.size)
             relation = "is not known to equal" if possible else "is not"
             note = f"axis {place + 1}: {with_value(other.size)} {relation} {with_value(axis.size)}"
-            claimed = [left[p] if p >= 0 and 1 not in (a.size, left[p].size) else a for p, a in zip(places, right, strict=True)]
+            claimed = [
+                left[p] if p >= 0 and 1 not in (a.size, left[p].size) else a for p, a in zip(places, right, strict=True)
+            ]
             raise mismatch(note, f"if they are equal, say so with `as {show_shape(claimed)}`" if possible else None)
         differ = axis.name and other.name and axis.name != other.name
         if differ and (_names_elsewhere(axis.name, left, place) or _names_elsewhere(other.name, right, i)):

@@ -53,11 +53,17 @@ def _choose_dtypes(callee: Definition, values: dict[str, Expr]) -> tuple[DType, 
             value = expect_tensor(values[parameter.name], f"`{parameter.name}` of `{callee.name}`")
             first = chosen.setdefault(variable, value)
             if first.tensor.dtype is not value.tensor.dtype:
-                message = f"`{variable}` of `{callee.name}` cannot be both `{first.tensor.dtype}` and `{value.tensor.dtype}`"
-                raise error("E0303", message, value.span, describe(first), help=f"convert it with `to {first.tensor.dtype}`")
+                message = (
+                    f"`{variable}` of `{callee.name}` cannot be both `{first.tensor.dtype}` and `{value.tensor.dtype}`"
+                )
+                raise error(
+                    "E0303", message, value.span, describe(first), help=f"convert it with `to {first.tensor.dtype}`"
+                )
             if value.tensor.dtype not in callee.variables[variable]:
                 note = f"it may be {', '.join(map(str, callee.variables[variable]))}"
-                raise error("E0303", f"`{variable}` of `{callee.name}` cannot be `{value.tensor.dtype}`", value.span, note=note)
+                raise error(
+                    "E0303", f"`{variable}` of `{callee.name}` cannot be `{value.tensor.dtype}`", value.span, note=note
+                )
     return tuple(chosen[variable].tensor.dtype for variable in callee.variables)
 
 
@@ -72,7 +78,9 @@ def _define_fresh(scope: Scope, value: Expr, pending: list[Symbol]) -> None:
                 symbol, factor, offset = found
                 pending.remove(symbol)
                 whole = symbol if size.atom else scope.symbol("n")
-                scope.emit(tree.Define(whole, apply(SIZE_OF, ScalarType(DType.I64.kind), value.span, value, axis=position)))
+                scope.emit(
+                    tree.Define(whole, apply(SIZE_OF, ScalarType(DType.I64.kind), value.span, value, axis=position))
+                )
                 if whole != symbol:
                     scope.emit(tree.Define(symbol, size_value((Size.of(whole) - offset) // factor, value.span)))
 
@@ -89,7 +97,11 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
         return expressions.check(scope, nodes[name])
 
     values = dict(zip(nodes, scope.each(argument, nodes), strict=True))
-    values |= {p.name: literal(p.default, call.span) for p in by_name.values() if p.name not in values and p.default is not None}
+    values |= {
+        p.name: literal(p.default, call.span)
+        for p in by_name.values()
+        if p.name not in values and p.default is not None
+    }
     dtypes = _choose_dtypes(callee, values)
     signature = callee.signature(dtypes)
     matcher = Matcher(scope, signature.generics)
@@ -107,7 +119,9 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
     changed = [p for p in signature.parameters if p.mutable]
     places.check_exclusive(scope, {p.name: nodes[p.name] for p in changed}, nodes)
     declared = [signature.result, *(forget(p.type) for p in changed)]
-    targets = [tree.Local(matcher.result(type_, expand_block=False), call.span, scope.temporary()) for type_ in declared]
+    targets = [
+        tree.Local(matcher.result(type_, expand_block=False), call.span, scope.temporary()) for type_ in declared
+    ]
     scope.emit(tree.Call(call.span, tuple(t.name for t in targets), callee, dtypes, tuple(arguments), sizes))
     _define_fresh(scope, targets[0], list(fresh.values()))
     result, *updates = (matcher.restore_block(target, type_) for target, type_ in zip(targets, declared, strict=True))

@@ -8,7 +8,19 @@ from dataclasses import replace
 
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
-from shapescript.dialect.types import UNIT, Axis, Domain, DType, Index, Kind, Range, ScalarType, TensorType, as_range, implies
+from shapescript.dialect.types import (
+    UNIT,
+    Axis,
+    Domain,
+    DType,
+    Index,
+    Kind,
+    Range,
+    ScalarType,
+    TensorType,
+    as_range,
+    implies,
+)
 from shapescript.frontend import syntax as s
 from shapescript.frontend import tree
 from shapescript.frontend.axes import describe, with_value
@@ -32,7 +44,9 @@ def _tuple_template(axes: Sequence[Axis], first: int, unknown: Iterable[Symbol] 
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
-def require_axes(scope: Scope, found: Sequence[Axis], wanted: Sequence[Axis], fresh: Sequence[Symbol], span: Span) -> None:
+def require_axes(
+    scope: Scope, found: Sequence[Axis], wanted: Sequence[Axis], fresh: Sequence[Symbol], span: Span
+) -> None:
     """Checks at run time that two shapes agree, after solving for the `fresh` sizes in the wanted one."""
     conditions: list[tuple[Size, str, Size]] = []
     for symbol in fresh:
@@ -43,7 +57,12 @@ def require_axes(scope: Scope, found: Sequence[Axis], wanted: Sequence[Axis], fr
                 conditions.append((solution[1], "<=", have.size))
                 break
         else:
-            raise error("E0413", f"`?{symbol.name}` cannot be read from this shape", span, note="an axis that binds it has the form `a*?k + c`")
+            raise error(
+                "E0413",
+                f"`?{symbol.name}` cannot be read from this shape",
+                span,
+                note="an axis that binds it has the form `a*?k + c`",
+            )
     for axis in wanted:
         require_divisors(scope, axis.size, span)
     conditions += [(have.size, "==", want.size) for have, want in zip(found, wanted, strict=True)]
@@ -57,12 +76,26 @@ def _fitted(domain: Range, dtype: DType) -> Range:
     if dtype.is_float:
         return replace(domain, low=dtype.round(domain.low), high=dtype.round(domain.high))
     least, greatest = DType.I64.limits
-    low = least if domain.low < least else math.floor(domain.low) + 1 if domain.low_open else math.ceil(min(domain.low, greatest))
-    high = greatest if domain.high > greatest else math.ceil(domain.high) - 1 if domain.high_open else math.floor(max(domain.high, least))
+    low = (
+        least
+        if domain.low < least
+        else math.floor(domain.low) + 1
+        if domain.low_open
+        else math.ceil(min(domain.low, greatest))
+    )
+    high = (
+        greatest
+        if domain.high > greatest
+        else math.ceil(domain.high) - 1
+        if domain.high_open
+        else math.floor(max(domain.high, least))
+    )
     return Range(domain.name, low, high)
 
 
-def check_domain(scope: Scope, value: Expr, domain: Domain, span: Span, subject: str = "expected", *values: Size) -> None:
+def check_domain(
+    scope: Scope, value: Expr, domain: Domain, span: Span, subject: str = "expected", *values: Size
+) -> None:
     """`subject` opens the message, and its numbered fields are `values`."""
     if isinstance(domain, Index):  # Memory safety rests on these, so they are never optional.
         message = f"{subject} {domain} (integers in [0, {{{len(values)}}})), got {{found}}"
@@ -81,11 +114,15 @@ def check_claim(scope: Scope, node: s.Cast, value: Expr) -> Expr:
     claimed = TensorType(written.dtype or have.dtype, axes, written.domain or have.domain)
 
     def impossible(note: str, help: str | None = None) -> Failure:
-        message = f"`{show(have)}` can never be `{node.type.span.text if show(claimed) == show(have) else show(claimed)}`"
+        message = (
+            f"`{show(have)}` can never be `{node.type.span.text if show(claimed) == show(have) else show(claimed)}`"
+        )
         return error("E0410", message, node.span, describe(value), note=note, help=help)
 
     if claimed.dtype is not have.dtype:
-        raise impossible(f"it holds `{have.dtype}`, and `as` never changes a value", f"convert it with `to {claimed.dtype}`")
+        raise impossible(
+            f"it holds `{have.dtype}`, and `as` never changes a value", f"convert it with `to {claimed.dtype}`"
+        )
     if claimed.rank != have.rank:
         raise impossible(f"it has {count(have.rank, 'axis')}, not {claimed.rank}")
     for i, (a, b) in enumerate(zip(have.axes, axes, strict=True), 1):
@@ -114,7 +151,11 @@ def _check_fits(scope: Scope, value: Expr, dtype: DType, span: Span) -> None:
     low, high = dtype.limits
     # In f64, one below the least i64 is the least i64 again.
     bounds = Range(str(dtype), float(low - 1), float(high + 1), low_open=dtype is not DType.I64, high_open=True)
-    scope.emit(tree.CheckValues(value, bounds, tree.Site("DomainError", span, f"expected values that fit in {dtype}, got {{found}}")))
+    scope.emit(
+        tree.CheckValues(
+            value, bounds, tree.Site("DomainError", span, f"expected values that fit in {dtype}, got {{found}}")
+        )
+    )
 
 
 def check_conversion(scope: Scope, node: s.Cast, value: Expr) -> Expr:
@@ -136,7 +177,13 @@ def check_conversion(scope: Scope, node: s.Cast, value: Expr) -> Expr:
         if written.domain != UNIT or source not in (DType.U8, DType.BOOL) or not dtype.is_float:
             help = f"claim the range with `as {written.domain}`, after `clamp` if values may be outside it"
             note = "the only conversion to a domain is `to Unit`, from `u8` or `bool` to floats"
-            raise error("E0307", f"cannot convert `{show(value.type)}` to `{node.type.span.text}`", node.span, note=note, help=help)
+            raise error(
+                "E0307",
+                f"cannot convert `{show(value.type)}` to `{node.type.span.text}`",
+                node.span,
+                note=note,
+                help=help,
+            )
         value = convert(value, dtype)
         if source is DType.U8:
             value = apply(BYTES_TO_UNIT, value.type, node.span, value)

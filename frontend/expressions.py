@@ -45,7 +45,9 @@ def _check(scope: Scope, node: s.Node) -> Expr:
         case s.Pipe(_, source, stage):
             return check(scope, with_piped(stage, Checked(source.span, check(scope, source), source)))
         case s.Cast(_, operator, source):
-            return (claims.check_claim if operator == "as" else claims.check_conversion)(scope, node, check(scope, source))
+            return (claims.check_claim if operator == "as" else claims.check_conversion)(
+                scope, node, check(scope, source)
+            )
         case s.Subscript(_, source):
             return indexing.check_subscript(scope, node, check(scope, source))
         case s.Field(span, source, name):
@@ -84,11 +86,15 @@ def _name(scope: Scope, name: s.Name) -> Expr:
     if isinstance(entity, int | float):
         return ops.literal(entity, name.span)
     if isinstance(entity, functions.Definition) or (entity is None and name.text in builtins.BUILTINS):
-        raise error("E0206", f"`{name.text}` is a function, not a value", name.span, help=f"call it: `{name.text}(...)`")
+        raise error(
+            "E0206", f"`{name.text}` is a function, not a value", name.span, help=f"call it: `{name.text}(...)`"
+        )
     if entity is not None:
         raise error("E0206", f"`{name.text}` is a type, not a value", name.span)
     help = "`_` can stand once in a pipe stage, as a whole argument" if name.text == "_" else None
-    raise unknown("E0201", f"there is no `{name.text}` here", name.span, [*scope.locals, *scope.axes, *scope.module.items], help)
+    raise unknown(
+        "E0201", f"there is no `{name.text}` here", name.span, [*scope.locals, *scope.axes, *scope.module.items], help
+    )
 
 
 def _call(scope: Scope, call: s.Call) -> Expr:
@@ -96,7 +102,9 @@ def _call(scope: Scope, call: s.Call) -> Expr:
     entity = scope.module.lookup(name)
     if name.text in scope.locals or name.text in scope.function.size_parameters:
         scope.local(name)
-        raise error("E0206", f"`{name.text}` is a variable here, and cannot be called", name.span, help="rename the variable")
+        raise error(
+            "E0206", f"`{name.text}` is a variable here, and cannot be called", name.span, help="rename the variable"
+        )
     if isinstance(entity, functions.Definition):
         return calls.call_function(scope, call, entity)
     if isinstance(entity, Struct):
@@ -125,7 +133,13 @@ def field_position(value: Expr, name: s.Name) -> int:
             "shape": f"an axis's name is its size, so write `{axes[0] if axes else 'n'}`",
             "T": "transpose with `rearrange(x, a b -> b a)`",
         }.get(name.text)
-        raise error("E0104", f"a tensor has no `.{name.text}`", name.span, (value.span, f"this is `{show(value.type)}`"), help=help)
+        raise error(
+            "E0104",
+            f"a tensor has no `.{name.text}`",
+            name.span,
+            (value.span, f"this is `{show(value.type)}`"),
+            help=help,
+        )
     fields = value.type.fields if isinstance(value.type, StructType) else ()
     if name.text not in fields:
         help = f"its fields are {', '.join(fields)}" if fields else None
@@ -154,7 +168,11 @@ def check_size(scope: Scope, node: s.Node) -> Size:
         raise error("E0104", "a loop runs over a size, with no `range`", node.span, help="write `for t in n:`")
     for name in _names_in(node):
         if scope.local(name) is not None and ops.known_size(value := _name(scope, name)) is None:
-            help = "a parameter that is used as a size is declared `n: size`" if isinstance(value.type, ScalarType) else None
+            help = (
+                "a parameter that is used as a size is declared `n: size`"
+                if isinstance(value.type, ScalarType)
+                else None
+            )
             raise error("E0402", f"`{name.text}` is `{show(value.type)}` here, not a size", name.span, help=help)
     return scope.annotations().size(node)
 

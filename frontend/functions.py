@@ -23,7 +23,18 @@ from shapescript.frontend.matching import members, solvable
 from shapescript.frontend.operations import literal
 from shapescript.frontend.scope import Scope
 from shapescript.frontend.source import Span
-from shapescript.frontend.types import NOTHING, Leaf, ListType, StructType, TupleType, Type, holds_list, parts, show, sizes_in, symbols_in
+from shapescript.frontend.types import (
+    NOTHING,
+    Leaf,
+    ListType,
+    StructType,
+    Type,
+    holds_list,
+    parts,
+    show,
+    sizes_in,
+    symbols_in,
+)
 
 if TYPE_CHECKING:
     from shapescript.frontend.program import Module
@@ -85,16 +96,30 @@ class Definition:
         elif node.type:
             type_ = annotations.type(node.type)
         elif default is not None:
-            type_ = ScalarType(Kind.BOOL if isinstance(default, bool) else Kind.INT if isinstance(default, int) else Kind.FLOAT)
+            type_ = ScalarType(
+                Kind.BOOL if isinstance(default, bool) else Kind.INT if isinstance(default, int) else Kind.FLOAT
+            )
         else:
-            raise error("E0306", f"`{name}` needs a type", span, help=f"write it like `{name}: [b n]` or `{name}: float`")
+            raise error(
+                "E0306", f"`{name}` needs a type", span, help=f"write it like `{name}: [b n]` or `{name}: float`"
+            )
         if node.default and default is not None:
             default = float(default) if type_ == ScalarType(Kind.FLOAT) and not isinstance(default, bool) else default
             found = literal(default, node.default.span).type
             assert isinstance(found, ScalarType)
-            if not isinstance(type_, ScalarType) or found.kind is not type_.kind or (type_.size is not None and default < 0):
-                raise error("E0302", f"{default} is no default for `{node.type.span.text if node.type else ''}`", node.default.span)
-        if node.mutable and (self.syntax.extern or any(not isinstance(p, TensorType | StructType) for p in parts(type_))):
+            if (
+                not isinstance(type_, ScalarType)
+                or found.kind is not type_.kind
+                or (type_.size is not None and default < 0)
+            ):
+                raise error(
+                    "E0302",
+                    f"{default} is no default for `{node.type.span.text if node.type else ''}`",
+                    node.default.span,
+                )
+        if node.mutable and (
+            self.syntax.extern or any(not isinstance(p, TensorType | StructType) for p in parts(type_))
+        ):
             raise error("E0503", "only a tensor, or a struct of tensors, can be `mut`, and not in an `extern`", span)
         words = node.type.words if isinstance(node.type, s.Type) else ()
         variable = next((word.text for word in words if isinstance(word, s.Name) and word.text in self.variables), None)
@@ -121,13 +146,19 @@ class Definition:
             if sum(isinstance(part, Leaf) for p in parameters for part in parts(p.type)) > _MAX_EXTERN_LEAVES:
                 raise error("E0105", f"an `extern` takes at most {_MAX_EXTERN_LEAVES} values", self.syntax.name.span)
             if "." not in self.syntax.extern or not all(part.isidentifier() for part in self.syntax.extern.split(".")):
-                raise error("E0204", f'"{self.syntax.extern}" is not like "package.module.function"', self.syntax.name.span)
+                raise error(
+                    "E0204", f'"{self.syntax.extern}" is not like "package.module.function"', self.syntax.name.span
+                )
         result: Type = NOTHING
         if written := self.syntax.result:
-            result = Annotations(self.module, dict(axes), dtypes, fresh=lambda name: Symbol(name, Origin.FRESH)).type(written)
+            result = Annotations(self.module, dict(axes), dtypes, fresh=lambda name: Symbol(name, Origin.FRESH)).type(
+                written
+            )
             if holds_list(result):
                 raise error("E0306", "a result cannot hold a list", written.span)
-            domains = [p.domain.size for p in parts(result) if isinstance(p, TensorType) and isinstance(p.domain, Index)]
+            domains = [
+                p.domain.size for p in parts(result) if isinstance(p, TensorType) and isinstance(p.domain, Index)
+            ]
             used = [*symbols_in(result), *(symbol for size in domains for symbol in size.symbols())]
             _check_readable([result], [x for x in used if x.origin is Origin.FRESH], written.span, "the result")
         return tree.Signature(tuple(parameters), generics, result), axes
@@ -149,7 +180,9 @@ class Definition:
         scope.mutable = {p.name: p.type for p in signature.parameters if p.mutable}
         with scope.block("entry") as entry:
             for p in signature.parameters:
-                check_domains(scope, tree.Local(p.type, p.span, p.name), f"argument `{p.name}", f"` of `{self.name}` should be")
+                check_domains(
+                    scope, tree.Local(p.type, p.span, p.name), f"argument `{p.name}", f"` of `{self.name}` should be"
+                )
         if syntax.extern is None:
             checker = statements.StatementChecker(scope, signature.result)
             if checker.block(syntax.body) and not checker.is_spoilt:

@@ -38,7 +38,9 @@ def GATHER(g: Builder, x: Value, *indices: Value, axes: Sequence[int], at: int, 
     """Reads `axes` at the indices, whose common shape stands in the result from position `at`."""
     inner = range(at, at + indices[0].rank)
     kept = iter(i for i in range(len(shape)) if i not in inner)
-    return x.gather([indices[axes.index(i)].align(inner, len(shape)) if i in axes else next(kept) for i in range(x.rank)], shape)
+    return x.gather(
+        [indices[axes.index(i)].align(inner, len(shape)) if i in axes else next(kept) for i in range(x.rank)], shape
+    )
 
 
 def positions(scope: Scope, mask: Expr, span: Span) -> Expr:
@@ -58,7 +60,9 @@ def guarded(scope: Scope, index: Expr, size: Size, wraps: bool = True) -> Expr:
     index, low = scope.named(ops.convert(index, DType.I64)), -size if wraps else ZERO
     site = tree.Site("DomainError", index.span, "index out of range for an axis of size {0}: got {found}")
     scope.emit(tree.CheckValues(index, (low, size - 1), site, (size,)))
-    return apply(WRAP_EACH, index.type, index.span, index, size=size) if wraps and not isinstance(domain, Index) else index
+    return (
+        apply(WRAP_EACH, index.type, index.span, index, size=size) if wraps and not isinstance(domain, Index) else index
+    )
 
 
 def _extreme(size: Size, greatest: bool) -> Size | None:
@@ -108,7 +112,12 @@ def _bound(scope: Scope, node: s.Node | None) -> tuple[Size, bool] | None:
     if at_least(-size, 1) and not size.symbols():
         return -size, True
     if isinstance(node, s.Unary) and size.symbols():
-        raise error("E0412", "only a constant can count from the end", node.span, help="subtract it from the axis's size, as in `x[n - k:]`")
+        raise error(
+            "E0412",
+            "only a constant can count from the end",
+            node.span,
+            help="subtract it from the axis's size, as in `x[n - k:]`",
+        )
     ops.require_size(scope, size, node.span)
     return size, False
 
@@ -119,7 +128,10 @@ def _slice(scope: Scope, node: s.Slice, size: Size, clamps: bool) -> Window | No
     step = expressions.check_size(scope, node.step).constant if node.step else 1
     if step is None or step < 1:
         raise error("E0412", "a step is a positive constant", node.span, help="to reverse an axis, use `flip`")
-    (start, start_back), (stop, stop_back) = _bound(scope, node.start) or (ZERO, False), _bound(scope, node.stop) or (ZERO, True)
+    (start, start_back), (stop, stop_back) = (
+        _bound(scope, node.start) or (ZERO, False),
+        _bound(scope, node.stop) or (ZERO, True),
+    )
     first, last = size - start if start_back else start, size - stop if stop_back else stop
     if not clamps:
         _check_within(scope, first, last, size, node.span, "slice", size)
@@ -157,7 +169,13 @@ def _items(scope: Scope, node: s.Subscript, value: Expr) -> list[tuple[Item, int
     for item in items:
         if not isinstance(item, s.Dots):
             if any(axis.is_block for axis in axes[at : at + width(item)]):
-                raise error("E0412", "the axes under `...` cannot be indexed", item.span, describe(value), help="skip them, as in `x[..., 0]`")
+                raise error(
+                    "E0412",
+                    "the axes under `...` cannot be indexed",
+                    item.span,
+                    describe(value),
+                    help="skip them, as in `x[..., 0]`",
+                )
             result.append((item, at))
         at += spare if isinstance(item, s.Dots) else width(item)
     return result
@@ -212,7 +230,9 @@ def check_subscript(scope: Scope, node: s.Subscript, value: Expr) -> Expr:
             raise error("E0412", f"`{show(value.type)}` takes {wanted} as its index", index.span)
         if not -len(value.type.members) <= known.constant < len(value.type.members):
             raise error("E0411", f"`{show(value.type)}` has no member {known.constant}", index.span)
-        return tree.Member(value.type.members[known.constant], node.span, value, known.constant % len(value.type.members))
+        return tree.Member(
+            value.type.members[known.constant], node.span, value, known.constant % len(value.type.members)
+        )
     items = _items(scope, node, expect_tensor(value, "indexing"))
     windows = _windows(scope, items, value.tensor, clamps=True)
     new_axes = [at for item, at in items if isinstance(item, s.NewAxis)]

@@ -22,7 +22,11 @@ def _postfix(size: Size) -> list[int | str | list[str]]:
     for i, (monomial, factor) in enumerate(size.terms):
         tokens.append(int(factor))
         for atom, power in monomial:
-            operand = [*_postfix(atom.left), *_postfix(atom.right), atom.function] if isinstance(atom, Call) else [[atom.name]]
+            operand = (
+                [*_postfix(atom.left), *_postfix(atom.right), atom.function]
+                if isinstance(atom, Call)
+                else [[atom.name]]
+            )
             tokens += [*operand, "*"] * power
         tokens += ["+"] * (i > 0)
     return tokens or [0]
@@ -40,11 +44,22 @@ def describe_type(type_: Type) -> Json:
     match type_:
         case TensorType(dtype, axes):
             described = ["..." if axis.is_block else _size(axis.size) for axis in axes]
-            return {"kind": "tensor", "dtype": str(dtype), "axes": described, "shape": show_shape(axes), "text": show(type_)}
+            return {
+                "kind": "tensor",
+                "dtype": str(dtype),
+                "axes": described,
+                "shape": show_shape(axes),
+                "text": show(type_),
+            }
         case ScalarType(_, Size() as size):
             return {"kind": "size", "size": _size(size), "text": "size"}
         case StructType(name, _, _, fields, members):
-            return {"kind": "struct", "name": name, "fields": dict(zip(fields, map(describe_type, members), strict=True)), "text": show(type_)}
+            return {
+                "kind": "struct",
+                "name": name,
+                "fields": dict(zip(fields, map(describe_type, members), strict=True)),
+                "text": show(type_),
+            }
         case TupleType(members):
             return {"kind": "tuple", "members": [describe_type(member) for member in members], "text": show(type_)}
         case ListType(element, length):
@@ -74,10 +89,13 @@ def describe_function(function: Definition, dtypes: tuple[DType, ...] | None = N
 def show_signature(function: Definition, dtypes: tuple[DType, ...]) -> str:
     signature = function.signature(dtypes)
     parameters = [
-        f"{'mut ' * p.mutable}{p.name}: {describe_type(p.type)['text']}" + ("" if p.default is None else f" = {p.default}")
+        f"{'mut ' * p.mutable}{p.name}: {describe_type(p.type)['text']}"
+        + ("" if p.default is None else f" = {p.default}")
         for p in signature.parameters
     ]
-    return f"{function.name}({', '.join(parameters)})" + (f" -> {show(signature.result)}" if function.syntax.result else "")
+    return f"{function.name}({', '.join(parameters)})" + (
+        f" -> {show(signature.result)}" if function.syntax.result else ""
+    )
 
 
 def describe_extern(function: Definition, dtypes: tuple[DType, ...]) -> Json:

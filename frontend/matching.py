@@ -20,7 +20,12 @@ from shapescript.frontend.types import ListType, StructType, TupleType, Type, ma
 def solvable(size: Size, unknown: Iterable[Symbol]) -> tuple[Symbol, Size, Size] | None:
     """`(g, a, c)` if the size is `a*g + c`, with `g` unknown and `a` and `c` constant."""
     symbols = size.symbols()
-    if len(symbols) == 1 and symbols[0] in unknown and (found := size.linear(symbols[0])) and (found[0].constant or 0) > 0:
+    if (
+        len(symbols) == 1
+        and symbols[0] in unknown
+        and (found := size.linear(symbols[0]))
+        and (found[0].constant or 0) > 0
+    ):
         return symbols[0], *found
     return None
 
@@ -46,7 +51,14 @@ class _Subject:
         wanted, found = show(self.wanted), show(self.value.type)
         if wanted == found:
             found += "`, with other sizes than that `" + wanted
-        return error(code, f"{self.what} should be `{wanted}`, but is `{found}`", self.value.span, *self.labels, note=note, help=help)
+        return error(
+            code,
+            f"{self.what} should be `{wanted}`, but is `{found}`",
+            self.value.span,
+            *self.labels,
+            note=note,
+            help=help,
+        )
 
 
 class Matcher:
@@ -80,7 +92,9 @@ class Matcher:
                     raise subject.failure("E0401", f"it needs at least {count(wanted.rank - 1, 'axis')}")
                 self.block = axes[start:stop] if self.block is None else self.block
                 pairs = zip(self.block, axes[start:stop], strict=False)
-                if len(self.block) != stop - start or not all(self.scope.same_size(a.size, b.size, value.span) for a, b in pairs):
+                if len(self.block) != stop - start or not all(
+                    self.scope.same_size(a.size, b.size, value.span) for a, b in pairs
+                ):
                     raise subject.failure("E0401", f"`...` is already `{show_shape(self.block)}`")
                 return merge(value, start, stop)
         return value
@@ -91,7 +105,9 @@ class Matcher:
                 if have.rank != wanted.rank:
                     raise subject.failure("E0401", f"{path}it has {count(have.rank, 'axis')}, not {wanted.rank}")
                 if have.dtype is not wanted.dtype:
-                    raise subject.failure("E0303", f"{path}it holds `{have.dtype}`", f"convert it with `to {wanted.dtype}`")
+                    raise subject.failure(
+                        "E0303", f"{path}it holds `{have.dtype}`", f"convert it with `to {wanted.dtype}`"
+                    )
                 for i, (a, b) in enumerate(zip(have.axes, wanted.axes, strict=True), 1):
                     if a.is_block and not b.is_block:
                         raise subject.failure("E0401", f"{path}axis {i}: `...` pairs only with itself")
@@ -133,8 +149,14 @@ class Matcher:
                 possible = not sizes.never_equal(axis.size, wanted)
                 relation = " is not known to equal" if possible else ", not"
                 claim = self.result(subject.wanted)
-                help = f"if they are equal, say so with `as {show_shape(claim.axes)}`" if possible and isinstance(claim, TensorType) else None
-                raise replace(subject, wanted=claim).failure("E0401", f"{path}{with_value(axis.size)}{relation} {with_value(wanted)}", help)
+                help = (
+                    f"if they are equal, say so with `as {show_shape(claim.axes)}`"
+                    if possible and isinstance(claim, TensorType)
+                    else None
+                )
+                raise replace(subject, wanted=claim).failure(
+                    "E0401", f"{path}{with_value(axis.size)}{relation} {with_value(wanted)}", help
+                )
         for have, want, subject in self._domains:
             domain = Index(self.substitute(want.domain.size)) if isinstance(want.domain, Index) else want.domain
             if domain and not implies(have.domain, domain):

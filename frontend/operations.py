@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 BOOL = ScalarType(Kind.BOOL)
 
 
-def operation(torch: str | Callable[..., str], on_numbers: str | None = None) -> Callable[[Callable[..., Value]], Operation]:
+def operation(
+    torch: str | Callable[..., str], on_numbers: str | None = None
+) -> Callable[[Callable[..., Value]], Operation]:
     return lambda expand: Operation(torch, expand, on_numbers)
 
 
@@ -83,7 +85,11 @@ def fill(value: Expr, type_: TensorType, span: Span) -> Expr:
 
 def expand(value: Expr, axes: Sequence[Axis]) -> Expr:
     type_ = value.tensor.with_axes(axes)
-    return retype(value, type_) if type_.shape == value.tensor.shape else apply(EXPAND, type_, value.span, value, shape=type_.shape)
+    return (
+        retype(value, type_)
+        if type_.shape == value.tensor.shape
+        else apply(EXPAND, type_, value.span, value, shape=type_.shape)
+    )
 
 
 def _spell_align(x: str, places: Sequence[int], rank: int) -> str:
@@ -120,19 +126,30 @@ def REARRANGE(g: Builder, x: Value, source: Any, result: Any, factors: Sequence[
 
 
 def rearrange(
-    value: Expr, source: Sequence[Sequence[Hashable]], result: Sequence[Sequence[Hashable]], factors: Mapping[Any, Axis], span: Span
+    value: Expr,
+    source: Sequence[Sequence[Hashable]],
+    result: Sequence[Sequence[Hashable]],
+    factors: Mapping[Any, Axis],
+    span: Span,
 ) -> Expr:
     """Each axis is a list of labels, and `factors` has the name and the size of each label."""
     labels = [label for group in source for label in group]
     axes = [factors[g[0]] if len(g) == 1 else Axis(sizes.product(factors[label].size for label in g)) for g in result]
     type_ = value.tensor.with_axes(axes)
-    before, after = (tuple(tuple(labels.index(label) for label in group) for group in side) for side in (source, result))
+    before, after = (
+        tuple(tuple(labels.index(label) for label in group) for group in side) for side in (source, result)
+    )
     if before == after:
         return retype(value, type_)
     names: list[str] = []
     for i, label in enumerate(labels):
         name = factors[label].name or ""
-        suits_einops = name.isascii() and name.isalnum() and not keyword.iskeyword(name) and name not in ("tensor", "pattern", "axis")
+        suits_einops = (
+            name.isascii()
+            and name.isalnum()
+            and not keyword.iskeyword(name)
+            and name not in ("tensor", "pattern", "axis")
+        )
         names.append(name if suits_einops and name not in names else f"axis_{i}")
     shape = tuple(factors[label].size for label in labels)
     return apply(REARRANGE, type_, span, value, source=before, result=after, factors=shape, names=tuple(names))
@@ -178,7 +195,9 @@ def _window_options(type_: TensorType, windows: Sequence[Window | None]) -> dict
         "lengths": tuple(w.length for w in whole),
         "steps": tuple(w.step for w in whole),
         "points": tuple(i for i, w in enumerate(whole) if w.point),
-        "key": tuple(w and ((w.start,) if w.point else (w.start, w.start + w.length * w.step, Size.of(w.step))) for w in windows),
+        "key": tuple(
+            w and ((w.start,) if w.point else (w.start, w.start + w.length * w.step, Size.of(w.step))) for w in windows
+        ),
     }
 
 
@@ -187,7 +206,9 @@ def SLICE(g: Builder, x: Value, starts: Any, lengths: Any, steps: Any, points: A
     return x.slice(starts, lengths, steps).squeeze(points)
 
 
-@operation(lambda x, part, key, copy, **_: f"_ss.updated({x}, _ss.at[{_key(key)}], {part}{'' if copy else ', copy=False'})")
+@operation(
+    lambda x, part, key, copy, **_: f"_ss.updated({x}, _ss.at[{_key(key)}], {part}{'' if copy else ', copy=False'})"
+)
 def UPDATE(g: Builder, x: Value, part: Value, starts: Any, lengths: Any, steps: Any, points: Any, **_: object) -> Value:
     kept = [i for i in range(x.rank) if i not in points]
     return x.update(part.align(kept, x.rank).cast(lengths), starts, steps)
@@ -214,7 +235,11 @@ Condition = tuple[Expr | Size, str, Expr | Size]
 
 
 def _spell_conditions(*operands: str, relations: Sequence[str]) -> str:
-    return "(" + " and ".join(f"{operands[2 * i]} {relation} {operands[2 * i + 1]}" for i, relation in enumerate(relations)) + ")"
+    return (
+        "("
+        + " and ".join(f"{operands[2 * i]} {relation} {operands[2 * i + 1]}" for i, relation in enumerate(relations))
+        + ")"
+    )
 
 
 @operation(_spell_conditions)

@@ -22,7 +22,17 @@ COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _LEVELS = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "//", "%", "@"))
 _LITERALS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 # What is written here for each of Python's spellings.
-_HABITS = {"and": "&", "&&": "&", "or": "|", "||": "|", "not": "!", "~": "!", "True": "true", "False": "false", "def": "fn"}
+_HABITS = {
+    "and": "&",
+    "&&": "&",
+    "or": "|",
+    "||": "|",
+    "not": "!",
+    "~": "!",
+    "True": "true",
+    "False": "false",
+    "def": "fn",
+}
 
 
 class ExpressionParser:
@@ -54,7 +64,9 @@ class ExpressionParser:
             character = token.span.text
             shown = f"`{character}` " if character.isprintable() else ""
             name = unicodedata.name(character, "with no name").lower()
-            return error("E0101", f"the character {shown}(U+{ord(character):04X}, {name}) has no meaning here", token.span)
+            return error(
+                "E0101", f"the character {shown}(U+{ord(character):04X}, {name}) has no meaning here", token.span
+            )
         if ours := _HABITS.get(token.text):
             message = f"`{token.text}` is written `{ours}` in ShapeScript"
             return error("E0104", message, token.span, help=f"write `{ours}`", replacement=ours)
@@ -164,7 +176,9 @@ class ExpressionParser:
                 if self.sees("("):
                     prefixed = value.span.text in ("torch", "F", "np", "math", "einops")
                     ours = f"{name.text}(...)" if prefixed else f"{value.span.text} |> {name.text}(...)"
-                    raise error("E0104", "there are no methods or namespaces", self.since(first), help=f"write `{ours}`")
+                    raise error(
+                        "E0104", "there are no methods or namespaces", self.since(first), help=f"write `{ours}`"
+                    )
                 value = s.Field(self.since(first), value, name)
             else:
                 return value
@@ -210,7 +224,9 @@ class ExpressionParser:
         first, element = self.take(), self.expression()
         if self.sees(",", "]"):
             message = "brackets around values make a comprehension, and there are no list literals"
-            raise error("E0104", message, self.since(first), help="join tensors with `stack(a, b)` or `concat(a, b, over=n)`")
+            raise error(
+                "E0104", message, self.since(first), help="join tensors with `stack(a, b)` or `concat(a, b, over=n)`"
+            )
         self.expect("for")
         ranges = self.separated(range_)
         self.close(first)
@@ -262,7 +278,12 @@ class ExpressionParser:
                 return s.Argument(None, self.pattern())
         if callee in TYPE_CALLS and first:
             if self.sees("number", "("):
-                raise error("E0104", f"`{callee}` takes a type", token.span, help=f"write the shape in brackets: `{callee}([b 4])`")
+                raise error(
+                    "E0104",
+                    f"`{callee}` takes a type",
+                    token.span,
+                    help=f"write the shape in brackets: `{callee}([b 4])`",
+                )
             return s.Argument(None, self.type())
         return s.Argument(None, self.expression())
 

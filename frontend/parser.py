@@ -49,7 +49,10 @@ class _Parser:
             except Failure as failure:
                 self.report(failure)
                 names = [token.text for token in line.tokens if token.kind == "name"]
-                yield s.Unparsed(line.span, tuple(names if line.tokens[0].kind == "from" else names[: 1 + (line.tokens[0].kind == "name")]))
+                yield s.Unparsed(
+                    line.span,
+                    tuple(names if line.tokens[0].kind == "from" else names[: 1 + (line.tokens[0].kind == "name")]),
+                )
             schedule, doc = None, None
 
     def decorator(self, p: ExpressionParser, line: Line, is_last: bool) -> s.Call:
@@ -203,7 +206,9 @@ class _Parser:
         elif p.accept("break"):
             statement = s.Break(span)
         elif p.peek().text == "while" and line.block:
-            raise error("E0104", "there is no `while`", p.peek().span, help="loop with `for t in n:`, and leave with `break`")
+            raise error(
+                "E0104", "there is no `while`", p.peek().span, help="loop with `for t in n:`, and leave with `break`"
+            )
         else:
             target = p.name() if p.peek(1).kind == "=" else p.expressions()
             annotation = p.type() if isinstance(target, s.Name) and p.accept(":") else None

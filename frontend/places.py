@@ -34,7 +34,11 @@ def _path(node: s.Node) -> list[str]:
 
 
 def assigned_names(target: s.Node) -> list[str]:
-    return [name for item in target.items for name in assigned_names(item)] if isinstance(target, s.Tuple) else _path(target)[:1]
+    return (
+        [name for item in target.items for name in assigned_names(item)]
+        if isinstance(target, s.Tuple)
+        else _path(target)[:1]
+    )
 
 
 def _bind(scope: Scope, name: s.Name, value: Expr) -> None:
@@ -44,7 +48,12 @@ def _bind(scope: Scope, name: s.Name, value: Expr) -> None:
     if declared := scope.mutable.get(name.text):
         value = prove(scope, value, forget(declared), f"the `mut` parameter `{name.text}`")
     last = scope.statements[-1] if scope.statements else None
-    if isinstance(last, tree.Call) and isinstance(value, tree.Local) and last.targets == (value.name,) and value.name[0] == "%":
+    if (
+        isinstance(last, tree.Call)
+        and isinstance(value, tree.Local)
+        and last.targets == (value.name,)
+        and value.name[0] == "%"
+    ):
         scope.statements[-1] = replace(last, targets=(name.text,))
     else:
         scope.emit(tree.Assign(name.text, value))
@@ -86,11 +95,18 @@ def check_exclusive(scope: Scope, changed: Mapping[str, s.Node], arguments: Mapp
         if not (path := _path(node)):
             raise error("E0503", f"`{name}` is `mut`, so it needs a variable, or a part of one", node.span)
         if "comprehension" in scope.enclosing:
-            raise error("E0503", "nothing can be changed from inside a comprehension", node.span, help="use a `for` loop")
+            raise error(
+                "E0503", "nothing can be changed from inside a comprehension", node.span, help="use a `for` loop"
+            )
         for other_name, other in arguments.items():
             theirs = _path(other)
             if other_name != name and theirs and path[: len(theirs)] == theirs[: len(path)]:
-                raise error("E0503", f"`{name}` is `mut`, and may overlap `{other_name}`", node.span, (other.span, "also passed here"))
+                raise error(
+                    "E0503",
+                    f"`{name}` is `mut`, and may overlap `{other_name}`",
+                    node.span,
+                    (other.span, "also passed here"),
+                )
 
 
 def write_back(scope: Scope, node: s.Node, value: Expr) -> None:

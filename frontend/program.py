@@ -52,7 +52,9 @@ class Program:
         except Failure as failure:
             self.report(failure.diagnostic)
         except RecursionError:
-            self.report(Diagnostic("E0105", "this is too long or too deeply nested to check", span, help="cut it into steps"))
+            self.report(
+                Diagnostic("E0105", "this is too long or too deeply nested to check", span, help="cut it into steps")
+            )
 
 
 class Module:
@@ -77,7 +79,9 @@ class Module:
                     raise error("E0202", "the devices are declared twice", span)
                 for name in names:
                     if name.text not in DEVICES:
-                        raise unknown("E0201", f"there is no device `{name.text}`", name.span, DEVICES, "write `cpu` or `cuda`")
+                        raise unknown(
+                            "E0201", f"there is no device `{name.text}`", name.span, DEVICES, "write `cpu` or `cuda`"
+                        )
                 self.devices = tuple(device for device in DEVICES if device in [name.text for name in names])
             case s.Import(_, module, names):
                 other = None
@@ -148,7 +152,9 @@ class Module:
             case s.Domain():
                 low, high = (evaluate_constant(bound, self) for bound in (item.low, item.high))
                 if not low <= high:
-                    raise error("E0306", f"no value lies between {low:g} and {high:g}", item.low.span.to(item.high.span))
+                    raise error(
+                        "E0306", f"no value lies between {low:g} and {high:g}", item.low.span.to(item.high.span)
+                    )
                 return Range(item.name.text, low, high)
             case s.Struct():
                 struct = Struct(self, item)
@@ -168,10 +174,10 @@ class Module:
             value = self._override(name)
             if value is not None and not (str(value).isdecimal() and len(str(value)) < 19):
                 raise DefineError(f"`{name}` is a size, so it must be a whole number from 0, not {value!r}")
-            size = Size.of(Dim(name, int(str(size if value is None else value))))
-        if not 0 <= (size.constant or 0) < 2**62:
-            raise error("E0402", f"`{name}` comes out as {size.constant}, which is not a size", item.value.span)
-        return size
+            size = size if value is None else Size.of(int(str(value)))
+        if size.constant is None or not 0 <= size.constant < 2**62:
+            raise error("E0402", f"`{name}` comes out as {size.concrete()}, which is not a size", item.value.span)
+        return Size.of(Dim(name, size.constant, None if isinstance(item.value, s.Literal) else size))
 
     def _dtype(self, item: s.Definition) -> DType:
         written = Annotations(self).written(item.value)
@@ -223,7 +229,9 @@ def _report_recursion(program: Program) -> None:
         for callee, span in path[-1].callees.items():
             if callee in path:
                 chain = " -> ".join(f.name for f in [*path[path.index(callee) :], callee])
-                program.report(Diagnostic("E0203", f"`{callee.name}` calls itself", span, note=chain, help="use a `for` loop"))
+                program.report(
+                    Diagnostic("E0203", f"`{callee.name}` calls itself", span, note=chain, help="use a `for` loop")
+                )
             elif callee not in done:
                 visit([*path, callee])
         done.add(path[-1])
@@ -258,5 +266,7 @@ def check(source: Source | str | Path, defines: Mapping[str, object] | None = No
     known = program.used_defines | variables
     for name in program.defines.keys() - known:
         choices = ", ".join(sorted(known)) or "nothing"
-        raise DefineError(f"`{name}` is not a dim with a literal value, nor a dtype; this file lets you define {choices}")
+        raise DefineError(
+            f"`{name}` is not a dim with a literal value, nor a dtype; this file lets you define {choices}"
+        )
     return program

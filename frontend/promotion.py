@@ -34,7 +34,11 @@ def dtype_of(value: Expr, user: str) -> DType:
 def expect_kind(value: Expr, user: str, *kinds: Kind) -> Expr:
     if dtype_of(value, user).kind not in kinds:
         wanted = " or ".join({Kind.BOOL: "bools", Kind.INT: "integers", Kind.FLOAT: "floats"}[kind] for kind in kinds)
-        help = "compare it, as in `x != 0`" if kinds == (Kind.BOOL,) else f"convert it with `to {TENSOR_DTYPES[max(kinds)]}`"
+        help = (
+            "compare it, as in `x != 0`"
+            if kinds == (Kind.BOOL,)
+            else f"convert it with `to {TENSOR_DTYPES[max(kinds)]}`"
+        )
         raise error("E0303", f"{user} needs {wanted}, not `{show(value.type)}`", value.span, help=help)
     return value
 
@@ -47,17 +51,30 @@ def common_dtype(operands: Sequence[Expr], user: str, span: Span, least: Kind = 
         a, b = leading[0].tensor.dtype, other.tensor.dtype
         if a is not b:
             help = f"convert one, with `to {max(a, b, key=lambda dtype: dtype.bytes)}`"
-            raise error("E0303", f"{user} cannot mix `{a}` and `{b}`", span, describe(leading[0]), describe(other), help=help)
+            raise error(
+                "E0303", f"{user} cannot mix `{a}` and `{b}`", span, describe(leading[0]), describe(other), help=help
+            )
     return leading[0].tensor.dtype if leading else TENSOR_DTYPES[kind]
 
 
 def as_dtype(scope: Scope, value: Expr, dtype: DType) -> Expr:
     """Converts a tensor to a dtype of its own kind or a higher one. A scalar stays one, and must fit."""
-    if isinstance(value.type, ScalarType) and value.type.kind is Kind.INT and dtype.kind is Kind.INT and dtype is not DType.I64:
+    if (
+        isinstance(value.type, ScalarType)
+        and value.type.kind is Kind.INT
+        and dtype.kind is Kind.INT
+        and dtype is not DType.I64
+    ):
         (low, high), size = dtype.limits, known_size(value)
         if size is not None and size.constant is not None and not low <= size.constant <= high:
             note = f"`{dtype}` holds {low} to {high}"
-            raise error("E0304", f"{size.constant} does not fit in `{dtype}`", value.span, note=note, help="widen the tensor with `to`")
+            raise error(
+                "E0304",
+                f"{size.constant} does not fit in `{dtype}`",
+                value.span,
+                note=note,
+                help="widen the tensor with `to`",
+            )
         value = scope.named(value)
         site = tree.Site("DomainError", value.span, f"{{0}} does not fit in {dtype}")
         require(scope, [(Size.of(low), "<=", value), (value, "<=", Size.of(high))], site, value)
@@ -68,5 +85,10 @@ def stored_as(scope: Scope, value: Expr, dtype: DType, user: str) -> Expr:
     """`value`, for putting into a tensor of `dtype`."""
     own = dtype_of(value, user)
     if own.kind > dtype.kind or (isinstance(value.type, TensorType) and own.kind is dtype.kind and own is not dtype):
-        raise error("E0303", f"{user} needs `{dtype}`, not `{show(value.type)}`", value.span, help=f"convert it with `to {dtype}`")
+        raise error(
+            "E0303",
+            f"{user} needs `{dtype}`, not `{show(value.type)}`",
+            value.span,
+            help=f"convert it with `to {dtype}`",
+        )
     return as_dtype(scope, value, dtype)

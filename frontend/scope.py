@@ -123,7 +123,9 @@ class Scope:
         return None
 
     def annotations(self, may_bind: bool = False) -> Annotations:
-        return Annotations(self.module, self.axes, self.dtypes, fresh=self.symbol if may_bind else None, local=self._local_size)
+        return Annotations(
+            self.module, self.axes, self.dtypes, fresh=self.symbol if may_bind else None, local=self._local_size
+        )
 
     def same_size(self, a: Size, b: Size, span: Span) -> bool:
         """Whether two sizes are equal. It warns if that rests on two dims that happen to have one value."""
@@ -131,7 +133,7 @@ class Scope:
             return True
         if not sizes.equal(a, b):
             return False
-        left, right = ({atom for atom in size.atoms() if isinstance(atom, Dim)} for size in (a, b))
+        left, right = ({atom for atom in size.expanded().atoms() if isinstance(atom, Dim)} for size in (a, b))
         if left - right and right - left:
             message = f"`{a}` and `{b}` are equal only because of the values that they have now"
             help = "if they are meant to be equal, define one by the other"

@@ -114,19 +114,36 @@ class StatementChecker:
             kept: Type = TensorType(have.dtype, axes, written.domain or have.domain)
         else:
             wanted = kept = annotations.type(annotation)
-        return ops.retype(prove(self.scope, value, wanted, f"`{target.span.text}`", (annotation.span, "declared here")), kept)
+        return ops.retype(
+            prove(self.scope, value, wanted, f"`{target.span.text}`", (annotation.span, "declared here")), kept
+        )
 
     def return_(self, node: s.Return) -> None:
         scope, declared = self.scope, self.scope.function.syntax.result
         value = expressions.check(scope, node.value) if node.value else tree.Group(NOTHING, node.span, ())
         if self.loops:
-            raise error("E0502", "`return` cannot stand inside a loop", node.span, help="keep the value in a variable, and `break`")
+            raise error(
+                "E0502",
+                "`return` cannot stand inside a loop",
+                node.span,
+                help="keep the value in a variable, and `break`",
+            )
         if declared is None and value.type != NOTHING:
             name = scope.function.syntax.name
-            raise error("E0401", f"`{name.text}` declares no result", value.span, help=f"write `-> {show(forget(value.type))}` after its parameters")
+            raise error(
+                "E0401",
+                f"`{name.text}` declares no result",
+                value.span,
+                help=f"write `-> {show(forget(value.type))}` after its parameters",
+            )
         fresh = [symbol for symbol in symbols_in(self.result) if symbol.origin is Origin.FRESH]
         if fresh and scope.enclosing:
-            raise error("E0413", f"`?{fresh[0].name}` cannot come out of a branch", node.span, help="return once, after the `if`")
+            raise error(
+                "E0413",
+                f"`?{fresh[0].name}` cannot come out of a branch",
+                node.span,
+                help="return once, after the `if`",
+            )
         labels = [(declared.span, "declared here")] if declared else []
         scope.emit(tree.Return(prove(scope, value, self.result, "the result", *labels, unknown=fresh)))
 
@@ -138,7 +155,11 @@ class StatementChecker:
             if isinstance(now, Unusable):
                 self.scope.report(error(now.code, now.reason, span).diagnostic if now.reason else None)
             elif not self.agree(now, type_, span):
-                help = f"start it as a tensor, like `{name} = zeros({show(now)})`" if isinstance(now, TensorType) and isinstance(type_, ScalarType) else None
+                help = (
+                    f"start it as a tensor, like `{name} = zeros({show(now)})`"
+                    if isinstance(now, TensorType) and isinstance(type_, ScalarType)
+                    else None
+                )
                 message = f"`{name}` enters this loop as `{show(type_)}`, but goes round as `{show(forget(now))}`"
                 self.scope.report(error("E0501", message, span, help=help).diagnostic)
 
@@ -154,9 +175,19 @@ class StatementChecker:
         check_not_reserved(variable)
         over = expressions.check(scope, node.over) if self.names_a_value(node.over) else None
         if over and isinstance(over.type, TensorType):
-            raise error("E0302", "a loop runs over a size or a list", over.span, describe(over), help="loop over its axis, and index it")
+            raise error(
+                "E0302",
+                "a loop runs over a size or a list",
+                over.span,
+                describe(over),
+                help="loop over its axis, and index it",
+            )
         items = scope.named(over) if over and isinstance(over.type, ListType) else None
-        count = items.type.length if items and isinstance(items.type, ListType) else expressions.check_axis(scope, node.over).size
+        count = (
+            items.type.length
+            if items and isinstance(items.type, ListType)
+            else expressions.check_axis(scope, node.over).size
+        )
         assigned = _assigned(scope, node.body)
         if variable.text in (*scope.mutable, *scope.function.size_parameters):
             raise error("E0503", f"the parameter `{variable.text}` cannot be a loop's variable", variable.span)
@@ -217,23 +248,35 @@ class StatementChecker:
         value = expressions.check(self.scope, node)
         dtype = dtype_of(value, "`if`")
         if isinstance(value.type, TensorType) and (value.type.rank or dtype.kind is not Kind.BOOL):
-            help = "choose element by element with `where`, or reduce with `any` or `all`" if value.type.rank else "compare it, as in `x != 0`"
-            raise error("E0302", f"`if` needs a scalar or a rank-0 `bool`, not `{show(value.type)}`", value.span, help=help)
+            help = (
+                "choose element by element with `where`, or reduce with `any` or `all`"
+                if value.type.rank
+                else "compare it, as in `x != 0`"
+            )
+            raise error(
+                "E0302", f"`if` needs a scalar or a rank-0 `bool`, not `{show(value.type)}`", value.span, help=help
+            )
         return ops.convert(value, ops.BOOL.dtype)
 
-    def merge(self, name: str, ends: Sequence[tuple[dict[str, Type | Unusable], set[object]]], span: Span) -> Type | Unusable:
+    def merge(
+        self, name: str, ends: Sequence[tuple[dict[str, Type | Unusable], set[object]]], span: Span
+    ) -> Type | Unusable:
         types = []
         for variables, made in ends:
             found = variables.get(name, Unusable(f"`{name}` is set in only one branch of an `if`", "E0201"))
             if isinstance(found, Unusable):
                 return found
             if inner := [symbol for symbol in symbols_in(forget(found)) if symbol in made]:
-                return Unusable(f"`{name}` has the size `{Size.of(inner[0])}`, which cannot leave the branch that made it", "E0413")
+                return Unusable(
+                    f"`{name}` has the size `{Size.of(inner[0])}`, which cannot leave the branch that made it", "E0413"
+                )
             types.append(found)
         first = forget(types[0])
         if holds_list(first):
             return Unusable(f"`{name}` holds a list, and cannot be chosen by an `if`")
         if not self.agree(types[-1], first, span):
-            return Unusable(f"`{name}` is `{show(first)}` after one branch of an `if`, and `{show(forget(types[-1]))}` after the other")
+            return Unusable(
+                f"`{name}` is `{show(first)}` after one branch of an `if`, and `{show(forget(types[-1]))}` after the other"
+            )
         # Two branches that each make a size give it different names, so a shared domain is an outer one.
         return types[0] if isinstance(first, TensorType) and types[1:] == types[:1] else first

@@ -43,7 +43,10 @@ def _location(span: Span) -> ir.Location:
 
 
 def _exits(statements: Sequence[tree.Statement]) -> bool:
-    return any(isinstance(s, tree.Break | tree.Return) or (isinstance(s, tree.If) and _exits(s.then + s.otherwise)) for s in statements)
+    return any(
+        isinstance(s, tree.Break | tree.Return) or (isinstance(s, tree.If) and _exits(s.then + s.otherwise))
+        for s in statements
+    )
 
 
 @dataclass
@@ -65,7 +68,13 @@ class Frame:
         return map_sizes(forget(type_), self.size)
 
     def option(self, value: Any) -> Any:
-        return tuple(map(self.option, value)) if isinstance(value, tuple) else self.size(value) if isinstance(value, Size) else value
+        return (
+            tuple(map(self.option, value))
+            if isinstance(value, tuple)
+            else self.size(value)
+            if isinstance(value, Size)
+            else value
+        )
 
     def load(self, type_: Type, slot: Size) -> Item:
         return self.g.argument(slot, type_) if isinstance(type_, Leaf) else Stored(type_, slot)
@@ -85,7 +94,11 @@ class Frame:
         return [leaf for i, member in enumerate(type_.members) for leaf in self.flatten(self.member(item, i), member)]
 
     def unflatten(self, leaves: Iterator[Value], type_: Type) -> Item:
-        return [self.unflatten(leaves, member) for member in type_.members] if isinstance(type_, TupleType | StructType) else next(leaves)
+        return (
+            [self.unflatten(leaves, member) for member in type_.members]
+            if isinstance(type_, TupleType | StructType)
+            else next(leaves)
+        )
 
     def pack(self, types: Mapping[str, Type]) -> list[Value]:
         return [leaf for name, type_ in types.items() for leaf in self.flatten(self.variables[name], type_)]
@@ -114,15 +127,23 @@ class Frame:
             case tree.Element():
                 items = self.evaluate(expr.value)
                 assert isinstance(items, Stored) and isinstance(items.type, ListType)
-                return self.load(items.type.element, items.slot + 1 + self.size(expr.position) * _slots(items.type.element))
+                return self.load(
+                    items.type.element, items.slot + 1 + self.size(expr.position) * _slots(items.type.element)
+                )
         assert isinstance(expr, tree.Apply)
         if not isinstance(expr.type, Leaf):  # Only an annotation applies to a whole struct, and it changes nothing.
             return self.evaluate(expr.operands[0])
         operands = [self.value(operand) for operand in expr.operands]
         with _location(expr.span):
-            result = expr.operation.expand(self.g, *operands, **{key: self.option(v) for key, v in expr.options.items()})
+            result = expr.operation.expand(
+                self.g, *operands, **{key: self.option(v) for key, v in expr.options.items()}
+            )
             # A fresh size is not known until the `Define` that follows.
-            return result if any(x not in self.sizes for x in symbols_in(expr.type)) else self.flatten(result, expr.type)[0]
+            return (
+                result
+                if any(x not in self.sizes for x in symbols_in(expr.type))
+                else self.flatten(result, expr.type)[0]
+            )
 
     def run(self, statements: Sequence[tree.Statement], finish: Finish) -> list[Value]:
         """Emits a block. `finish` is told how it ended, and gives what the enclosing op yields."""
@@ -138,7 +159,11 @@ class Frame:
     def branch(self, node: tree.If, rest: tuple[tree.Statement, ...], finish: Finish) -> list[Value]:
         condition = self.value(node.condition)
         with _location(node.condition.span):
-            return self.g.branch(condition, lambda: self.fork().run(node.then + rest, finish), lambda: self.fork().run(node.otherwise + rest, finish))
+            return self.g.branch(
+                condition,
+                lambda: self.fork().run(node.then + rest, finish),
+                lambda: self.fork().run(node.otherwise + rest, finish),
+            )
 
     def statement(self, node: tree.Statement) -> None:
         match node:
@@ -147,7 +172,9 @@ class Frame:
             case tree.Define(symbol, expr):
                 value = self.value(expr)
                 assert isinstance(value.type, ScalarType)
-                self.sizes[symbol] = self.g.symbol(symbol.name, value.ir) if value.type.size is None else value.type.size
+                self.sizes[symbol] = (
+                    self.g.symbol(symbol.name, value.ir) if value.type.size is None else value.type.size
+                )
             case tree.Require(condition, site, values):
                 with _location(site.span):
                     self.g.claim(self.value(condition), [self.value(v) for v in values], describe_site(site))
@@ -192,7 +219,10 @@ class Frame:
 
         with _location(node.span):
             count, start = self.size(node.count), finish(self, None)
-            self.unpack(node.carried, self.g.loop(node.counter.name, count, start, step, breaks=breaks, independent=node.independent))
+            self.unpack(
+                node.carried,
+                self.g.loop(node.counter.name, count, start, step, breaks=breaks, independent=node.independent),
+            )
 
     def call(self, node: tree.Call) -> None:
         arguments = [self.evaluate(argument) for argument in node.arguments]
@@ -201,7 +231,9 @@ class Frame:
             results = Frame(self.g, self.value_checks, {}, sizes).enter(node.callee, node.dtypes, arguments)
         self.variables |= dict(zip(node.targets, results, strict=True))
 
-    def enter(self, callee: Definition, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False) -> list[Item]:
+    def enter(
+        self, callee: Definition, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False
+    ) -> list[Item]:
         """Inlines a function into this new frame. Gives its result, then each `mut` parameter's new value."""
         function = callee.instance(dtypes)
         signature = function.signature
@@ -216,7 +248,9 @@ class Frame:
 
         def finish(frame: Frame, end: tree.Statement | None) -> list[Value]:
             assert isinstance(end, tree.Return)
-            return frame.flatten(frame.evaluate(end.value), end.value.type if is_fresh else signature.result) + frame.pack(changed)
+            return frame.flatten(
+                frame.evaluate(end.value), end.value.type if is_fresh else signature.result
+            ) + frame.pack(changed)
 
         leaves = iter(self.run(function.body, finish))
         return [self.unflatten(leaves, type_) for type_ in (signature.result, *changed.values())]
@@ -275,5 +309,7 @@ def _schedule(function: Definition) -> ir.Attribute:
     """The tile size asked of each axis, by name; 0 where the axis is only to be run in parallel."""
     assert function.syntax.schedule is not None
     parallel, tiles = read_schedule(function.syntax.schedule)
-    wanted = dict.fromkeys((name.text for name in parallel), 0) | {name.text: function.tile_size(node) for name, node in tiles}
+    wanted = dict.fromkeys((name.text for name in parallel), 0) | {
+        name.text: function.tile_size(node) for name, node in tiles
+    }
     return ir.DictAttr.get({name: ir.IntegerAttr.get(ir.IndexType.get(), size) for name, size in wanted.items()})

@@ -19,7 +19,22 @@ from shapescript.frontend.interface import describe_extern, describe_module, des
 from shapescript.frontend.program import Module
 from shapescript.frontend.types import symbols_in
 
-_TAKEN = {"torch", "einops", "F", "_ss", "_module", "inf", "nan", "min", "max", "range", "int", "float", "bool", "__debug__"}
+_TAKEN = {
+    "torch",
+    "einops",
+    "F",
+    "_ss",
+    "_module",
+    "inf",
+    "nan",
+    "min",
+    "max",
+    "range",
+    "int",
+    "float",
+    "bool",
+    "__debug__",
+}
 _HEADER = '''"""Written by `shapescript build`. To change it, edit the `.ss` file."""
 
 from math import inf, nan
@@ -87,7 +102,9 @@ class _FunctionWriter:
         return self.names(name, name)
 
     def atom(self, atom: Symbol | Dim) -> str:
-        return self.names(atom, atom.name) if isinstance(atom, Symbol) else self.writer.dims.get(atom) or str(atom.value)
+        return (
+            self.names(atom, atom.name) if isinstance(atom, Symbol) else self.writer.dims.get(atom) or str(atom.value)
+        )
 
     def size(self, size: Size) -> str:
         text = size.format(self.atom)
@@ -98,7 +115,13 @@ class _FunctionWriter:
         """An option, with its sizes and dtypes as Python text."""
         if isinstance(value, tuple):
             return _Tuple(self.option(item) for item in value)
-        return self.size(value) if isinstance(value, Size) else f"torch.{value.torch_name}" if isinstance(value, DType) else value
+        return (
+            self.size(value)
+            if isinstance(value, Size)
+            else f"torch.{value.torch_name}"
+            if isinstance(value, DType)
+            else value
+        )
 
     def expression(self, expr: tree.Expr) -> str:
         match expr:
@@ -119,7 +142,11 @@ class _FunctionWriter:
         options = {key: self.option(value) for key, value in expr.options.items()}
         if not isinstance(spelling, str):
             text = spelling(*operands, **options)
-        elif not (isinstance(expr.type, ScalarType) and operands and all(isinstance(o.type, ScalarType) for o in expr.operands)):
+        elif not (
+            isinstance(expr.type, ScalarType)
+            and operands
+            and all(isinstance(o.type, ScalarType) for o in expr.operands)
+        ):
             text = spelling.format(*operands, **options)
         elif expr.operation.on_numbers:
             text = expr.operation.on_numbers.format(*operands, **options)
@@ -127,7 +154,9 @@ class _FunctionWriter:
             text = spelling.format(*(f"_ss.number({operand})" for operand in operands), **options) + ".item()"
         if len(text) < 100:
             return text
-        name = self.names(object(), f"part{len(self.lines)}")  # Expressions are pure, so a long one can be cut anywhere.
+        name = self.names(
+            object(), f"part{len(self.lines)}"
+        )  # Expressions are pure, so a long one can be cut anywhere.
         self.line(f"{name} = {_bare(text)}")
         return name
 
@@ -149,7 +178,12 @@ class _FunctionWriter:
                     limits = [repr(bounds.low), repr(bounds.high), repr(bounds.interval[0] + bounds.interval[-1])]
                 else:
                     limits = [*map(self.size, bounds), "'[]'"]
-                arguments = [self.expression(value), *limits, repr(describe_site(site, bounds)), *map(self.size, values)]
+                arguments = [
+                    self.expression(value),
+                    *limits,
+                    repr(describe_site(site, bounds)),
+                    *map(self.size, values),
+                ]
                 self.line(f"_module.{'check_domain' if optional else 'check_values'}({', '.join(arguments)})")
             case tree.Call(_, targets, callee, dtypes, arguments, sizes):
                 given = [*map(self.expression, arguments), *(self.size(sizes[x]) for x in _hidden(callee))]
@@ -172,7 +206,9 @@ class _FunctionWriter:
     def write(self, name: str, callee: Definition, dtypes: tuple[DType, ...], is_entry: bool) -> list[str]:
         function = callee.instance(dtypes)
         parameters = function.signature.parameters
-        names = [self.atom(Symbol(p.name)) if p.name in callee.size_parameters else self.local(p.name) for p in parameters]
+        names = [
+            self.atom(Symbol(p.name)) if p.name in callee.size_parameters else self.local(p.name) for p in parameters
+        ]
         header = f"def {name}({', '.join([*names, *map(self.atom, _hidden(callee))])}):"
         self.outputs = [self.local(p.name) for p in parameters if p.mutable]
         if is_entry:
@@ -181,7 +217,9 @@ class _FunctionWriter:
         if callee.syntax.doc:
             self.line(_docstring(callee.syntax.doc))
         if callee.syntax.extern is not None:
-            fresh = [self.atom(x) for x in symbols_in(function.signature.result) if x not in function.signature.generics]
+            fresh = [
+                self.atom(x) for x in symbols_in(function.signature.result) if x not in function.signature.generics
+            ]
             targets = ", ".join([self.local("%result"), *fresh]) + ","
             self.line(f"{targets} = _module.call_extern({', '.join([repr(describe_extern(callee, dtypes)), *names])})")
         self.block(function.body)
@@ -203,7 +241,11 @@ def _hidden(function: Definition) -> list[Symbol]:
 class _ModuleWriter:
     def __init__(self, module: Module) -> None:
         self.names = _Names(_TAKEN | {name for name in module.own() if name.startswith("_")})
-        self.dims = {atom: self.names(atom, name) for name, e in module.own().items() if isinstance(e, Size) and isinstance(atom := e.atom, Dim)}
+        self.dims = {
+            atom: self.names(atom, name)
+            for name, e in module.own().items()
+            if isinstance(e, Size) and isinstance(atom := e.atom, Dim)
+        }
         self.instances = [
             (function, dtypes)
             for each in module.program.modules.values()

@@ -42,7 +42,9 @@ def show(type_: Type) -> str:
     match type_:
         case TensorType(dtype, axes, domain):
             default = DType.I64 if isinstance(domain, Index) else DType.F32
-            return " ".join(str(word) for word in (dtype if dtype is not default else None, domain) if word) + show_shape(axes)
+            return " ".join(
+                str(word) for word in (dtype if dtype is not default else None, domain) if word
+            ) + show_shape(axes)
         case TupleType(members):
             return f"({', '.join(map(show, members))})"
         case StructType(name, _, arguments):
@@ -97,7 +99,9 @@ def map_sizes(type_: Type, size: Callable[[Size], Size], axis: Callable[[Axis], 
         if isinstance(part, ScalarType):
             return part if part.size is None else replace(part, size=size(part.size))
         axes = [new for old in part.axes for new in (axis(old) if axis else [Axis(size(old.size), old.name)])]
-        return TensorType(part.dtype, tuple(axes), Index(size(part.domain.size)) if isinstance(part.domain, Index) else part.domain)
+        return TensorType(
+            part.dtype, tuple(axes), Index(size(part.domain.size)) if isinstance(part.domain, Index) else part.domain
+        )
 
     return map_type(type_, leaf, size)
 

@@ -15,5 +15,9 @@ class Budget:
     column_step: int
 
 
-CPU = Budget(tile_bytes=24 << 10, unit_bytes=256 << 10, product_rows=264, row_step=24, product_columns=512, column_step=64)
-CUDA = Budget(tile_bytes=64 << 10, unit_bytes=128 << 10, product_rows=64, row_step=32, product_columns=64, column_step=64)
+CPU = Budget(
+    tile_bytes=24 << 10, unit_bytes=256 << 10, product_rows=264, row_step=24, product_columns=512, column_step=64
+)
+CUDA = Budget(
+    tile_bytes=64 << 10, unit_bytes=128 << 10, product_rows=64, row_step=32, product_columns=64, column_step=64
+)

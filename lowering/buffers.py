@@ -76,7 +76,9 @@ class _Planner:
             source, target = op.operands
             with ir.InsertionPoint(op), op.location:
                 if self.origins(source) != {root_of(target)}:
-                    op.operands[0] = self.copy(source, "it writes a `mut` argument", (target, whole(self.shapes.of(target))))
+                    op.operands[0] = self.copy(
+                        source, "it writes a `mut` argument", (target, whole(self.shapes.of(target)))
+                    )
 
     def block(self, block: ir.Block, owned: set[ir.Value]) -> None:
         ops = list(block.operations)
@@ -85,7 +87,9 @@ class _Planner:
         owned = owned | {value for value in block.arguments if is_tensor(value)}
         is_function = block == self.body
         # The runtime frees whatever is left when a call ends.
-        kept = {root for op, roots in zip(ops, reads, strict=True) for root in roots if intrinsics.name_of(op) == "store"}
+        kept = {
+            root for op, roots in zip(ops, reads, strict=True) for root in roots if intrinsics.name_of(op) == "store"
+        }
         for i, op in enumerate(ops):
             with ir.InsertionPoint(op), op.location:
                 self.release(owned, [root for root in owned if last_read.get(root, -1) < i and root not in kept])

@@ -81,7 +81,11 @@ class Factored:
     is_dense: bool = True
 
     def dense(self) -> Factored:
-        return self if self.is_dense else Factored(self.shapes, make_copy(self.shapes, self.tensor, flat(self.axes)), self.axes)
+        return (
+            self
+            if self.is_dense
+            else Factored(self.shapes, make_copy(self.shapes, self.tensor, flat(self.axes)), self.axes)
+        )
 
     def refactored(self, axes: Iterable[Factors]) -> Factored:
         """The same elements in the same order, under other factors."""

@@ -34,13 +34,15 @@ def _fuse_block(block: ir.Block, budget: Budget) -> None:
         with ir.InsertionPoint.after(group.ops[-1].op), ir.Location.fused([op.op.location for op in group.ops]):
             results = _emit_plans(shapes, group, outputs, budget)
             for op, result in zip(outputs, results, strict=True):
-                _redirect(op.result, result)
+                _redirect(op.result, result, {member.op.operation for member in group.ops})
         for op in reversed(group.ops):
             _erase_with_views(op.op)
 
 
 def _readers(value: ir.Value) -> list[ir.OpView]:
-    return [reader for user in mlir.users(value) for reader in (_readers(user.result) if user.name in VIEWS else [user])]
+    return [
+        reader for user in mlir.users(value) for reader in (_readers(user.result) if user.name in VIEWS else [user])
+    ]
 
 
 def _outputs(ops: Sequence[Generic]) -> list[Generic]:
@@ -48,16 +50,19 @@ def _outputs(ops: Sequence[Generic]) -> list[Generic]:
     return [op for op in ops if any(reader.operation not in members for reader in _readers(op.result))]
 
 
-def _redirect(old: ir.Value, new: ir.Value) -> None:
-    """Like replacing all uses, but views that stand before the new value are made again after it."""
-    for use in list(old.uses):
-        user = use.owner
-        if user.name in VIEWS and user.operation.block == new.owner.operation.block and user.is_before_in_block(new.owner):
+def _redirect(old: ir.Value, new: ir.Value, members: set[ir.Operation]) -> None:
+    """Gives `new` to the readers outside the group. Views that stand before it are made again after it."""
+    for user, position in [(use.owner, use.operand_number) for use in old.uses]:
+        if (
+            user.name in VIEWS
+            and user.operation.block == new.owner.operation.block
+            and user.is_before_in_block(new.owner)
+        ):
             copy = user.operation.clone()
             copy.operands[0] = new
-            _redirect(user.result, copy.result)
-        elif user.name != "linalg.generic" or not user.is_before_in_block(new.owner):
-            user.operands[use.operand_number] = new
+            _redirect(user.result, copy.result, members)
+        elif user.operation not in members:
+            user.operands[position] = new
 
 
 def _erase_with_views(op: ir.OpView) -> None:
@@ -77,7 +82,9 @@ def _emit_plans(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget
         for part in form_groups(shapes, [op.op for op in group.ops], budget, split_columns=True):
             leaving = _outputs(part.ops)
             with ir.Location.fused([op.op.location for op in part.ops]):
-                made.update(zip((op.result for op in leaving), emit_kernel(shapes, part, leaving, budget, made), strict=True))
+                made.update(
+                    zip((op.result for op in leaving), emit_kernel(shapes, part, leaving, budget, made), strict=True)
+                )
         scf.YieldOp([made[op.result] for op in outputs])
     with ir.InsertionPoint(branch.else_block):
         scf.YieldOp(emit_kernel(shapes, group, outputs, budget))
@@ -97,14 +104,18 @@ def _replaced(value: ir.Value, made: Mapping[ir.Value, ir.Value]) -> ir.Value:
 class _Tiler:
     """Emits ops on one tile. `origins` and `extents` are the tile's along each tile axis."""
 
-    def __init__(self, shapes: Shapes, group: Group, origins: list[Size], extents: list[Size], made: Mapping[ir.Value, ir.Value]) -> None:
+    def __init__(
+        self, shapes: Shapes, group: Group, origins: list[Size], extents: list[Size], made: Mapping[ir.Value, ir.Value]
+    ) -> None:
         self.shapes, self.group, self.origins, self.extents, self.made = shapes, group, origins, extents, made
         self.tiles: dict[ir.Value, ir.Value] = {}
 
     def window(self, shape: Sequence[Size], axes: Mapping[int, int]) -> Window:
         """The tile's part of a tensor, whose dimension `d` lies along tile axis `axes[d]`."""
         starts = [self.origins[axes[d]] if d in axes else ZERO for d in range(len(shape))]
-        return Window(starts, [self.extents[axes[d]] if d in axes else size for d, size in enumerate(shape)], [1] * len(shape))
+        return Window(
+            starts, [self.extents[axes[d]] if d in axes else size for d, size in enumerate(shape)], [1] * len(shape)
+        )
 
     def operand(self, value: ir.Value, axes: Mapping[int, int]) -> ir.Value:
         window = self.window(self.shapes.of(value), axes)
@@ -123,7 +134,10 @@ class _Tiler:
 
     def emit(self, op: Generic) -> None:
         axes = {loop: k for k, loop in enumerate(self.group.tiled_loops(op))}
-        inputs = [(self.operand(value, {d: axes[loop] for d, loop in enumerate(map_) if loop in axes}), map_) for value, map_ in op.inputs]
+        inputs = [
+            (self.operand(value, {d: axes[loop] for d, loop in enumerate(map_) if loop in axes}), map_)
+            for value, map_ in op.inputs
+        ]
         origins = {loop: self.shapes.emit(self.origins[k]) for loop, k in axes.items() if loop in op.indexed_loops}
 
         def index(loop: int) -> ir.Value:
@@ -131,7 +145,9 @@ class _Tiler:
 
         with op.op.location:
             extents = self.window(op.extents, axes).lengths
-            self.tiles[op.result] = make_generic(self.shapes, extents, inputs, op.element, lambda *x: op.replay(x, index), op.rank, op.combiner)
+            self.tiles[op.result] = make_generic(
+                self.shapes, extents, inputs, op.element, lambda *x: op.replay(x, index), op.rank, op.combiner
+            )
 
 
 def emit_kernel(
@@ -153,7 +169,11 @@ def emit_kernel(
         for position, size, tile in zip(kernel.induction_variables, group.extents, tiles, strict=False):
             origins.append(shapes.symbol(position) * tile.size)
             # `ss.chain` marks a tile's extent, which the kernel reader takes apart again.
-            extent = scalars.op("arith.minsi", shapes.emit(tile.size), scalars.op("arith.subi", shapes.emit(size), shapes.emit(origins[-1])))
+            extent = scalars.op(
+                "arith.minsi",
+                shapes.emit(tile.size),
+                scalars.op("arith.subi", shapes.emit(size), shapes.emit(origins[-1])),
+            )
             extent.owner.attributes["ss.chain"] = ir.IntegerAttr.get(ir.IndexType.get(), tile.chain)
             extents.append(shapes.symbol(extent))
         tiler = _Tiler(shapes, group, origins, extents, made or {})
@@ -164,6 +184,11 @@ def emit_kernel(
         inner = tiler.window(op.shape, {loop: k for k, loop in enumerate(group.tiled_loops(op))})
         starts = [a + b * step for a, b, step in zip(outer.starts, inner.starts, outer.steps, strict=True)]
         with ir.InsertionPoint(last):
-            insert = shapes.windowed("tensor.parallel_insert_slice", [], [tiler.tiles[op.result], shared], Window(starts, inner.lengths, outer.steps))
+            insert = shapes.windowed(
+                "tensor.parallel_insert_slice",
+                [],
+                [tiler.tiles[op.result], shared],
+                Window(starts, inner.lengths, outer.steps),
+            )
         last.block.append(insert)
     return list(kernel.results)

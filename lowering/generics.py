@@ -35,7 +35,9 @@ def accumulator_dtype(element: ir.Type) -> DType:
 
 
 def loop_index(loop: int) -> ir.Value:
-    return mlir.create("linalg.index", [ir.IndexType.get()], dim=ir.IntegerAttr.get(ir.IntegerType.get_signless(64), loop)).result
+    return mlir.create(
+        "linalg.index", [ir.IndexType.get()], dim=ir.IntegerAttr.get(ir.IntegerType.get_signless(64), loop)
+    ).result
 
 
 def make_generic(
@@ -50,11 +52,15 @@ def make_generic(
     """`compute` takes an element of each input. With a `combiner`, the loops from `rank` on are reduced."""
     rank, inputs, count = len(extents) if rank is None else rank, list(inputs), len(inputs)
     if unseen := tuple(loop for loop in range(rank, len(extents)) if not any(loop in map_ for _, map_ in inputs)):
-        inputs.append((shapes.empty([extents[loop] for loop in unseen], element), unseen))  # only to give these loops a size
+        inputs.append(
+            (shapes.empty([extents[loop] for loop in unseen], element), unseen)
+        )  # only to give these loops a size
     start = shapes.empty(extents[:rank], element)
     if combiner:
         identity = mlir.constant(scalars.identity(combiner, accumulator_dtype(element)), element)
-        fill = mlir.create("linalg.fill", [start.type], [identity, start], 1, operandSegmentSizes=ir.DenseI32ArrayAttr.get([1, 1]))
+        fill = mlir.create(
+            "linalg.fill", [start.type], [identity, start], 1, operandSegmentSizes=ir.DenseI32ArrayAttr.get([1, 1])
+        )
         with ir.InsertionPoint(block := fill.regions[0].blocks.append(element, element)):
             mlir.create("linalg.yield", [], [block.arguments[0]])
         start = fill.result
@@ -65,7 +71,12 @@ def make_generic(
         [start.type],
         [*(value for value, _ in inputs), start],
         regions=1,
-        indexing_maps=ir.ArrayAttr.get([ir.AffineMapAttr.get(ir.AffineMap.get(len(extents), 0, [ir.AffineDimExpr.get(i) for i in m])) for m in maps]),
+        indexing_maps=ir.ArrayAttr.get(
+            [
+                ir.AffineMapAttr.get(ir.AffineMap.get(len(extents), 0, [ir.AffineDimExpr.get(i) for i in m]))
+                for m in maps
+            ]
+        ),
         iterator_types=ir.ArrayAttr.get([kinds[loop >= rank] for loop in range(len(extents))]),
         operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(inputs), 1]),
     )
@@ -95,7 +106,10 @@ class Generic:
     def __init__(self, op: ir.OpView, shapes: Shapes) -> None:
         self.op, self.result, self.block = op, op.result, mlir.body(op)
         self.rank: int = self.result.type.rank
-        maps = [tuple(ir.AffineDimExpr(e).position for e in attribute.value.results) for attribute in op.attributes["indexing_maps"]]
+        maps = [
+            tuple(ir.AffineDimExpr(e).position for e in attribute.value.results)
+            for attribute in op.attributes["indexing_maps"]
+        ]
         operands = list(zip(op.operands, maps, strict=True))
         sized = {loop: size for value, map_ in operands for loop, size in zip(map_, shapes.of(value), strict=True)}
         self.extents = tuple(sized[loop] for loop in range(len(sized)))
@@ -134,7 +148,9 @@ class Generic:
     @cached_property
     def cost(self) -> int:
         """Roughly the instructions that one element takes."""
-        return sum(16 if op.name.startswith("math.") else 4 if "div" in op.name else op.name not in _FREE for op in self.nested)
+        return sum(
+            16 if op.name.startswith("math.") else 4 if "div" in op.name else op.name not in _FREE for op in self.nested
+        )
 
     @cached_property
     def product(self) -> Product | None:
@@ -148,7 +164,11 @@ class Generic:
         left_map, right_map = self.inputs[1 - right][1], self.inputs[right][1]
         has_rows = any(loop < self.rank and loop not in right_map for loop in left_map)
         shares_sums = all(loop in left_map and loop in right_map for loop in range(self.rank, len(self.extents)))
-        return Product(1 - right, right) if has_rows and shares_sums and self.rank - 1 in set(right_map) - set(left_map) else None
+        return (
+            Product(1 - right, right)
+            if has_rows and shares_sums and self.rank - 1 in set(right_map) - set(left_map)
+            else None
+        )
 
     def replay(self, arguments: Sequence[ir.Value], index: Callable[[int], ir.Value]) -> ir.Value:
         """Emits the body again, without its combiner, on other elements and loop positions."""

@@ -59,7 +59,11 @@ def source_dimension(shapes: Shapes, view: ir.OpView, dimension: int) -> int | N
     source, result = shapes.of(view.operands[0]), shapes.of(view.result)
     if view.name == "tensor.extract_slice":
         window = shapes.window_of(view)
-        return dimension if (window.starts[dimension], window.steps[dimension], result[dimension]) == (0, 1, source[dimension]) else None
+        return (
+            dimension
+            if (window.starts[dimension], window.steps[dimension], result[dimension]) == (0, 1, source[dimension])
+            else None
+        )
     groups = reassociation(view)
     if view.name == "tensor.collapse_shape":
         wide = [i for i in groups[dimension] if source[i] != 1]
@@ -80,15 +84,22 @@ def _joined(shapes: Shapes, group: Group, into: Group, op: Generic) -> Group:
     reads = [(producers[root_of(value)], value, map_) for value, map_ in op.inputs if root_of(value) in producers]
 
     def agree(theirs: TileAxis, loop: int) -> bool:
-        return all(loop in map_ and _root_dimension(shapes, value, map_.index(loop)) == theirs[p] for p, value, map_ in reads)
+        return all(
+            loop in map_ and _root_dimension(shapes, value, map_.index(loop)) == theirs[p] for p, value, map_ in reads
+        )
 
-    return Group(group.ops + into.ops, [theirs | ours for theirs in group.axes for ours in into.axes if agree(theirs, ours[op])])
+    return Group(
+        group.ops + into.ops, [theirs | ours for theirs in group.axes for ours in into.axes if agree(theirs, ours[op])]
+    )
 
 
 def why_not(group: Group, budget: Budget, split_columns: bool) -> str | None:
     """What is wrong with a kernel of these ops, if anything."""
     if not group.axes:
-        fits_one_core = all(size.literal is not None for op in group.ops for size in op.extents) and estimate(group.work) < _MUCH_WORK >> 4
+        fits_one_core = (
+            all(size.literal is not None for op in group.ops for size in op.extents)
+            and estimate(group.work) < _MUCH_WORK >> 4
+        )
         return None if fits_one_core else "they have no parallel axis in common"
     unit = sizes.ZERO
     for op in group.ops:
@@ -157,4 +168,8 @@ def source_lines(location: ir.Location) -> list[str]:
     """`file:line` for every position in a location."""
     if isinstance(location, ir.FusedLoc):
         return list(dict.fromkeys(line for inner in location.locations for line in source_lines(inner)))
-    return [f"{location.filename.rpartition('/')[2]}:{location.start_line}"] if isinstance(location, ir.FileLineColLoc) else []
+    return (
+        [f"{location.filename.rpartition('/')[2]}:{location.start_line}"]
+        if isinstance(location, ir.FileLineColLoc)
+        else []
+    )

@@ -48,10 +48,17 @@ class HostProgram:
         self.dtypes = [abi.DTYPES.index(name.value) for name in function.attributes["ss.dtypes"]]
         body = mlir.body(function)
         self.returned = list(mlir.terminator(body).operands)
-        with unit.function(abi.HOST_SYMBOL, [pointer()] * 4, public=True) as (self.call, self.table, self.settings, self.leaves):
+        with unit.function(abi.HOST_SYMBOL, [pointer()] * 4, public=True) as (
+            self.call,
+            self.table,
+            self.settings,
+            self.leaves,
+        ):
             flag, *generics = body.arguments
             self.values[flag] = code.load_slot(self.settings, 0, flag.type)
-            self.values |= {generic: code.load_slot(self.settings, i, integer()) for i, generic in enumerate(generics, 2)}
+            self.values |= {
+                generic: code.load_slot(self.settings, i, integer()) for i, generic in enumerate(generics, 2)
+            }
             for index, (value, result) in enumerate(zip(self.returned, self.block(body), strict=True)):
                 if not is_tensor(value):
                     self.service("give", Int(index).ir, Int(self.dtypes[index]).ir, self.bits(result))
@@ -63,13 +70,23 @@ class HostProgram:
     def bits(self, value: ir.Value) -> ir.Value:
         if value.type == integer():
             return value
-        name = "llvm.ptrtoint" if value.type == pointer() else "arith.extui" if value.type == integer(1) else "arith.bitcast"
+        name = (
+            "llvm.ptrtoint"
+            if value.type == pointer()
+            else "arith.extui"
+            if value.type == integer(1)
+            else "arith.bitcast"
+        )
         return scalars.op(name, value, to=integer())
 
     def from_bits(self, bits: ir.Value, type_: ir.Type) -> ir.Value:
         if type_ == integer(1):
             return scalars.compare("ne", bits, 0)
-        return bits if type_ == integer() else scalars.op("llvm.inttoptr" if type_ == pointer() else "arith.bitcast", bits, to=type_)
+        return (
+            bits
+            if type_ == integer()
+            else scalars.op("llvm.inttoptr" if type_ == pointer() else "arith.bitcast", bits, to=type_)
+        )
 
     def array(self, values: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value]:
         memory = code.stack_memory(integer(), len(values))
@@ -78,14 +95,18 @@ class HostProgram:
         return memory, Int(len(values)).ir
 
     def size(self, size: Size) -> ir.Value:
-        return code.evaluate(size, {symbol: Int(self.values[self.shapes.values[symbol]]) for symbol in size.symbols()}).ir
+        return code.evaluate(
+            size, {symbol: Int(self.values[self.shapes.values[symbol]]) for symbol in size.symbols()}
+        ).ir
 
     def value(self, value: ir.Value) -> ir.Value:
         """A scalar, or the address of a tensor's first element."""
         if not is_tensor(value):
             return self.values[value]
         layout = self.shapes.layout(value)
-        return code.advance(self.address(layout.root), Int(self.size(layout.offset)), memory_type(value.type.element_type))
+        return code.advance(
+            self.address(layout.root), Int(self.size(layout.offset)), memory_type(value.type.element_type)
+        )
 
     def address(self, root: ir.Value) -> ir.Value:
         # A `tensor.empty` that is read has no elements.
@@ -98,8 +119,12 @@ class HostProgram:
     def read(self, address: ir.Value, type_: ir.Type) -> ir.Value:
         return self.from_bits(self.service("read", address, Int(element_bytes(type_)).ir, result=integer()), type_)
 
-    def launch(self, kernel: Kernel | Primitive | Report, arguments: Sequence[ir.Value], tiles: Size, scratch: Size, work: Size) -> None:
-        self.service("launch", self.backend.handle(kernel), *self.array(arguments), *map(self.size, (tiles, scratch, work)))
+    def launch(
+        self, kernel: Kernel | Primitive | Report, arguments: Sequence[ir.Value], tiles: Size, scratch: Size, work: Size
+    ) -> None:
+        self.service(
+            "launch", self.backend.handle(kernel), *self.array(arguments), *map(self.size, (tiles, scratch, work))
+        )
 
     def block(self, block: ir.Block) -> list[ir.Value]:
         *ops, last = block.operations
@@ -119,8 +144,18 @@ class HostProgram:
 
     def on_tensor_extract(self, op: ir.OpView) -> list[ir.Value]:
         tensor, *place = op.operands
-        offset = sum((self.shapes.read(at) * stride for at, stride in zip(place, self.shapes.layout(tensor).strides, strict=True)), ZERO)
-        return [self.read(code.advance(self.value(tensor), Int(self.size(offset)), memory_type(op.result.type)), op.result.type)]
+        offset = sum(
+            (
+                self.shapes.read(at) * stride
+                for at, stride in zip(place, self.shapes.layout(tensor).strides, strict=True)
+            ),
+            ZERO,
+        )
+        return [
+            self.read(
+                code.advance(self.value(tensor), Int(self.size(offset)), memory_type(op.result.type)), op.result.type
+            )
+        ]
 
     def on_scf_if(self, op: ir.OpView) -> list[ir.Value]:
         branch = scf.IfOp(self.value(op.operands[0]), [_carried_type(result) for result in op.results], has_else=True)
@@ -147,9 +182,13 @@ class HostProgram:
             if f"ss.result{i}" in op.attributes:
                 (index,) = op.attributes[f"ss.result{i}"]
                 shape = self.array([self.size(size) for size in self.shapes.of(self.returned[index])])
-                self.values[result] = self.service("result", Int(index).ir, Int(self.dtypes[index]).ir, *shape, result=pointer())
+                self.values[result] = self.service(
+                    "result", Int(index).ir, Int(self.dtypes[index]).ir, *shape, result=pointer()
+                )
             else:
-                self.values[result] = self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
+                self.values[result] = (
+                    self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
+                )
         kernel = read_kernel(op, self.shapes)
         arguments = [*map(self.address, kernel.buffers), *map(self.value, kernel.scalars)]
         self.launch(kernel, arguments, kernel.tiles, kernel.scratch_bytes, kernel.work)
@@ -159,7 +198,9 @@ class HostProgram:
         return [code.load_slot(self.settings, 1, integer())]
 
     def on_argument(self, op: ir.OpView) -> list[ir.Value]:
-        return [code.load_slot(self.leaves, Int(self.value(op.operands[len(op.operands) - 1])), _carried_type(op.result))]
+        return [
+            code.load_slot(self.leaves, Int(self.value(op.operands[len(op.operands) - 1])), _carried_type(op.result))
+        ]
 
     def on_release(self, op: ir.OpView) -> None:
         self.service("release", self.value(op.operands[0]))
@@ -171,7 +212,9 @@ class HostProgram:
         self.sites.append(json.loads(op.attributes["site"].value))
         site, (condition, *values) = Int(len(self.sites) - 1).ir, op.operands
         if is_tensor(condition) and self.backend.checks_on_device:
-            return self.launch(Report(tuple(map(is_tensor, values))), [site, *map(self.value, op.operands)], ONE, ZERO, ONE)
+            return self.launch(
+                Report(tuple(map(is_tensor, values))), [site, *map(self.value, op.operands)], ONE, ZERO, ONE
+            )
 
         def fetch(value: ir.Value) -> ir.Value:
             return self.read(self.value(value), value.type.element_type) if is_tensor(value) else self.value(value)
@@ -182,14 +225,28 @@ class HostProgram:
     def on_extern(self, op: ir.OpView) -> None:
         """A tensor is passed as its address, then its sizes."""
         self.externs.append(json.loads(op.attributes["described"].value))
-        slots = [x for v in op.operands for x in (self.value(v), *(map(self.size, self.shapes.of(v)) if is_tensor(v) else ()))]
+        slots = [
+            x
+            for v in op.operands
+            for x in (self.value(v), *(map(self.size, self.shapes.of(v)) if is_tensor(v) else ()))
+        ]
         self.service("call_extern", Int(len(self.externs) - 1).ir, *self.array(slots))
 
     def on_receive(self, op: ir.OpView) -> list[ir.Value]:
         return [self.from_bits(self.service("receive", result=integer()), _carried_type(op.result))]
 
-    def primitive(self, op: ir.OpView, extents: Sequence[Size], tiles: Size, work: Size, scratch: Size = ZERO, in_place: bool = False) -> list[ir.Value]:
-        buffers = [self.value(value) for value in intrinsics.operands_of(op)] + ([] if in_place else [self.allocate(op.result)])
+    def primitive(
+        self,
+        op: ir.OpView,
+        extents: Sequence[Size],
+        tiles: Size,
+        work: Size,
+        scratch: Size = ZERO,
+        in_place: bool = False,
+    ) -> list[ir.Value]:
+        buffers = [self.value(value) for value in intrinsics.operands_of(op)] + (
+            [] if in_place else [self.allocate(op.result)]
+        )
         kernel = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type)
         self.launch(kernel, [*buffers, *map(self.size, extents)], tiles, scratch, work)
         return [buffers[0 if in_place else -1]]

@@ -49,7 +49,9 @@ class _Inliner:
         # What is cheap to compute from loop positions alone: constants, ranges and masks.
         self.made_from_nothing: dict[Generic, int] = {}
         for op in self.ops.values():
-            costs = [self.made_from_nothing.get(self.ops[v], _MAX_BODY) if v in self.ops else _MAX_BODY for v, _ in op.inputs]
+            costs = [
+                self.made_from_nothing.get(self.ops[v], _MAX_BODY) if v in self.ops else _MAX_BODY for v, _ in op.inputs
+            ]
             if not op.combiner and not op.gathered and op.cost + sum(costs) <= 8:
                 self.made_from_nothing[op] = op.cost + sum(costs)
 
@@ -63,14 +65,18 @@ class _Inliner:
         if any(len(map_) < len(root.extents) or self.sizes[root] > _MAX_BODY for root, map_ in places):
             return False  # It would be computed again for each step of a loop that it does not have.
         wide_inputs = sum(len(map_) == op.rank for _, map_ in op.inputs)
-        return len(places) == 1 or (len(places) <= _MAX_COPIES and op.cost <= 1 and wide_inputs <= 1 and not op.gathered)
+        return len(places) == 1 or (
+            len(places) <= _MAX_COPIES and op.cost <= 1 and wide_inputs <= 1 and not op.gathered
+        )
 
     def run(self) -> None:
         places: dict[Generic, set[Place]] = defaultdict(set)
         roots = []
         for op in reversed(self.ops.values()):
             own = places[op]
-            readers = [self.ops.get(user.result) if user.name == "linalg.generic" else None for user in mlir.users(op.result)]
+            readers = [
+                self.ops.get(user.result) if user.name == "linalg.generic" else None for user in mlir.users(op.result)
+            ]
             chosen = set() if op.combiner else {place for place in own if self.is_free_at(op, place)}
             if not op.combiner and all(readers) and self.is_worth_it(op, own):
                 chosen = own
@@ -105,12 +111,16 @@ class _Inliner:
             values = dict(zip(inputs, elements, strict=True))
             for (op, map_), sources in order.items():
                 with op.op.location:
-                    result = values[op.result, map_] = op.replay([values[s] for s in sources], lambda loop, m=map_: loop_index(m[loop]))  # type: ignore[misc]
+                    result = values[op.result, map_] = op.replay(
+                        [values[s] for s in sources], lambda loop, m=map_: loop_index(m[loop])
+                    )  # type: ignore[misc]
             return result
 
         visit(root, tuple(range(len(root.extents))))
         if len(order) > 1:
             with ir.InsertionPoint(root.op), ir.Location.fused([op.op.location for op, _ in order]):
-                result = make_generic(self.shapes, root.extents, list(inputs), root.element, compute, root.rank, root.combiner)
+                result = make_generic(
+                    self.shapes, root.extents, list(inputs), root.element, compute, root.rank, root.combiner
+                )
             root.copy_hints(result)
             root.result.replace_all_uses_with(result)

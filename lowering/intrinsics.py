@@ -22,8 +22,12 @@ BORROWED = ("argument", "receive")
 COMPACTION_BLOCK = 4096
 
 
-def call(name: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = (), **attributes: ir.Attribute) -> ir.OpView:
-    attributes |= {"ss.intrinsic": ir.StringAttr.get(name)} | ({"effects": ir.UnitAttr.get()} if name in _WITH_EFFECTS else {})
+def call(
+    name: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = (), **attributes: ir.Attribute
+) -> ir.OpView:
+    attributes |= {"ss.intrinsic": ir.StringAttr.get(name)} | (
+        {"effects": ir.UnitAttr.get()} if name in _WITH_EFFECTS else {}
+    )
     module = ir.InsertionPoint.current.block.owner.operation
     while module.parent is not None:
         module = module.parent
@@ -35,7 +39,9 @@ def call(name: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = (
     return mlir.create("func.call", results, operands, 0, callee=ir.FlatSymbolRefAttr.get(symbol), **attributes)
 
 
-def call_for_tensor(name: str, operands: Sequence[ir.Value], shapes: Shapes, shape: Sequence[Size], element: ir.Type) -> ir.Value:
+def call_for_tensor(
+    name: str, operands: Sequence[ir.Value], shapes: Shapes, shape: Sequence[Size], element: ir.Type
+) -> ir.Value:
     dynamic = [shapes.emit(size) for size in shape if size.literal is None]
     return call(name, [*dynamic, *operands], [tensor_type(shape, element)]).result
 

@@ -56,7 +56,9 @@ class Stage:
     def product_loops(self) -> tuple[list[Loop], list[Loop], list[Loop]]:
         """A product's batch, row and column loops."""
         assert self.op.product
-        rows = [loop for loop in self.parallel if loop.strides[self.op.product.right] == 0 and loop is not self.parallel[-1]]
+        rows = [
+            loop for loop in self.parallel if loop.strides[self.op.product.right] == 0 and loop is not self.parallel[-1]
+        ]
         columns = [loop for loop in self.parallel if loop.strides[self.op.product.left] == 0 and loop not in rows]
         return [loop for loop in self.parallel if loop not in rows + columns], rows, columns
 
@@ -70,7 +72,9 @@ class Kernel:
     stages: list[Stage] = field(default_factory=list)
     buffers: list[ir.Value] = field(default_factory=list)
     scalars: list[ir.Value] = field(default_factory=list)
-    scratch: dict[ir.Value, Size] = field(default_factory=dict)  # each intermediate's place in a tile's scratch, in bytes
+    scratch: dict[ir.Value, Size] = field(
+        default_factory=dict
+    )  # each intermediate's place in a tile's scratch, in bytes
     scratch_bytes: Size = ZERO
     work: Size = ZERO
 
@@ -136,7 +140,10 @@ def _stage(op: Generic, shapes: Shapes, placed: dict[ir.Value, Layout], axes: Se
     layouts = tuple(shapes.layout(value, placed) for value, _ in operands)
     loops: list[Loop] = []
     for i, extent in reversed(list(enumerate(op.extents))):
-        strides = tuple(layout.strides[map_.index(i)] if i in map_ else ZERO for layout, (_, map_) in zip(layouts, operands, strict=True))
+        strides = tuple(
+            layout.strides[map_.index(i)] if i in map_ else ZERO
+            for layout, (_, map_) in zip(layouts, operands, strict=True)
+        )
         loop = Loop(extent, strides, i >= op.rank, i if i in op.indexed_loops else None)
         if loops and _follows_on(loop, loops[0], axes):
             loops[0] = replace(loops[0], extent=extent * loops[0].extent)
@@ -164,7 +171,11 @@ def _lay_out_scratch(kernel: Kernel, inner: Sequence[Generic]) -> None:
 def _captured(op: Generic) -> list[ir.Value]:
     """The scalars that a body takes from outside itself."""
     own = {*op.block.arguments, *(result for inner in op.nested for result in inner.results)}
-    return [value for value in (op.value, *(v for inner in op.nested for v in inner.operands)) if value not in own and not is_tensor(value)]
+    return [
+        value
+        for value in (op.value, *(v for inner in op.nested for v in inner.operands))
+        if value not in own and not is_tensor(value)
+    ]
 
 
 def read_kernel(op: ir.OpView, shapes: Shapes) -> Kernel:
@@ -179,7 +190,9 @@ def read_kernel(op: ir.OpView, shapes: Shapes) -> Kernel:
     kernel.work = sum(map(work, ops), ZERO).substitute({axis.extent: axis.size for axis in kernel.axes})
 
     layouts = [layout for stage in kernel.stages for layout in (*stage.operands, *stage.gathered.values())]
-    kernel.buffers = list(dict.fromkeys(root_of(layout.root) for layout in layouts if layout.root not in kernel.scratch))
+    kernel.buffers = list(
+        dict.fromkeys(root_of(layout.root) for layout in layouts if layout.root not in kernel.scratch)
+    )
     captured = [value for generic in ops for value in _captured(generic) if mlir.constant_value(value) is None]
     used = [size for layout in layouts for size in (layout.offset, *layout.shape, *layout.strides)]
     used += [size for axis in kernel.axes for size in (axis.tile, axis.size, axis.count)]
@@ -187,5 +200,7 @@ def read_kernel(op: ir.OpView, shapes: Shapes) -> Kernel:
     used += [shapes.read(value) for value in captured if isinstance(value.type, ir.IndexType)]
     own = {symbol for axis in kernel.axes for symbol in (axis.position, axis.extent)}
     symbols = [shapes.values[symbol] for size in used for symbol in size.symbols() if symbol not in own]
-    kernel.scalars = list(dict.fromkeys([*symbols, *(value for value in captured if not isinstance(value.type, ir.IndexType))]))
+    kernel.scalars = list(
+        dict.fromkeys([*symbols, *(value for value in captured if not isinstance(value.type, ir.IndexType))])
+    )
     return kernel

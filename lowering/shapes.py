@@ -17,7 +17,14 @@ from shapescript.dialect.scalars import op as scalar_op
 from shapescript.dialect.sizes import ONE, ZERO, Size, Symbol
 
 VIEWS = ("tensor.extract_slice", "tensor.expand_shape", "tensor.collapse_shape")
-_OPS = {"+": "arith.addi", "-": "arith.subi", "*": "arith.muli", "//": "arith.floordivsi", "min": "arith.minsi", "max": "arith.maxsi"}
+_OPS = {
+    "+": "arith.addi",
+    "-": "arith.subi",
+    "*": "arith.muli",
+    "//": "arith.floordivsi",
+    "min": "arith.minsi",
+    "max": "arith.maxsi",
+}
 _FUNCTIONS = {name: sizes.CALLS[function] for function, name in _OPS.items()}
 
 
@@ -67,11 +74,18 @@ class Layout:
 
     @property
     def is_dense(self) -> bool:
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, row_major(self.shape), strict=True))
+        return all(
+            size == 1 or a == b for size, a, b in zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        )
 
     def window(self, window: Window) -> Layout:
         offset = sum((start * stride for start, stride in zip(window.starts, self.strides, strict=True)), self.offset)
-        return Layout(self.root, tuple(window.lengths), tuple(a * b for a, b in zip(self.strides, window.steps, strict=True)), offset)
+        return Layout(
+            self.root,
+            tuple(window.lengths),
+            tuple(a * b for a, b in zip(self.strides, window.steps, strict=True)),
+            offset,
+        )
 
 
 class Shapes:
@@ -120,7 +134,9 @@ class Shapes:
         return static, [self.emit(size) for size in values if size.literal is None]
 
     def window_of(self, op: ir.OpView) -> Window:
-        starts, lengths = (self._mixed(op.attributes[f"static_{name}"], getattr(op, name)) for name in ("offsets", "sizes"))
+        starts, lengths = (
+            self._mixed(op.attributes[f"static_{name}"], getattr(op, name)) for name in ("offsets", "sizes")
+        )
         return Window(starts, lengths, list(op.attributes["static_strides"]))
 
     def of(self, value: ir.Value) -> tuple[Size, ...]:
@@ -165,7 +181,10 @@ class Shapes:
             groups = zip(source.strides, reassociation(op), strict=True)
             strides = [stride * inner for stride, group in groups for inner in row_major([shape[i] for i in group])]
         else:
-            strides = [next((source.strides[i] for i in group[::-1] if source.shape[i] != 1), ONE) for group in reassociation(op)]
+            strides = [
+                next((source.strides[i] for i in group[::-1] if source.shape[i] != 1), ONE)
+                for group in reassociation(op)
+            ]
         return Layout(source.root, shape, tuple(strides), source.offset)
 
     def is_whole(self, value: ir.Value) -> bool:
@@ -194,19 +213,29 @@ class Shapes:
 
     def slice(self, tensor: ir.Value, window: Window, is_cast: bool = False) -> ir.Value:
         """A cast is the whole tensor, under other spellings of its sizes."""
-        op = self.windowed("tensor.extract_slice", [tensor_type(window.lengths, tensor.type.element_type)], [tensor], window)
+        op = self.windowed(
+            "tensor.extract_slice", [tensor_type(window.lengths, tensor.type.element_type)], [tensor], window
+        )
         if is_cast:
             op.attributes["ss.cast"] = ir.UnitAttr.get()
         return op.result
 
-    def regrouped(self, name: str, tensor: ir.Value, groups: Sequence[Sequence[int]], shape: Sequence[Size]) -> ir.Value:
+    def regrouped(
+        self, name: str, tensor: ir.Value, groups: Sequence[Sequence[int]], shape: Sequence[Size]
+    ) -> ir.Value:
         """`tensor.expand_shape` or `tensor.collapse_shape`."""
         i64 = ir.IntegerType.get_signless(64)
-        attributes = {"reassociation": ir.ArrayAttr.get([ir.ArrayAttr.get([ir.IntegerAttr.get(i64, i) for i in g]) for g in groups])}
+        attributes = {
+            "reassociation": ir.ArrayAttr.get(
+                [ir.ArrayAttr.get([ir.IntegerAttr.get(i64, i) for i in g]) for g in groups]
+            )
+        }
         dynamic: list[ir.Value] = []
         if name == "tensor.expand_shape":
             attributes["static_output_shape"], dynamic = self._split(shape)
-        return mlir.create(name, [tensor_type(shape, tensor.type.element_type)], [tensor, *dynamic], 0, **attributes).result
+        return mlir.create(
+            name, [tensor_type(shape, tensor.type.element_type)], [tensor, *dynamic], 0, **attributes
+        ).result
 
 
 def whole(shape: Sequence[Size]) -> Window:

@@ -75,6 +75,19 @@ def _column_axes(group: Group) -> list[int]:
     return []
 
 
+def _runs_along_memory(group: Group, op: Generic) -> bool:
+    """Whether the contiguous axis of an op's widest operand is a tile axis."""
+    widest = [loops for _, loops in op.inputs if len(loops) == len(op.extents)] or [tuple(range(op.rank))]
+    is_statistic = any(other.rank > op.rank for other in group.ops) or (
+        not op.combiner and any(o.combiner for o in group.ops)
+    )
+    return (
+        not is_statistic
+        and any(loops and loops[-1] in group.tiled_loops(op) for loops in widest)
+        and not any(o.product for o in group.ops)
+    )
+
+
 def _wanted_rows(group: Group, budget: Budget, do: Arithmetic, columns: Size) -> tuple[Size, int]:
     """How many units a tile should have, and what that should be a multiple of."""
     rows, step = do.down(budget.tile_bytes, _row_bytes(group) * columns), 1
@@ -85,12 +98,15 @@ def _wanted_rows(group: Group, budget: Budget, do: Arithmetic, columns: Size) ->
             if any(loop in left and loop not in right for loop in tiled):
                 # The larger the operand that all rows share, the more rows should use it once it is loaded.
                 shared = _untiled(op, right, tiled) * columns * element_bytes(value.type.element_type)
-                inner = sizes.product(op.extents[loop] for loop in left if loop < op.rank and loop not in (*right, *tiled))
-                rows = do.most(rows, do.down(do.least(do.most(do.down(shared, 1024), budget.row_step), budget.product_rows), inner))
+                inner = sizes.product(
+                    op.extents[loop] for loop in left if loop < op.rank and loop not in (*right, *tiled)
+                )
+                rows = do.most(
+                    rows, do.down(do.least(do.most(do.down(shared, 1024), budget.row_step), budget.product_rows), inner)
+                )
                 step = budget.row_step if inner == 1 else step
-        elif any(len(loops) == len(op.extents) and loops and loops[-1] in tiled for _, loops in op.inputs):
-            if all(_untiled(other, range(other.rank), group.tiled_loops(other)) == 1 for other in group.ops) and columns == 1:
-                step = budget.column_step  # The tile's own axis is the contiguous one, so it must fill whole vectors.
+        elif _runs_along_memory(group, op):
+            step = budget.column_step  # It must fill whole vectors.
     return do.most(rows, step), step
 
 
@@ -120,20 +136,30 @@ def choose_tiles(shapes: Shapes, group: Group, budget: Budget) -> list[Tile]:
         return []
     workers, column_axes = do.workers(), _column_axes(group)
     if wishes := _scheduled(group):
-        chosen = [do.least(wishes[k], n) if wishes.get(k) else do.up(n, workers) if k in wishes else n for k, n in enumerate(extents)]
+        chosen = [
+            do.least(wishes[k], n) if wishes.get(k) else do.up(n, workers) if k in wishes else n
+            for k, n in enumerate(extents)
+        ]
         return [Tile(do.most(size, 1), chain=k) for k, size in enumerate(chosen)]
     row_axes = [k for k in range(len(extents)) if k not in column_axes]
     all_rows, all_columns = (sizes.product(extents[k] for k in axes) for axes in (row_axes, column_axes))
     columns = do.least(all_columns, budget.product_columns) if column_axes else ONE
     rows, step = _wanted_rows(group, budget, do, columns)
     if column_axes:  # With few rows, it is the columns that are shared among the workers.
-        columns = do.most(do.least(columns, do.up(all_columns, do.up(workers, do.up(all_rows, rows)))), budget.column_step)
+        columns = do.most(
+            do.least(columns, do.up(all_columns, do.up(workers, do.up(all_rows, rows)))), budget.column_step
+        )
     # Every worker should get the same number of tiles.
     strips = do.up(workers, do.up(all_columns, columns))
     rows = do.most(do.up(all_rows, do.up(do.up(all_rows, rows), strips) * strips), 1)
     tiles: dict[int, Tile] = {}
-    for chain, (axes, units, multiple) in enumerate(((row_axes, rows, step), (column_axes, columns, budget.column_step))):
-        tiles |= {k: Tile(size, chain) for k, size in zip(axes, _spread(do, [extents[k] for k in axes], units, multiple), strict=True)}
+    for chain, (axes, units, multiple) in enumerate(
+        ((row_axes, rows, step), (column_axes, columns, budget.column_step))
+    ):
+        tiles |= {
+            k: Tile(size, chain)
+            for k, size in zip(axes, _spread(do, [extents[k] for k in axes], units, multiple), strict=True)
+        }
     return [tiles[k] for k in range(len(extents))]
 
 

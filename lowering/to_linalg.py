@@ -47,7 +47,7 @@ class _Lowering:
     def __init__(self, source: ir.OpView) -> None:
         self.source, self.shapes = source, Shapes()
         self.values: dict[ir.Value, Any] = {}  # a `Factored` for a tensor, and an `ir.Value` for a scalar
-        schedule = source.attributes["ss.schedule"] if "ss.schedule" in source.attributes else ()
+        schedule = source.attributes.get("ss.schedule", ())
         self.schedule = {entry.name: entry.attr.value for entry in schedule}
 
     def function(self) -> None:
@@ -55,10 +55,14 @@ class _Lowering:
         inputs, returned = [a.type for a in block.arguments], list(mlir.terminator(block).operands)
         function = func.FuncOp(self.source.name.value, (inputs, []))
         with ir.InsertionPoint(function.add_entry_block()):
-            results = [x.plain().tensor if isinstance(x, Factored) else x for x in self.block(block, function.arguments)]
+            results = [
+                x.plain().tensor if isinstance(x, Factored) else x for x in self.block(block, function.arguments)
+            ]
             func.ReturnOp(results)
         function.function_type = ir.TypeAttr.get(ir.FunctionType.get(inputs, [value.type for value in results]))
-        function.attributes["ss.dtypes"] = ir.ArrayAttr.get([ir.StringAttr.get(str(ops.from_mlir(v.type).dtype)) for v in returned])
+        function.attributes["ss.dtypes"] = ir.ArrayAttr.get(
+            [ir.StringAttr.get(str(ops.from_mlir(v.type).dtype)) for v in returned]
+        )
 
     def block(self, block: ir.Block, arguments: Sequence[Any]) -> list[Any]:
         self.values.update(zip(block.arguments, arguments, strict=True))
@@ -70,12 +74,32 @@ class _Lowering:
             self.values.update(zip(op.results, results if isinstance(results, list) else [results], strict=True))
         return [self.values[operand] for operand in last.operands]
 
-    def generic(self, op: ir.OpView, axes: Sequence[Factors], inputs: Sequence[Input], compute: Callable[..., ir.Value], summed: Sequence[Size] = (), combiner: str | None = None) -> Factored:
+    def generic(
+        self,
+        op: ir.OpView,
+        axes: Sequence[Factors],
+        inputs: Sequence[Input],
+        compute: Callable[..., ir.Value],
+        summed: Sequence[Size] = (),
+        combiner: str | None = None,
+    ) -> Factored:
         extents = flat(axes)
-        tensor = make_generic(self.shapes, [*extents, *summed], inputs, _element(op.result), compute, len(extents), combiner if summed else None)
+        tensor = make_generic(
+            self.shapes,
+            [*extents, *summed],
+            inputs,
+            _element(op.result),
+            compute,
+            len(extents),
+            combiner if summed else None,
+        )
         if self.schedule:
             names = [axis.name for axis in ops.tensor_type(op.result).axes]
-            wishes = [self.schedule.get(name, -1) if len(axis) == 1 else -1 for name, axis in zip(names, axes, strict=True) for _ in axis]
+            wishes = [
+                self.schedule.get(name, -1) if len(axis) == 1 else -1
+                for name, axis in zip(names, axes, strict=True)
+                for _ in axis
+            ]
             tensor.owner.attributes["ss.tiles"] = mlir.integers(wishes)
         return Factored(self.shapes, tensor, tuple(axes))
 
@@ -102,7 +126,9 @@ class _Lowering:
         if not _is_tensor(op.result):
             return intrinsics.call(name, operands, [op.result.type]).result
         axes = _plain_axes(op.result)
-        return Factored(self.shapes, intrinsics.call_for_tensor(name, operands, self.shapes, flat(axes), _element(op.result)), axes)
+        return Factored(
+            self.shapes, intrinsics.call_for_tensor(name, operands, self.shapes, flat(axes), _element(op.result)), axes
+        )
 
     def ss_argument(self, op: ir.OpView, slot: ir.Value, *shape: ir.Value) -> Any:
         return self.borrowed("argument", op, [slot])
@@ -116,7 +142,9 @@ class _Lowering:
 
         def compute(*elements: ir.Value) -> ir.Value:
             rest = iter(elements)
-            typed = [(next(rest) if isinstance(x, Factored) else x, t.dtype) for x, t in zip(operands, types, strict=True)]
+            typed = [
+                (next(rest) if isinstance(x, Factored) else x, t.dtype) for x, t in zip(operands, types, strict=True)
+            ]
             return scalars.apply(function, typed, operand_dtype(function, types), ops.from_mlir(op.result.type).dtype)
 
         if not _is_tensor(op.result):
@@ -132,15 +160,33 @@ class _Lowering:
 
     def ss_iota(self, op: ir.OpView, size: ir.Value) -> Factored:
         axes = _plain_axes(op.result)
-        return self.generic(op, axes, [], lambda: scalars.convert(loop_index(0), DType.I64, DType.I64) if axes[0] else mlir.constant(0, _element(op.result)))
+        return self.generic(
+            op,
+            axes,
+            [],
+            lambda: (
+                scalars.convert(loop_index(0), DType.I64, DType.I64)
+                if axes[0]
+                else mlir.constant(0, _element(op.result))
+            ),
+        )
 
-    def labelled(self, op: ir.OpView, operands: Sequence[tuple[Factored, Sequence[int]]], compute: Callable[..., ir.Value], combiner: str) -> Factored:
+    def labelled(
+        self,
+        op: ir.OpView,
+        operands: Sequence[tuple[Factored, Sequence[int]]],
+        compute: Callable[..., ir.Value],
+        combiner: str,
+    ) -> Factored:
         """An op whose result axis `i` has label `i`, and which reduces over greater labels."""
         rank = ops.tensor_type(op.result).rank
         count = max(rank, *(label + 1 for _, labels in operands for label in labels), 0)
         axes = [finest([(), *(x.axes[labels.index(k)] for x, labels in operands if k in labels)]) for k in range(count)]
         loops = numbered(axes)
-        inputs = [(x.refactored(axes[k] for k in labels).tensor, tuple(i for k in labels for i in loops[k])) for x, labels in operands]
+        inputs = [
+            (x.refactored(axes[k] for k in labels).tensor, tuple(i for k in labels for i in loops[k]))
+            for x, labels in operands
+        ]
         return self.generic(op, axes[:rank], inputs, compute, flat(axes[rank:]), combiner)
 
     def ss_reduce(self, op: ir.OpView, x: Factored) -> Factored:
@@ -154,7 +200,9 @@ class _Lowering:
         def compute(*elements: ir.Value) -> ir.Value:
             return scalars.FUNCTIONS["mul"].emit(result, *(scalars.convert(x, source, result) for x in elements))
 
-        return self.labelled(op, [(a, ops.numbers(op, "left_labels")), (b, ops.numbers(op, "right_labels"))], compute, "add")
+        return self.labelled(
+            op, [(a, ops.numbers(op, "left_labels")), (b, ops.numbers(op, "right_labels"))], compute, "add"
+        )
 
     def ss_rearrange(self, op: ir.OpView, x: Factored, *_: ir.Value) -> Factored:
         parts = ops.runs([ops.size_of(v) for v in op.operands[1:]], ops.numbers(op, "splits"))
@@ -164,7 +212,9 @@ class _Lowering:
         axes = tuple(tuple(flat(run)) for run in ops.runs([x.axes[i] for i in order], ops.numbers(op, "merges")))
         if moved == sorted(moved):
             return x.refactored(axes)
-        return self.generic(op, axes, [(x.tensor, tuple(moved.index(d) for d in range(len(moved))))], lambda element: element)
+        return self.generic(
+            op, axes, [(x.tensor, tuple(moved.index(d) for d in range(len(moved))))], lambda element: element
+        )
 
     def ss_cast(self, op: ir.OpView, x: Factored, *_: ir.Value) -> Factored:
         shape = ops.tensor_type(op.result).shape
@@ -180,9 +230,14 @@ class _Lowering:
             return self.shapes.slice(x.tensor, window, is_cast)
         return self.shapes.empty(window.lengths, x.tensor.type.element_type)
 
-    def windowed(self, x: Factored, starts: Sequence[Size], lengths: Sequence[Size], steps: Sequence[int]) -> tuple[Factored, Window, tuple[Factors, ...]]:
+    def windowed(
+        self, x: Factored, starts: Sequence[Size], lengths: Sequence[Size], steps: Sequence[int]
+    ) -> tuple[Factored, Window, tuple[Factors, ...]]:
         """Gives each axis that is cut a dimension of its own. Returns the window over dimensions, and its axes."""
-        cuts = [None if (a, n, s) == (0, product(axis), 1) else (a, n, s) for axis, a, n, s in zip(x.axes, starts, lengths, steps, strict=True)]
+        cuts = [
+            None if (a, n, s) == (0, product(axis), 1) else (a, n, s)
+            for axis, a, n, s in zip(x.axes, starts, lengths, steps, strict=True)
+        ]
         x = x.refactored((product(axis),) if cut else axis for axis, cut in zip(x.axes, cuts, strict=True))
         parts = [[cut] if cut else [(ZERO, size, 1) for size in axis] for axis, cut in zip(x.axes, cuts, strict=True)]
         triples = [triple for part in parts for triple in part]
@@ -199,7 +254,9 @@ class _Lowering:
         target, window, axes = self.windowed(x, starts, ops.tensor_type(op.operands[1]).shape, ops.numbers(op, "steps"))
         if not _fits(window, flat(target.axes)):
             return x
-        tensor = self.shapes.windowed("tensor.insert_slice", [target.tensor.type], [part.refactored(axes).tensor, target.tensor], window).result
+        tensor = self.shapes.windowed(
+            "tensor.insert_slice", [target.tensor.type], [part.refactored(axes).tensor, target.tensor], window
+        ).result
         return Factored(self.shapes, tensor, target.axes).without_units()
 
     def ss_gather(self, op: ir.OpView, x: Factored, *indices: Factored) -> Factored:
@@ -218,7 +275,9 @@ class _Lowering:
             if not op.attributes["padded"].value:
                 return mlir.create("tensor.extract", [element], [source.tensor, *place]).result
             inside = (scalars.compare("ult", at, limit) for at, limit in zip(computed, limits, strict=True))
-            guard = scf.IfOp(functools.reduce(functools.partial(scalars.op, "arith.andi"), inside), [element], has_else=True)
+            guard = scf.IfOp(
+                functools.reduce(functools.partial(scalars.op, "arith.andi"), inside), [element], has_else=True
+            )
             with ir.InsertionPoint(guard.then_block):
                 scf.YieldOp([mlir.create("tensor.extract", [element], [source.tensor, *place]).result])
             with ir.InsertionPoint(guard.else_block):
@@ -250,7 +309,9 @@ class _Lowering:
         return mlir.create("tensor.extract", [op.result.type], [x.tensor]).result
 
     def ss_claim(self, op: ir.OpView, *operands: Any) -> list[Any]:
-        intrinsics.call("claim", [x.tensor if isinstance(x, Factored) else x for x in operands], site=op.attributes["site"])
+        intrinsics.call(
+            "claim", [x.tensor if isinstance(x, Factored) else x for x in operands], site=op.attributes["site"]
+        )
         return []
 
     def ss_extern(self, op: ir.OpView, *operands: Any) -> list[Any]:
@@ -266,7 +327,9 @@ class _Lowering:
         return [x if own is None else x.refactored(own).tensor for x, own in zip(values, axes, strict=True)]
 
     def carried(self, values: Sequence[ir.Value], axes: Sequence[tuple[Factors, ...] | None]) -> list[Any]:
-        return [value if own is None else Factored(self.shapes, value, own) for value, own in zip(values, axes, strict=True)]
+        return [
+            value if own is None else Factored(self.shapes, value, own) for value, own in zip(values, axes, strict=True)
+        ]
 
     def scf_for(self, op: ir.OpView, start: ir.Value, stop: ir.Value, step: ir.Value, *initial: Any) -> list[Any]:
         axes = [x.axes if isinstance(x, Factored) else None for x in initial]
@@ -274,12 +337,19 @@ class _Lowering:
         if "breaks" in op.attributes:
             loop.attributes["breaks"] = op.attributes["breaks"]
         with ir.InsertionPoint(loop.body):
-            scf.YieldOp(self.carry(self.block(op.body, [loop.induction_variable, *self.carried(loop.inner_iter_args, axes)]), axes))
+            scf.YieldOp(
+                self.carry(
+                    self.block(op.body, [loop.induction_variable, *self.carried(loop.inner_iter_args, axes)]), axes
+                )
+            )
         return self.carried(loop.results, axes)
 
     def scf_if(self, op: ir.OpView, condition: ir.Value) -> list[Any]:
         axes = [_plain_axes(result) if _is_tensor(result) else None for result in op.results]
-        types = [r.type if own is None else tensor_type(flat(own), _element(r)) for r, own in zip(op.results, axes, strict=True)]
+        types = [
+            r.type if own is None else tensor_type(flat(own), _element(r))
+            for r, own in zip(op.results, axes, strict=True)
+        ]
         branch = scf.IfOp(condition, types, has_else=True)
         for old, new in zip(mlir.blocks(op), mlir.blocks(branch), strict=True):
             with ir.InsertionPoint(new):

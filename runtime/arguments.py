@@ -22,9 +22,17 @@ from shapescript.runtime.errors import DeviceError, DomainError, DTypeError, Jso
 from shapescript.runtime.values import Leaf
 
 _TORCH_NAMES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
-TORCH_DTYPES: dict[str, torch.dtype] = {ours: getattr(torch, theirs) for ours, theirs in zip(DTYPES, _TORCH_NAMES, strict=True)}
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    ours: getattr(torch, theirs) for ours, theirs in zip(DTYPES, _TORCH_NAMES, strict=True)
+}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-_OPERATORS: dict[str, Callable[[int, int], int]] = {"+": operator.add, "*": operator.mul, "//": operator.floordiv, "min": min, "max": max}
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "min": min,
+    "max": max,
+}
 BLOCK = "..."
 
 
@@ -53,7 +61,11 @@ def _name(dtype: torch.dtype) -> str:
 
 def _from_numpy(leaf: Leaf) -> torch.Tensor:
     array = np.asarray(leaf.value)
-    if not array.dtype.isnative or not array.flags.aligned or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+    if (
+        not array.dtype.isnative
+        or not array.flags.aligned
+        or any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    ):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     try:
         with warnings.catch_warnings(action="ignore"):  # of read-only arrays, which are only read
@@ -64,7 +76,9 @@ def _from_numpy(leaf: Leaf) -> torch.Tensor:
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = tensor.storage_offset() + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return tensor.numel() == 0 or last < tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
@@ -86,7 +100,11 @@ class Checker:
 
     def check(self, leaves: Sequence[Leaf], generics: Sequence[str]) -> None:
         shapes = [self._tensor(leaf) if leaf.type["kind"] == "tensor" else self._number(leaf) for leaf in leaves]
-        pending = [(leaf, shape) for leaf, shape in zip(leaves, shapes, strict=True) if shape is not None and not self._fits(leaf, shape)]
+        pending = [
+            (leaf, shape)
+            for leaf, shape in zip(leaves, shapes, strict=True)
+            if shape is not None and not self._fits(leaf, shape)
+        ]
         # A size that only an empty list could have given is 0.
         self.sizes = dict.fromkeys(generics, 0) | self.sizes
         for leaf, shape in pending:
@@ -95,7 +113,9 @@ class Checker:
     def _number(self, leaf: Leaf) -> tuple[int, ...] | None:
         kind, value = leaf.type["kind"], leaf.value
         is_bool = isinstance(value, bool | np.bool_)
-        if is_bool != (kind == "bool") or not (is_bool or isinstance(value, numbers.Real if kind == "float" else numbers.Integral)):
+        if is_bool != (kind == "bool") or not (
+            is_bool or isinstance(value, numbers.Real if kind == "float" else numbers.Integral)
+        ):
             leaf.fail(DTypeError, f"should be a Python {'int' if kind == 'size' else kind}, got {type(value).__name__}")
         if isinstance(value, numbers.Integral) and not -(2**63) <= int(value) < 2**63:
             leaf.fail(DomainError, "does not fit in 64 bits")
@@ -133,7 +153,9 @@ class Checker:
         if tensor.dtype == dtype:
             return tensor
         if self.strict and _kind(tensor.dtype) != _kind(dtype):
-            leaf.fail(DTypeError, f"should hold {_kind(dtype)} ({leaf.type['dtype']}), got {_kind(tensor.dtype)} ({found})")
+            leaf.fail(
+                DTypeError, f"should hold {_kind(dtype)} ({leaf.type['dtype']}), got {_kind(tensor.dtype)} ({found})"
+            )
         if _kind(dtype) == _kind(tensor.dtype) == "integers" and tensor.numel():
             wide, limits = tensor.to(torch.int64), torch.iinfo(dtype)
             low, high = int(wide.min()), int(wide.max())
@@ -162,7 +184,9 @@ class Checker:
             wanted = None
         if wanted is None:
             leaf.fail(ShapeError, "has a size that divides by zero")
-        if self.strict and (not is_right or any(want not in (None, size) for want, (_, size) in zip(wanted, pairs, strict=True))):
+        if self.strict and (
+            not is_right or any(want not in (None, size) for want, (_, size) in zip(wanted, pairs, strict=True))
+        ):
             _misshapen(leaf, shape, before, block)
         return None not in wanted
 
@@ -174,7 +198,11 @@ def _axes(leaf: Leaf) -> list[Any]:
 def _misshapen(leaf: Leaf, shape: tuple[int, ...], sizes: Mapping[str, int], block: tuple[int, ...] | None) -> None:
     items: list[object] = []
     for axis in _axes(leaf):
-        items += ([BLOCK] if block is None else block) if axis == BLOCK else ["?" if (size := evaluate(axis, sizes)) is None else size]
+        items += (
+            ([BLOCK] if block is None else block)
+            if axis == BLOCK
+            else ["?" if (size := evaluate(axis, sizes)) is None else size]
+        )
     if "list" in leaf.type:
         leaf.fail(ShapeError, f"should be {leaf.type['list']}, with {items[0]} elements, got {shape[0]}")
     if leaf.type["kind"] == "size":

@@ -48,10 +48,19 @@ def write(artifact: Artifact, path: Path) -> None:
 
     entries = [
         {"function": name, "dtypes": dtypes, "device": device, "sites": code.sites, "externs": code.externs}
-        | {"libraries": {cpu: stored(library, "so") for cpu, library in code.libraries.items()}, "kernels": list(map(kernel, code.kernels))}
+        | {
+            "libraries": {cpu: stored(library, "so") for cpu, library in code.libraries.items()},
+            "kernels": list(map(kernel, code.kernels)),
+        }
         for (name, dtypes, device), code in artifact.code.items()
     ]
-    manifest = {"format": FORMAT, "abi": abi.VERSION, **vars(artifact.checks), "interface": artifact.interface, "code": entries}
+    manifest = {
+        "format": FORMAT,
+        "abi": abi.VERSION,
+        **vars(artifact.checks),
+        "interface": artifact.interface,
+        "code": entries,
+    }
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with zipfile.ZipFile(draft, "w") as archive:
@@ -70,7 +79,9 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
         return data
 
     def device_code(entry: Json) -> DeviceCode:
-        return DeviceCode(content(entry["cubin"]), content(entry["ptx"]).decode(), entry["threads"], entry["shared_bytes"])
+        return DeviceCode(
+            content(entry["cubin"]), content(entry["ptx"]).decode(), entry["threads"], entry["shared_bytes"]
+        )
 
     def kernel(entry: Json) -> CudaKernel:
         architectures = {name: device_code(code) for name, code in entry["architectures"].items()}
@@ -78,11 +89,16 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
 
     manifest = json.loads(archive.read(_MANIFEST))
     if manifest["format"] > FORMAT or manifest["abi"] > abi.VERSION:
-        versions = f"format {manifest['format']} and ABI {manifest['abi']}; this one reads up to {FORMAT} and {abi.VERSION}"
+        versions = (
+            f"format {manifest['format']} and ABI {manifest['abi']}; this one reads up to {FORMAT} and {abi.VERSION}"
+        )
         raise ArtifactError(f"{path} was built by a newer ShapeScript, with {versions}")
     code = {
         (entry["function"], tuple(entry["dtypes"]), entry["device"]): Compiled(
-            {cpu: content(name) for cpu, name in entry["libraries"].items()}, entry["sites"], entry["externs"], list(map(kernel, entry["kernels"]))
+            {cpu: content(name) for cpu, name in entry["libraries"].items()},
+            entry["sites"],
+            entry["externs"],
+            list(map(kernel, entry["kernels"])),
         )
         for entry in manifest["code"]
     }
@@ -96,5 +112,14 @@ def read(path: Path) -> Artifact:
                 return _parse(archive, path)
         except ArtifactError:
             raise
-        except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, LookupError, ValueError, TypeError) as error:
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            OSError,
+            EOFError,
+            RuntimeError,
+            LookupError,
+            ValueError,
+            TypeError,
+        ) as error:
             raise ArtifactError(f"{path} is truncated, damaged or not a .ssx file: {error}") from None

@@ -45,7 +45,10 @@ class _EagerFunction(Function):
 
     def _run(self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]) -> tuple[Sequence[Any], Sequence[Tensor]]:
         check_domains, body = self._variants[",".join(checker.dtypes[name] for name in self._described["variables"])]
-        values, passed = (leaf.value for leaf in leaves), [p["name"] for p in self._parameters if p["type"]["kind"] == "size"]
+        values, passed = (
+            (leaf.value for leaf in leaves),
+            [p["name"] for p in self._parameters if p["type"]["kind"] == "size"],
+        )
         arguments = [nest(type_, values, as_tuple) for type_ in self._types]
         arguments += [checker.sizes[name] for name in self._described["generics"] if name not in passed]
         token = _device.set(checker.device or torch.device("cpu"))
@@ -57,7 +60,9 @@ class _EagerFunction(Function):
             raise error.with_traceback(_last_frame(error)) from None
         finally:
             _device.reset(token)
-        fresh = [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in _leaves(outputs)]
+        fresh = [
+            x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in _leaves(outputs)
+        ]
         count = len(leaf_types(self._described["result"]))
         return fresh[:count], fresh[count:]
 
@@ -78,7 +83,10 @@ class Module:
     def export(self, variants: Mapping[str, Variants]) -> tuple[Callable[[str], Any], list[str]]:
         """A module's `__getattr__` and `__all__`. As globals, a function called `max` or `torch` would hide Python's."""
         functions, exported = self.interface["functions"], attributes(self.interface)
-        exported |= {name: _EagerFunction(functions[name], self.interface["devices"], self.checks.shapes, v) for name, v in variants.items()}
+        exported |= {
+            name: _EagerFunction(functions[name], self.interface["devices"], self.checks.shapes, v)
+            for name, v in variants.items()
+        }
 
         def find(name: str) -> Any:
             if name not in exported:
@@ -95,7 +103,9 @@ class Module:
         """`ends` is `[]`, with a round bracket for each end that is left out."""
         if x.numel():
             least, greatest = x.detach().to(torch.float64 if x.is_floating_point() else torch.int64).aminmax()
-            holds = (least > low if ends[0] == "(" else least >= low) & (greatest < high if ends[1] == ")" else greatest <= high)
+            holds = (least > low if ends[0] == "(" else least >= low) & (
+                greatest < high if ends[1] == ")" else greatest <= high
+            )
             if x.is_cuda:
                 torch._assert_async(holds, f"{site['where']}: {site['message'].format(*values, found='other values')}")
             elif not holds:
@@ -113,7 +123,11 @@ class Module:
 
 def number(value: Any) -> Any:
     """A Python number as a rank-0 tensor that loses nothing."""
-    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+    return (
+        value
+        if isinstance(value, Tensor)
+        else torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+    )
 
 
 def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
@@ -129,7 +143,9 @@ def divide(a: float, b: float) -> Any:
     return (number(a) / number(b)).item()
 
 
-def _floored(function: Callable[[Tensor, Tensor], Tensor], by_minus_one: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+def _floored(
+    function: Callable[[Tensor, Tensor], Tensor], by_minus_one: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor, Tensor], Tensor]:
     """The least integer divided by -1 traps in hardware."""
 
     def apply(a: Tensor, b: Tensor) -> Tensor:

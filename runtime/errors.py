@@ -58,7 +58,9 @@ def _show_range(low: float, high: float, bounds: Sequence[float]) -> str:
     shown = [str(low), str(high)]
     if isinstance(low, float):
         # Six digits, unless that would make a value look like the bound that it has crossed.
-        shown = [repr(x) if any(f"{x:g}" == f"{b:g}" and x != b for b in bounds) else f"{x + 0.0:g}" for x in (low, high)]
+        shown = [
+            repr(x) if any(f"{x:g}" == f"{b:g}" and x != b for b in bounds) else f"{x + 0.0:g}" for x in (low, high)
+        ]
     return f"values in [{shown[0]}, {shown[1]}]"
 
 

@@ -23,7 +23,9 @@ def call_extern(described: Json, values: Sequence[Any], device: torch.device) ->
         raise_at(ImportError, described["where"], f"cannot find `{described['extern']}`: {problem}")
     subject, checker, rest = Subject(described["where"], "the result of ", ""), Checker([device.type]), iter(values)
     types = [leaf for p in described["parameters"] for leaf in leaf_types(p["type"])]
-    checker.check([Leaf(type_, value, subject, "") for type_, value in zip(types, values, strict=True)], described["generics"])
+    checker.check(
+        [Leaf(type_, value, subject, "") for type_, value in zip(types, values, strict=True)], described["generics"]
+    )
     result = function(*(nest(p["type"], rest, as_object) for p in described["parameters"]))
     leaves: list[Leaf] = []
     if leaf_types(described["result"]):

@@ -24,7 +24,11 @@ def _python_signature(parameters: Sequence[Json]) -> inspect.Signature:
         while keyword.iskeyword(name) or (name != p["name"] and name in names):
             name += "_"
         default = p["default"] if all("default" in later for later in parameters[i:]) else inspect.Parameter.empty
-        listed.append(inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=p["type"]["text"]))
+        listed.append(
+            inspect.Parameter(
+                name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=p["type"]["text"]
+            )
+        )
     return inspect.Signature(listed)
 
 
@@ -62,7 +66,9 @@ class Function:
         self._name: str = described["name"]
         self._subjects = [Subject(p["where"], "argument ", f" of `{self._name}`") for p in self._parameters]
         self._types = [
-            p["type"] | {"variable": p["variable"], "admits": described["variables"][p["variable"]]} if "variable" in p else p["type"]
+            p["type"] | {"variable": p["variable"], "admits": described["variables"][p["variable"]]}
+            if "variable" in p
+            else p["type"]
             for p in self._parameters
         ]
         self.__name__ = self.__qualname__ = self._name
@@ -92,14 +98,21 @@ class Function:
     def _flatten(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[list[Leaf]]:
         """Each parameter's leaves."""
         groups: list[list[Leaf]] = []
-        for p, type_, subject, value in zip(self._parameters, self._types, self._subjects, self._bind(arguments, keywords), strict=True):
+        for p, type_, subject, value in zip(
+            self._parameters, self._types, self._subjects, self._bind(arguments, keywords), strict=True
+        ):
             groups.append([])
             flatten(Leaf(type_, value, subject, p["name"]), groups[-1])
         return groups
 
     def _checked_call(self, groups: list[list[Leaf]]) -> Any:
         leaves = list(itertools.chain(*groups))
-        changed = [(leaf, leaf.value) for p, group in zip(self._parameters, groups, strict=True) if "mutable" in p for leaf in group]
+        changed = [
+            (leaf, leaf.value)
+            for p, group in zip(self._parameters, groups, strict=True)
+            if "mutable" in p
+            for leaf in group
+        ]
         originals = [leaf.value for leaf in leaves]
         checker = Checker(self._devices, self._strict)
         checker.check(leaves, self._described["generics"])
@@ -112,9 +125,13 @@ class Function:
                 elif not target.is_inference():
                     torch.autograd.graph.increment_version(target)
         types = leaf_types(self._described["result"])
-        return self._assemble([self._returned(type_, value, checker) for type_, value in zip(types, results, strict=True)])
+        return self._assemble(
+            [self._returned(type_, value, checker) for type_, value in zip(types, results, strict=True)]
+        )
 
-    def _run(self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]) -> tuple[Sequence[Any], Sequence[torch.Tensor]]:
+    def _run(
+        self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]
+    ) -> tuple[Sequence[Any], Sequence[torch.Tensor]]:
         """Gives the result's leaves, and the new value of each `mut` leaf."""
         raise NotImplementedError
 
@@ -124,7 +141,10 @@ class Function:
     @staticmethod
     def _writable(leaf: Leaf, original: Any, leaves: list[Leaf], originals: list[Any]) -> torch.Tensor:
         if isinstance(original, np.ndarray | np.generic):
-            if not (original.flags.writeable and original.flags.aligned and original.dtype.isnative) or min(original.strides, default=0) < 0:
+            if (
+                not (original.flags.writeable and original.flags.aligned and original.dtype.isnative)
+                or min(original.strides, default=0) < 0
+            ):
                 leaf.fail(DTypeError, "is `mut`, so it must be a writable array with no negative strides")
             target = torch.from_numpy(original)
         else:
@@ -136,7 +156,11 @@ class Function:
         if _overlaps_itself(target):
             leaf.fail(ShapeError, "is `mut`, but some of its elements share memory")
         for other, value in zip(leaves, originals, strict=True):
-            if other is not leaf and other.type["kind"] == "tensor" and _overlap(target, value if isinstance(value, torch.Tensor) else other.value):
+            if (
+                other is not leaf
+                and other.type["kind"] == "tensor"
+                and _overlap(target, value if isinstance(value, torch.Tensor) else other.value)
+            ):
                 leaf.fail(ShapeError, f"is `mut`, but shares memory with `{other.path}`")
         return target
 
@@ -158,6 +182,10 @@ def attributes(interface: Json) -> dict[str, Any]:
     def convert(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return TORCH_DTYPES[value["dtype"]] if value["kind"] == "dtype" else struct_class(value["name"], tuple(value["fields"]))
+        return (
+            TORCH_DTYPES[value["dtype"]]
+            if value["kind"] == "dtype"
+            else struct_class(value["name"], tuple(value["fields"]))
+        )
 
     return {name: convert(value) for name, value in interface["values"].items()}

@@ -12,6 +12,7 @@ import hashlib
 import linecache
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -52,16 +53,11 @@ def _cast_exactly(builder: Any, value: Any, target: Any) -> Any:
 
 
 def _call_interpreted(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    patches = interpreter._patch_lang(function.fn) if function.fn.__globals__.get("tl") is not tl else None
-    try:
-        return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
-    finally:
-        if patches:
-            patches.restore()
+    return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
 
 
 @contextlib.contextmanager
-def _interpreting(kernel: Any) -> Iterator[None]:
+def _interpreting() -> Iterator[None]:
     with _lock, np.errstate(all="ignore"), contextlib.ExitStack() as stack:
         patch_tensor = interpreter._patch_lang_tensor
 
@@ -76,13 +72,16 @@ def _interpreting(kernel: Any) -> Iterator[None]:
             (_Builder, "create_dot", lambda self, a, b, *rest: _dot(self, _widened(a), _widened(b), *rest)),
         ):
             stack.enter_context(mock.patch.object(owner, name, replacement))
-        stack.callback(interpreter._patch_lang(kernel.fn).restore)
+        # It patches the modules that a function can see, and Triton's own functions see `core`.
+        stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
         yield
 
 
 def _argument(kind: str, value: int) -> Any:
     type_ = tl.str_to_ty(kind, None)
-    return tl.tensor(_Handle(np.array([value], np.int64).view(np.uint64 if kind.startswith("*") else np.int64), type_), type_)
+    return tl.tensor(
+        _Handle(np.array([value], np.int64).view(np.uint64 if kind.startswith("*") else np.int64), type_), type_
+    )
 
 
 class Interpreter:
@@ -101,7 +100,7 @@ class Interpreter:
         kernel, programs = self.kernels[number], min(tiles, self.workers)
         function, scratch = _load(kernel.source), np.empty(programs * scratch_bytes // 8 + 1, np.int64)
         values = [*arguments, scratch.ctypes.data, scratch_bytes, tiles, self.status.ctypes.data]
-        with _interpreting(function):
+        with _interpreting():
             interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
             for program in range(programs):
                 interpreter.interpreter_builder.set_grid_idx(program, 0, 0)

@@ -64,7 +64,14 @@ def _call_extern(externs: Sequence[Json], number: int, values: Sequence[int]) ->
     arguments = [_from_slots(leaf, slots) for p in described["parameters"] for leaf in leaf_types(p["type"])]
     sizes, results = call_extern(described, arguments, torch.device("cpu"))
     kept = [_plain(value).clone() if isinstance(value, torch.Tensor) else value for value in results]
-    bits = [x.data_ptr() if isinstance(x, torch.Tensor) else struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else int(x) for x in kept]
+    bits = [
+        x.data_ptr()
+        if isinstance(x, torch.Tensor)
+        else struct.unpack("q", struct.pack("d", x))[0]
+        if isinstance(x, float)
+        else int(x)
+        for x in kept
+    ]
     return sizes + bits, kept
 
 
@@ -78,7 +85,9 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise NotImplementedError(f'`{context.function_name}` has no compiled gradient; to train, load it with backend="torch"')
+        raise NotImplementedError(
+            f'`{context.function_name}` has no compiled gradient; to train, load it with backend="torch"'
+        )
 
 
 def _refuse(arguments: tuple[Any, ...]) -> Any:
@@ -88,14 +97,18 @@ def _refuse(arguments: tuple[Any, ...]) -> Any:
 class NativeFunction(Function):
     """With `interpreted`, it runs the CUDA kernels on CPU tensors."""
 
-    def __init__(self, described: Json, devices: Sequence[str], provider: Provider, value_checks: bool, interpreted: bool) -> None:
+    def __init__(
+        self, described: Json, devices: Sequence[str], provider: Provider, value_checks: bool, interpreted: bool
+    ) -> None:
         super().__init__(described, ["cpu"] if interpreted else devices)
         self._provider, self._value_checks, self._interpreted = provider, value_checks, interpreted
         self._entries: dict[tuple[tuple[str, ...], tuple[int, ...]], Run] = {}
         self._lock = threading.RLock()
         # The core can take a call by itself unless something must be reshaped or written back.
         self._is_simple = BLOCK not in described["generics"] and not any("mutable" in p for p in self._parameters)
-        self._is_flat = all(type_["kind"] not in ("struct", "list", "tuple") for type_ in (*self._types, described["result"]))
+        self._is_flat = all(
+            type_["kind"] not in ("struct", "list", "tuple") for type_ in (*self._types, described["result"])
+        )
         self._direct: Run = _refuse  # takes the arguments as they come
         self._latest: Run = _refuse  # takes their leaves
 
@@ -119,21 +132,29 @@ class NativeFunction(Function):
 
             launcher = Interpreter(code.kernels, fail)
         types = [
-            leaf.type | {"dtype": dtypes.get(leaf.type.get("variable", ""), leaf.type["dtype"])} | {"axes": [_BLOCK_AXIS if a == BLOCK else a for a in leaf.type["axes"]]}
+            leaf.type
+            | {"dtype": dtypes.get(leaf.type.get("variable", ""), leaf.type["dtype"])}
+            | {"axes": [_BLOCK_AXIS if a == BLOCK else a for a in leaf.type["axes"]]}
             if leaf.type["kind"] == "tensor"
             else leaf.type
             for leaf in leaves
         ]
         call = functools.partial(_call_extern, code.externs)
-        run: Run = _core.Entry(code.libraries[cpu], types, self._described["generics"], self._value_checks, fail, call, launcher).run
+        run: Run = _core.Entry(
+            code.libraries[cpu], types, self._described["generics"], self._value_checks, fail, call, launcher
+        ).run
         return run
 
-    def _run(self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]) -> tuple[Sequence[Any], Sequence[torch.Tensor]]:
+    def _run(
+        self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]
+    ) -> tuple[Sequence[Any], Sequence[torch.Tensor]]:
         tensors = [leaf for leaf in leaves if leaf.type["kind"] == "tensor"]
         tracked = [leaf.value for leaf in tensors if leaf.value.requires_grad and torch.is_grad_enabled()]
         for leaf in tensors:
             if leaf.value.device.type != "cpu":
-                leaf.fail(DeviceError, f'is on {leaf.value.device}, where kernels cannot be launched yet; use backend="torch"')
+                leaf.fail(
+                    DeviceError, f'is on {leaf.value.device}, where kernels cannot be launched yet; use backend="torch"'
+                )
             if type(leaf.value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
                 leaf.fail(DTypeError, f"is a {type(leaf.value).__name__}, whose memory compiled code cannot read")
             leaf.value = _plain(leaf.value)
@@ -147,8 +168,15 @@ class NativeFunction(Function):
             self._latest, self._direct = run, run if self._is_flat else _refuse
         result = run(tuple(leaf.value for leaf in leaves))
         if result is NotImplemented:
-            errors.raise_at(errors.ShapeError, self._described["where"], f"the sizes of this call of `{self._name}` overflow")
+            errors.raise_at(
+                errors.ShapeError, self._described["where"], f"the sizes of this call of `{self._name}` overflow"
+            )
         results = list(result) if isinstance(result, tuple) else [result]
         if tracked:
-            results = [_NoGradient.apply(self._name, [x], *tracked) if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in results]  # type: ignore[no-untyped-call]
+            results = [
+                _NoGradient.apply(self._name, [x], *tracked)
+                if isinstance(x, torch.Tensor) and x.is_floating_point()
+                else x
+                for x in results
+            ]  # type: ignore[no-untyped-call]
         return results, [leaf.value for leaf in changed]

@@ -53,21 +53,44 @@ def flatten(whole: Leaf, leaves: list[Leaf]) -> None:
         for name, field in type_["fields"].items():
             flatten(Leaf(field, _field(whole, name), whole.subject, f"{whole.path}.{name}"), leaves)
     elif kind in ("list", "tuple"):
-        if isinstance(value, str | Mapping) or hasattr(value, "shape") or not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+        if (
+            isinstance(value, str | Mapping)
+            or hasattr(value, "shape")
+            or not (hasattr(value, "__len__") and hasattr(value, "__getitem__"))
+        ):
             whole.fail(DTypeError, f"should be {type_['text']}, got {type(value).__name__}")
         if kind == "list":
-            leaves.append(Leaf({"kind": "size", "size": type_["length"], "list": type_["text"]}, len(value), whole.subject, whole.path))
+            leaves.append(
+                Leaf(
+                    {"kind": "size", "size": type_["length"], "list": type_["text"]},
+                    len(value),
+                    whole.subject,
+                    whole.path,
+                )
+            )
         elif len(value) != len(type_["members"]):
             whole.fail(ShapeError, f"should be {type_['text']}, got {len(value)} values")
         for i, item in enumerate(value):
-            flatten(Leaf(type_["element"] if kind == "list" else type_["members"][i], item, whole.subject, f"{whole.path}[{i}]"), leaves)
+            flatten(
+                Leaf(
+                    type_["element"] if kind == "list" else type_["members"][i],
+                    item,
+                    whole.subject,
+                    f"{whole.path}[{i}]",
+                ),
+                leaves,
+            )
     else:
         leaves.append(whole)
 
 
 def leaf_types(type_: Json) -> list[Json]:
     """For a type that holds no list."""
-    return [leaf for member in members(type_) for leaf in leaf_types(member)] if type_["kind"] in ("struct", "tuple") else [type_]
+    return (
+        [leaf for member in members(type_) for leaf in leaf_types(member)]
+        if type_["kind"] in ("struct", "tuple")
+        else [type_]
+    )
 
 
 def nest(type_: Json, values: Iterator[Any], make_struct: Callable[[Json, list[Any]], Any]) -> Any:

@@ -51,19 +51,25 @@ _job: tuple[Module, Targets]  # Workers inherit it by `fork`, as a checked progr
 
 def _compile(key: artifact.Key) -> tuple[Compiled, int]:
     (module, targets), (name, dtypes, device) = _job, key
-    return compiler.compile_and_count(module.functions[name], dtypes, device, targets.cpus if device == "cpu" else targets.cpus[:1])
+    return compiler.compile_and_count(
+        module.functions[name], dtypes, device, targets.cpus if device == "cpu" else targets.cpus[:1]
+    )
 
 
 def build(module: Module, targets: Targets, checks: Checks, output: Path) -> list[str]:
     """Writes the `.ssx` file, and gives a line about each function."""
     global _job
     _job = module, targets
-    instances = [(name, dtypes) for name, f in module.functions.items() for dtypes in _instances(f, module.program.defines)]
+    instances = [
+        (name, dtypes) for name, f in module.functions.items() for dtypes in _instances(f, module.program.defines)
+    ]
     keys = [(name, dtypes, device) for name, dtypes in instances for device in targets.devices]
     with ProcessPoolExecutor(max(min(len(keys), os.cpu_count() or 1), 1), multiprocessing.get_context("fork")) as pool:
         results = dict(zip(keys, pool.map(_compile, keys), strict=True))
     code = compiler.with_cubins({key: compiled for key, (compiled, _) in results.items()}, targets.gpus)
-    artifact.write(artifact.Artifact(describe_module(module) | {"devices": list(targets.devices)}, checks, code), output)
+    artifact.write(
+        artifact.Artifact(describe_module(module) | {"devices": list(targets.devices)}, checks, code), output
+    )
 
     def line(name: str, dtypes: tuple[str, ...]) -> str:
         counts = [f"{count(results[name, dtypes, device][1], 'kernel')} on {device}" for device in targets.devices]

@@ -40,9 +40,13 @@ def load(
     module = ModuleType(file.stem)
     module.__file__ = str(file)
     if file.suffix != ".ssx":
-        return modules.fill_from_source(module, file, define, Checks(checks or "always", value_checks or "debug"), backend)
+        return modules.fill_from_source(
+            module, file, define, Checks(checks or "always", value_checks or "debug"), backend
+        )
     if define or backend == "torch":
-        raise ValueError(f"{file} is already compiled, so {'`define`' if define else 'the torch backend'} needs its `.ss` file")
+        raise ValueError(
+            f"{file} is already compiled, so {'`define`' if define else 'the torch backend'} needs its `.ss` file"
+        )
     return modules.fill_from_artifact(module, file, checks, value_checks, backend)
 
 
@@ -62,7 +66,9 @@ def compile(
     _check_backend(backend)
     if not isinstance(source, str):
         raise TypeError(f"`compile` takes source text, not {type(source).__name__}; `load` takes a path")
-    return modules.fill_from_source(ModuleType(name), Source(f"{name}.ss", source), define, Checks(checks, value_checks), backend)
+    return modules.fill_from_source(
+        ModuleType(name), Source(f"{name}.ss", source), define, Checks(checks, value_checks), backend
+    )
 
 
 class _Importer:
@@ -71,7 +77,9 @@ class _Importer:
     def __init__(self, checks: Checks, backend: str) -> None:
         self.checks, self.backend = checks, backend
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
         for folder in sys.path if path is None else path:
             file = Path(folder, f"{name.rpartition('.')[2]}.ss").absolute()
             if os.path.isfile(file):

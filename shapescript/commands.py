@@ -37,12 +37,25 @@ def _definition(text: str) -> tuple[str, str]:
 
 
 def _add_defines(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-D", dest="define", metavar="NAME=VALUE", type=_definition, action="append", default=[], help="override a dim or a dtype")
+    parser.add_argument(
+        "-D",
+        dest="define",
+        metavar="NAME=VALUE",
+        type=_definition,
+        action="append",
+        default=[],
+        help="override a dim or a dtype",
+    )
 
 
 def _add_checks(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checks", choices=LEVELS, default=Checks.checks, help="shape, dtype and device checks")
-    parser.add_argument("--value-checks", choices=LEVELS, default=Checks.value_checks, help="domain checks; `debug` is off under python -O")
+    parser.add_argument(
+        "--value-checks",
+        choices=LEVELS,
+        default=Checks.value_checks,
+        help="domain checks; `debug` is off under python -O",
+    )
 
 
 def _dispatch(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
@@ -87,7 +100,10 @@ def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
 
     devices = [device for device in program.DEVICES if device in (options.target or module.devices)]
     if undeclared := [device for device in devices if device not in module.devices]:
-        print(f"note: building for {undeclared[0]}, though {options.file} declares `devices {', '.join(module.devices)}`", file=sys.stderr)
+        print(
+            f"note: building for {undeclared[0]}, though {options.file} declares `devices {', '.join(module.devices)}`",
+            file=sys.stderr,
+        )
     asked = [_core.supported_cpus()[0] if name == "native" else name for name in options.arch]
     for name in (name for name in asked if name not in (*family(), *ARCHITECTURES)):
         raise _UsageError(f"unknown --arch `{name}`; choose from native, {', '.join([*family(), *ARCHITECTURES])}")
@@ -104,7 +120,9 @@ def _ssc(options: argparse.Namespace) -> None:
         output = _prepared(options.output or Path(options.file).with_suffix(".ssx"), module)
         print(*ahead_of_time.build(module, targets, Checks(options.checks, options.value_checks), output), sep="\n")
     elif options.output:
-        _prepared(options.output, module).write_text(ahead_of_time.emit(module, options.emit, targets), encoding="utf-8")
+        _prepared(options.output, module).write_text(
+            ahead_of_time.emit(module, options.emit, targets), encoding="utf-8"
+        )
     else:
         print(ahead_of_time.emit(module, options.emit, targets))
 
@@ -112,7 +130,9 @@ def _ssc(options: argparse.Namespace) -> None:
 def ssc(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("ssc", description="Compiles a .ss file ahead of time, into one .ssx file.")
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("--target", choices=program.DEVICES, action="append", help="by default, what `devices` declares")
+    parser.add_argument(
+        "--target", choices=program.DEVICES, action="append", help="by default, what `devices` declares"
+    )
     parser.add_argument("-o", dest="output", metavar="OUT", type=Path, help="by default, FILE with the suffix .ssx")
     _add_defines(parser)
     parser.add_argument("--arch", action="append", default=[], help="such as sm_90, x86-64-v3 or native")
@@ -124,7 +144,9 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     # Two files may import the same third one.
-    found = list({(str(d.span), d.code): d for file in options.files for d in program.analyse(file).diagnostics}.values())
+    found = list(
+        {(str(d.span), d.code): d for file in options.files for d in program.analyse(file).diagnostics}.values()
+    )
     if options.format == "json":
         print(json.dumps([diagnostic.to_json() for diagnostic in found], indent=2))
     elif found:

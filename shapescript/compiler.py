@@ -25,14 +25,18 @@ def _lowered(function: Definition, dtypes: Sequence[str], device: str, until: st
     return pipeline.lower(module, device, until)
 
 
-def compile_and_count(function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str]) -> tuple[Compiled, int]:
+def compile_and_count(
+    function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str]
+) -> tuple[Compiled, int]:
     """Also gives the number of kernels in the usual plan. CUDA kernels are still only source."""
     with mlir.session():
         module = _lowered(function, dtypes, device)
         variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
         code = variants[cpus[0]]
         kernels = [CudaKernel(kernel.source, kernel.parameters) for kernel in code.kernels]
-        compiled = Compiled({cpu: library.link(each.module) for cpu, each in variants.items()}, code.sites, code.externs, kernels)
+        compiled = Compiled(
+            {cpu: library.link(each.module) for cpu, each in variants.items()}, code.sites, code.externs, kernels
+        )
         return compiled, sum(kernel.instead is None for kernel in pipeline.summarise_kernels(module))
 
 
@@ -41,12 +45,17 @@ def compile_function(function: Definition, dtypes: Sequence[str], device: str, c
 
 
 def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> dict[Key, Compiled]:
-    sources = [TritonKernel(kernel.source, kernel.parameters) for compiled in code.values() for kernel in compiled.kernels]
+    sources = [
+        TritonKernel(kernel.source, kernel.parameters) for compiled in code.values() for kernel in compiled.kernels
+    ]
     cubins = compile_kernels(sources, architectures) if sources else {}
 
     def completed(kernel: CudaKernel) -> CudaKernel:
         own = {name: cubins[TritonKernel(kernel.source, kernel.parameters), name] for name in architectures}
-        return replace(kernel, architectures={name: DeviceCode(c.binary, c.ptx, c.threads, c.shared_bytes) for name, c in own.items()})
+        return replace(
+            kernel,
+            architectures={name: DeviceCode(c.binary, c.ptx, c.threads, c.shared_bytes) for name, c in own.items()},
+        )
 
     return {key: replace(compiled, kernels=list(map(completed, compiled.kernels))) for key, compiled in code.items()}
 
@@ -56,13 +65,21 @@ def _describe_kernels(name: str, module: ir.Module) -> str:
     lines = [f"{name}: {count(sum(kernel.instead is None for kernel in kernels), 'kernel')}"]
     for kernel in kernels:
         plan = f", only when {kernel.instead}" if kernel.instead else ""
-        lines += [f"  {count(kernel.steps, 'stage')} from {', '.join(kernel.lines)}{plan}", f"    ends because {kernel.reason}"]
+        lines += [
+            f"  {count(kernel.steps, 'stage')} from {', '.join(kernel.lines)}{plan}",
+            f"    ends because {kernel.reason}",
+        ]
     return "\n".join(lines)
 
 
-def show_stage(stage: str, instances: Sequence[tuple[Definition, Sequence[str]]], device: str, cpu: str, architecture: str) -> str:
+def show_stage(
+    stage: str, instances: Sequence[tuple[Definition, Sequence[str]]], device: str, cpu: str, architecture: str
+) -> str:
     with mlir.session():
-        modules = [_lowered(f, dtypes, device, stage if stage in pipeline.MLIR_STAGES else "buffers") for f, dtypes in instances]
+        modules = [
+            _lowered(f, dtypes, device, stage if stage in pipeline.MLIR_STAGES else "buffers")
+            for f, dtypes in instances
+        ]
         names = ["_".join([function.name, *dtypes]) for function, dtypes in instances]
         if stage == "kernels":
             return "\n".join(map(_describe_kernels, names, modules))
@@ -72,8 +89,15 @@ def show_stage(stage: str, instances: Sequence[tuple[Definition, Sequence[str]]]
         if stage == "llvm":
             return "\n".join(f"// {name}\n{code.module}" for name, code in zip(names, generated, strict=True))
         if stage == "asm":
-            return "\n".join(f"# {name}\n{library.disassemble(library.link(code.module))}" for name, code in zip(names, generated, strict=True))
-    kernels = [(f"{name}, kernel {i}", kernel) for name, code in zip(names, generated, strict=True) for i, kernel in enumerate(code.kernels)]
+            return "\n".join(
+                f"# {name}\n{library.disassemble(library.link(code.module))}"
+                for name, code in zip(names, generated, strict=True)
+            )
+    kernels = [
+        (f"{name}, kernel {i}", kernel)
+        for name, code in zip(names, generated, strict=True)
+        for i, kernel in enumerate(code.kernels)
+    ]
     if stage == "triton":
         return "\n".join(f"# {title}\n{kernel.source}" for title, kernel in kernels)
     cubins = compile_kernels((kernel for _, kernel in kernels), [architecture])

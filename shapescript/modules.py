@@ -20,16 +20,26 @@ if TYPE_CHECKING:
     from shapescript.frontend.source import Source
 
 
-def _fill(module: ModuleType, interface: Json, provide: Callable[[str, tuple[str, ...], str], Compiled], checks: Checks, backend: str) -> ModuleType:
+def _fill(
+    module: ModuleType,
+    interface: Json,
+    provide: Callable[[str, tuple[str, ...], str], Compiled],
+    checks: Checks,
+    backend: str,
+) -> ModuleType:
     errors.register_sources(interface["sources"])
     vars(module).update(attributes(interface))
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
-        vars(module)[name] = NativeFunction(described, interface["devices"], provider, checks.values, backend == "cuda-interpreter")
+        vars(module)[name] = NativeFunction(
+            described, interface["devices"], provider, checks.values, backend == "cuda-interpreter"
+        )
     return module
 
 
-def fill_from_source(module: ModuleType, source: Source | Path, define: Mapping[str, object] | None, checks: Checks, backend: str) -> ModuleType:
+def fill_from_source(
+    module: ModuleType, source: Source | Path, define: Mapping[str, object] | None, checks: Checks, backend: str
+) -> ModuleType:
     from shapescript import cache
     from shapescript.frontend import program, to_torch
     from shapescript.frontend.interface import describe_module
@@ -40,7 +50,9 @@ def fill_from_source(module: ModuleType, source: Source | Path, define: Mapping[
     interface = describe_module(checked.main)
     if backend == "torch":
         namespace: dict[str, Any] = {}
-        exec(compile(to_torch.write(checked.main, **vars(checks)), f"<{module.__name__} as PyTorch>", "exec"), namespace)
+        exec(
+            compile(to_torch.write(checked.main, **vars(checks)), f"<{module.__name__} as PyTorch>", "exec"), namespace
+        )
         vars(module).update({name: namespace["__getattr__"](name) for name in namespace["__all__"]})
         return module
 
@@ -56,7 +68,9 @@ def fill_from_source(module: ModuleType, source: Source | Path, define: Mapping[
     return _fill(module, interface, provide, checks, backend)
 
 
-def fill_from_artifact(module: ModuleType, path: Path, checks: str | None, value_checks: str | None, backend: str) -> ModuleType:
+def fill_from_artifact(
+    module: ModuleType, path: Path, checks: str | None, value_checks: str | None, backend: str
+) -> ModuleType:
     stored = artifact.read(path)
 
     def provide(name: str, dtypes: tuple[str, ...], device: str) -> Compiled:
@@ -66,4 +80,10 @@ def fill_from_artifact(module: ModuleType, path: Path, checks: str | None, value
             raise ArtifactError(f"{path} has no code for this call of `{name}`; build it with `ssc {options}`")
         return stored.code[name, dtypes, device]
 
-    return _fill(module, stored.interface, provide, Checks(checks or stored.checks.checks, value_checks or stored.checks.value_checks), backend)
+    return _fill(
+        module,
+        stored.interface,
+        provide,
+        Checks(checks or stored.checks.checks, value_checks or stored.checks.value_checks),
+        backend,
+    )

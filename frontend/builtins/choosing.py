@@ -33,8 +33,12 @@ def _tuple(use: Use, values: Sequence[Expr]) -> Expr:
 
 def _expect_axes(use: Use, value: Expr, wanted: Sequence[Axis], other: Expr) -> None:
     own = value.tensor.axes
-    if len(own) != len(wanted) or not all(use.scope.same_size(a.size, b.size, use.span) for a, b in zip(own, wanted, strict=True)):
-        raise error("E0401", f"{use.user} needs `{show_shape(wanted)}` here", value.span, describe(value), describe(other))
+    if len(own) != len(wanted) or not all(
+        use.scope.same_size(a.size, b.size, use.span) for a, b in zip(own, wanted, strict=True)
+    ):
+        raise error(
+            "E0401", f"{use.user} needs `{show_shape(wanted)}` here", value.span, describe(value), describe(other)
+        )
 
 
 @composite("take_along", "x ids over?")
@@ -42,7 +46,12 @@ def take_along(use: Use) -> Expr:
     x, ids = use.tensor("x"), use.tensor("ids", Kind.INT)
     axis = use.along(x, single=True)[0]
     axes = [ids.tensor.axes[i] if i == axis < ids.tensor.rank else own for i, own in enumerate(x.tensor.axes)]
-    _expect_axes(use, ids, [own if own.size == 1 else a for own, a in zip(ids.tensor.axes, axes, strict=False)] + axes[ids.tensor.rank :], x)
+    _expect_axes(
+        use,
+        ids,
+        [own if own.size == 1 else a for own, a in zip(ids.tensor.axes, axes, strict=False)] + axes[ids.tensor.rank :],
+        x,
+    )
     places = ops.expand(indexing.guarded(use.scope, ids, x.tensor.shape[axis]), axes)
     return ops.apply(TAKE, x.tensor.with_axes(axes), use.span, x, places, axis=axis)
 
@@ -65,7 +74,10 @@ def _scatter_rule(use: Use) -> Expr:
     if not x.tensor.rank or x.tensor.axes[0].is_block:
         raise error("E0401", "`scatter_add` needs a first axis to add along", x.span, describe(x))
     _expect_axes(use, rows, [*ids.tensor.axes, *x.tensor.axes[1:]], x)
-    ids, rows = indexing.guarded(use.scope, ids, x.tensor.shape[0]), stored_as(use.scope, rows, x.tensor.dtype, use.user)
+    ids, rows = (
+        indexing.guarded(use.scope, ids, x.tensor.shape[0]),
+        stored_as(use.scope, rows, x.tensor.dtype, use.user),
+    )
     rank = ids.tensor.rank
     return use.apply(TensorType(x.tensor.dtype, x.tensor.axes), x, ops.merge(ids, 0, rank), ops.merge(rows, 0, rank))
 
@@ -96,8 +108,12 @@ def _sorted(use: Use, descending: Expr, count: Axis | None) -> Expr:
             raise error("E0411", f"there are not {count.size.constant} elements to choose", use.span, describe(x))
         site = tree.Site("ShapeError", use.span, "`topk` cannot choose {0} from an axis of size {1}")
         ops.require(use.scope, [(count.size, "<=", size)], site, count.size, size)
-        order = ops.window(order, [ops.Window(ZERO, count.size) if i == axis else None for i in range(x.tensor.rank)], use.span)
-        order = ops.retype(order, order.tensor.with_axes(count if i == axis else a for i, a in enumerate(order.tensor.axes)))
+        order = ops.window(
+            order, [ops.Window(ZERO, count.size) if i == axis else None for i in range(x.tensor.rank)], use.span
+        )
+        order = ops.retype(
+            order, order.tensor.with_axes(count if i == axis else a for i, a in enumerate(order.tensor.axes))
+        )
     order = use.scope.named(order)
     return _tuple(use, [ops.apply(TAKE, x.tensor.with_axes(order.tensor.axes), use.span, x, order, axis=axis), order])
 
@@ -117,7 +133,9 @@ def nonzero(use: Use) -> Expr:
     mask = use.tensor("mask", Kind.BOOL)
     shape = mask.tensor.shape
     if not shape or any(axis.is_block for axis in mask.tensor.axes):
-        raise error("E0401", "`nonzero` needs a mask with a known number of axes, at least one", mask.span, describe(mask))
+        raise error(
+            "E0401", "`nonzero` needs a mask with a known number of axes, at least one", mask.span, describe(mask)
+        )
     if "fill" in use.nodes and "size" not in use.nodes:
         raise error("E0301", "`fill=` goes with `size=`", use.nodes["fill"].span)
     found = indexing.positions(use.scope, mask, use.span)
@@ -125,14 +143,24 @@ def nonzero(use: Use) -> Expr:
     results = [found]
     if len(shape) > 1:
         results = [
-            ops.apply(_COORDINATE, replace(found.tensor, domain=Index(size)), use.span, found, stride=product(shape[i + 1 :]), size=size)
+            ops.apply(
+                _COORDINATE,
+                replace(found.tensor, domain=Index(size)),
+                use.span,
+                found,
+                stride=product(shape[i + 1 :]),
+                size=size,
+            )
             for i, size in enumerate(shape)
         ]
     if "size" in use.nodes:
         room, fill = expressions.check_axis(use.scope, use.nodes["size"]), use.scalar("fill", DType.I64, -1)
         site = tree.Site("ShapeError", use.span, "`nonzero` found {0} elements, but has room for only {1}")
         ops.require(use.scope, [(hits, "<=", room.size)], site, hits, room.size)
-        results = [ops.retype(making.padded(use, x, 0, ZERO, room.size - hits, fill), TensorType(DType.I64, (room,))) for x in results]
+        results = [
+            ops.retype(making.padded(use, x, 0, ZERO, room.size - hits, fill), TensorType(DType.I64, (room,)))
+            for x in results
+        ]
     return results[0] if len(results) == 1 else _tuple(use, results)
 
 

@@ -55,7 +55,9 @@ def _as_size(use: Use) -> Expr | None:
     return ops.size_value(sizes.CALLS[name](*known), use.span) if name in sizes.CALLS else None
 
 
-def rule(least: Kind = Kind.BOOL, bools: bool = False, gives: DType | None = None, guard: Callable[[Use], None] | None = None) -> Rule:
+def rule(
+    least: Kind = Kind.BOOL, bools: bool = False, gives: DType | None = None, guard: Callable[[Use], None] | None = None
+) -> Rule:
     """Operands are promoted to at least `least`. With `bools`, those may be all bool, and so is the result."""
 
     def check(use: Use) -> Expr:
@@ -89,12 +91,20 @@ def _guard_operand(use: Use, message: str, relation: str, flag: Operation) -> No
     site = tree.Site("DomainError", use.span, message)
     if isinstance(b.type, ScalarType):
         known = ops.known_size(b)
-        if known is not None and known.constant is not None and not (known.constant != 0 if relation == "!=" else known.constant >= 0):
+        if (
+            known is not None
+            and known.constant is not None
+            and not (known.constant != 0 if relation == "!=" else known.constant >= 0)
+        ):
             raise error("E0304", message, use.span)
         ops.require(use.scope, [(ZERO, relation, ops.convert(b, DType.I64))], site)
     else:
         wide = ops.convert(b, DType.I64)
-        use.scope.emit(tree.CheckValues(ops.apply(flag, TensorType(DType.BOOL, b.tensor.axes), b.span, wide), Range("", 0, 0), site))
+        use.scope.emit(
+            tree.CheckValues(
+                ops.apply(flag, TensorType(DType.BOOL, b.tensor.axes), b.span, wide), Range("", 0, 0), site
+            )
+        )
 
 
 def _nonzero_divisor(use: Use) -> None:
@@ -102,10 +112,14 @@ def _nonzero_divisor(use: Use) -> None:
 
 
 def _natural_exponent(use: Use) -> None:
-    _guard_operand(use, "an integer cannot be raised to a negative power", "<=", Operation("({0} < 0)", lambda g, x: x < 0))
+    _guard_operand(
+        use, "an integer cannot be raised to a negative power", "<=", Operation("({0} < 0)", lambda g, x: x < 0)
+    )
 
 
-def _primitive(names: str, parameters: str, check: Rule, torch: str, function: str, on_numbers: str | None = None) -> None:
+def _primitive(
+    names: str, parameters: str, check: Rule, torch: str, function: str, on_numbers: str | None = None
+) -> None:
     builtin(names, parameters, check, torch, on_numbers)(lambda g, *operands: g.map(function, *operands))
 
 
@@ -115,7 +129,10 @@ for _names, _check, _function in (
     ("*, mul, scale", anything, "mul"),
     ("&", _logic, "and"),
     ("|", _logic, "or"),
-    *((sign, rule(gives=DType.BOOL), name) for sign, name in zip(("==", "!=", "<", "<=", ">", ">="), ("eq", "ne", "lt", "le", "gt", "ge"), strict=True)),
+    *(
+        (sign, rule(gives=DType.BOOL), name)
+        for sign, name in zip(("==", "!=", "<", "<=", ">", ">="), ("eq", "ne", "lt", "le", "gt", "ge"), strict=True)
+    ),
 ):
     _spelling = f"({{0}} {_names.split(',')[0]} {{1}})"
     _primitive(_names, "a b", _check, _spelling, _function, on_numbers=_spelling)
@@ -222,7 +239,9 @@ def gelu_tanh(g: Builder, x: Value) -> Value:
 
 
 def _choose(use: Use, condition: Expr, choices: Sequence[Expr], dtype: DType) -> Expr:
-    return _finish(use, BUILTINS["where"].operation, [expect_kind(condition, use.user, Kind.BOOL), *choices], dtype, dtype)
+    return _finish(
+        use, BUILTINS["where"].operation, [expect_kind(condition, use.user, Kind.BOOL), *choices], dtype, dtype
+    )
 
 
 def _where_rule(use: Use) -> Expr:
@@ -235,11 +254,15 @@ _primitive("where", "c a b", _where_rule, "torch.where({0}, {1}, {2})", "where")
 @composite("masked_fill", "x mask v")
 def masked_fill(use: Use) -> Expr:
     x = use.tensor("x")
-    result = _choose(use, use.values["mask"], [stored_as(use.scope, use.values["v"], x.tensor.dtype, use.user), x], x.tensor.dtype)
+    result = _choose(
+        use, use.values["mask"], [stored_as(use.scope, use.values["v"], x.tensor.dtype, use.user), x], x.tensor.dtype
+    )
     if result.tensor.rank != x.tensor.rank:
         return result
     # The names on the left win, and here the left is `x`.
-    axes = [own if own.name and own.size != 1 else axis for own, axis in zip(x.tensor.axes, result.tensor.axes, strict=True)]
+    axes = [
+        own if own.name and own.size != 1 else axis for own, axis in zip(x.tensor.axes, result.tensor.axes, strict=True)
+    ]
     return ops.retype(result, result.tensor.with_axes(axes))
 
 

@@ -23,7 +23,12 @@ def _made(use: Use) -> TensorType:
     node = use.nodes["type"]
     written = use.scope.annotations().written(node)
     if written.axes is None or written.domain:
-        raise error("E0306", f"{use.user} takes a dtype and a shape, like `f16[b n]`", node.span, help="claim a domain afterwards, with `as`")
+        raise error(
+            "E0306",
+            f"{use.user} takes a dtype and a shape, like `f16[b n]`",
+            node.span,
+            help="claim a domain afterwards, with `as`",
+        )
     type_ = TensorType(written.dtype or DType.F32, written.axes)
     use.scope.axis_names |= {axis.name for axis in type_.axes if axis.name}
     ops.require_shape(use.scope, type_, use.span)
@@ -42,13 +47,17 @@ def full(use: Use) -> Expr:
     if not isinstance(value.type, TensorType):
         return ops.fill(value, type_, use.span)
     if value.type.rank:
-        raise error("E0302", "`full` repeats a number or a rank-0 tensor", value.span, axes.describe(value), help="use `repeat`")
+        raise error(
+            "E0302", "`full` repeats a number or a rank-0 tensor", value.span, axes.describe(value), help="use `repeat`"
+        )
     return ops.retype(ops.expand(ops.align(value, [], type_.rank), type_.axes), type_)
 
 
 def _counting_rule(use: Use) -> Expr:
     axis = expressions.check_axis(use.scope, use.nodes["n"])
-    type_ = TensorType(DType.F32, (axis, axis)) if use.name == "eye" else TensorType(DType.I64, (axis,), Index(axis.size))
+    type_ = (
+        TensorType(DType.F32, (axis, axis)) if use.name == "eye" else TensorType(DType.I64, (axis,), Index(axis.size))
+    )
     ops.require_shape(use.scope, type_, use.span)
     return use.apply(type_, size=axis.size)
 
@@ -149,7 +158,16 @@ def padded(use: Use, x: Expr, axis: int, before: Size, after: Size, value: Expr)
     result = [Axis(before + a.size + after) if i == axis else a for i, a in enumerate(x.tensor.axes)]
     type_ = TensorType(x.tensor.dtype, tuple(result))
     ops.require_shape(use.scope, type_, use.span)
-    return ops.apply(PAD, type_, use.span, x, stored_as(use.scope, value, type_.dtype, use.user), axis=axis, before=before, after=after)
+    return ops.apply(
+        PAD,
+        type_,
+        use.span,
+        x,
+        stored_as(use.scope, value, type_.dtype, use.user),
+        axis=axis,
+        before=before,
+        after=after,
+    )
 
 
 @composite("pad", "x before after over? value?")

@@ -38,8 +38,15 @@ class _Pattern:
         at = next((i for i, node in enumerate(nodes) if isinstance(node, s.Pattern)), None)
         if at is None or at == 0 or (at > 1 and use.name != "einsum") or len(nodes) != at + 1 + extra:
             example = {"einsum": "a, b: i j, j k -> i k", "reduce": "x, b n -> b, sum"}.get(use.name, "x, a b -> b a")
-            raise error("E0407", f"{use.user} needs its operand, then a pattern", use.span, help=f"write it like `{use.name}({example})`")
-        self.operands = use.scope.each(lambda node: expect_tensor(expressions.check(use.scope, node), use.user), nodes[:at])
+            raise error(
+                "E0407",
+                f"{use.user} needs its operand, then a pattern",
+                use.span,
+                help=f"write it like `{use.name}({example})`",
+            )
+        self.operands = use.scope.each(
+            lambda node: expect_tensor(expressions.check(use.scope, node), use.user), nodes[:at]
+        )
         pattern, self.extra = nodes[at], nodes[at + 1 :]
         assert isinstance(pattern, s.Pattern)
         if len(pattern.inputs) != at:
@@ -63,7 +70,13 @@ class _Pattern:
         return Axis(entity, name.text) if isinstance(entity, Size) else None
 
     def _read_given_sizes(self, pattern: s.Pattern) -> None:
-        names = {f.text: f for side in (*pattern.inputs, pattern.output) for g in side for f in g.factors if isinstance(f, s.Name)}
+        names = {
+            f.text: f
+            for side in (*pattern.inputs, pattern.output)
+            for g in side
+            for f in g.factors
+            if isinstance(f, s.Name)
+        }
         self.factors |= {text: axis for text, name in names.items() if (axis := self._fixed(name))}
         self.rigid = set(self.factors)
         check_distinct((a.keyword for a in self.use.call.arguments if a.keyword), "size")
@@ -81,7 +94,9 @@ class _Pattern:
         if value is not None:
             labels = [f"...{i}" for i in range(max(value.tensor.rank - len(groups) + 1, 0))]
             if self.block not in (None, labels):
-                raise error("E0407", "`...` stands for different numbers of axes in two operands", node.span, describe(value))
+                raise error(
+                    "E0407", "`...` stands for different numbers of axes in two operands", node.span, describe(value)
+                )
             self.block = labels
         if self.block is None:
             raise error("E0407", "`...` is on the right of this pattern only", node.span)
@@ -108,10 +123,19 @@ class _Pattern:
                     repeated = label in labels + _flat(side)
                     if repeated and (self.use.name != "einsum" or value is None or label in self.rigid):
                         help = "a name in a pattern is one axis, so give the second another name"
-                        raise error("E0407", f"`{factor.span.text}` is on this side of the pattern twice", factor.span, help=help)
+                        raise error(
+                            "E0407",
+                            f"`{factor.span.text}` is on this side of the pattern twice",
+                            factor.span,
+                            help=help,
+                        )
                     self.spans.setdefault(label, factor.span)
                 labels += found
-            side += [[label] for label in labels] if isinstance(group.factors[:1] and group.factors[0], s.Dots) and not group.bracketed else [labels]
+            side += (
+                [[label] for label in labels]
+                if isinstance(group.factors[:1] and group.factors[0], s.Dots) and not group.bracketed
+                else [labels]
+            )
         if value is not None:
             self._check_names(side, value)
         return side
@@ -119,18 +143,33 @@ class _Pattern:
     def _check_names(self, side: Side, value: Expr) -> None:
         axes = value.tensor.axes
         if len(side) != len(axes):
-            raise error("E0407", f"the pattern gives this {count(len(side), 'axis')}, but it has {len(axes)}", self.span, describe(value))
+            raise error(
+                "E0407",
+                f"the pattern gives this {count(len(side), 'axis')}, but it has {len(axes)}",
+                self.span,
+                describe(value),
+            )
         for i, (group, axis) in enumerate(zip(side, axes, strict=True)):
             if axis.is_block and not (group and group[0].startswith("...")):
                 raise error("E0407", "the axes under `...` match only `...`", self.span, describe(value))
             if len(group) == 1 and group[0] != axis.name:
                 for j in (j for j, other in enumerate(axes) if other.name == group[0] and side[j] != group):
                     message = f"the pattern calls axis {i + 1} `{group[0]}`, but that is the name of axis {j + 1}"
-                    raise error("E0408", message, self.spans[group[0]], describe(value), help="write the operand's axes in their own order")
+                    raise error(
+                        "E0408",
+                        message,
+                        self.spans[group[0]],
+                        describe(value),
+                        help="write the operand's axes in their own order",
+                    )
 
     def _solve(self) -> None:
         """Reads each unknown factor from the axis that it is part of, and checks the rest."""
-        pending = [(g, axis, v) for side, v in zip(self.inputs, self.operands, strict=True) for g, axis in zip(side, v.tensor.axes, strict=True)]
+        pending = [
+            (g, axis, v)
+            for side, v in zip(self.inputs, self.operands, strict=True)
+            for g, axis in zip(side, v.tensor.axes, strict=True)
+        ]
         while pending:
             pending.sort(key=lambda item: sum(label not in self.factors for label in item[0]))
             group, axis, value = pending.pop(0)
@@ -143,7 +182,11 @@ class _Pattern:
             if missing:
                 size = axis.size if len(group) == 1 else sizes.divide_exactly(axis.size, known)
                 if size is None:
-                    help = f"claim that it is, with `as` and the axis `?{missing[0]}*{known}`" if axis.size.symbols() else None
+                    help = (
+                        f"claim that it is, with `as` and the axis `?{missing[0]}*{known}`"
+                        if axis.size.symbols()
+                        else None
+                    )
                     message = f"{with_value(axis.size)} is not known to be a multiple of {with_value(known)}"
                     raise error("E0403", message, span, describe(value), help=help)
                 self.factors[missing[0]] = axis if missing[0].startswith("...") else Axis(size, missing[0])
@@ -157,7 +200,9 @@ class _Pattern:
                 # A name from an earlier pattern or claim still has its size.
                 if self.use.name != "repeat" or label not in self.scope.axes:
                     help = f"give its size, as in `{label}=3`" if self.use.name == "repeat" else None
-                    raise unknown("E0407", f"`{label}` is not on the left of the pattern", self.spans[label], self.factors, help)
+                    raise unknown(
+                        "E0407", f"`{label}` is not on the left of the pattern", self.spans[label], self.factors, help
+                    )
                 self.factors[label] = self.scope.axes[label]
         if len(self.factors) > _MAX_LABELS:
             raise error("E0105", f"a pattern has at most {_MAX_LABELS} names", self.span)
@@ -201,7 +246,13 @@ def reduce(use: Use) -> Expr:
     how, dropped, labels = p.extra[0], p.dropped(allowed=True), _flat(p.inputs[0])
     p.added(allowed=False)
     if not isinstance(how, s.Name) or how.text not in _REDUCTIONS:
-        raise unknown("E0407", f"`reduce` cannot take `{how.span.text}`", how.span, _REDUCTIONS, f"it takes {', '.join(_REDUCTIONS)}")
+        raise unknown(
+            "E0407",
+            f"`reduce` cannot take `{how.span.text}`",
+            how.span,
+            _REDUCTIONS,
+            f"it takes {', '.join(_REDUCTIONS)}",
+        )
     apart = p.arrange(p.operands[0], p.inputs[0], _apart(labels))
     reduced = reductions.reduce(use, how.text, apart, [labels.index(label) for label in dropped])
     return p.arrange(reduced, _apart([label for label in labels if label not in dropped]), p.output)
@@ -226,9 +277,14 @@ def split(use: Use) -> Expr:
     number = p.factors[dropped[0]].size.constant if len(dropped) == 1 else None
     if number is None or not 2 <= number <= 64:
         help = "write it like `split(x, b (3 d) -> b d)`"
-        raise error("E0407", "`split` needs one number from 2 to 64 on the left that is not on the right", p.span, help=help)
+        raise error(
+            "E0407", "`split` needs one number from 2 to 64 on the left that is not on the right", p.span, help=help
+        )
     labels = _flat(p.inputs[0])
-    apart, rest = use.scope.named(p.arrange(p.operands[0], p.inputs[0], _apart(labels))), [x for x in labels if x not in dropped]
+    apart, rest = (
+        use.scope.named(p.arrange(p.operands[0], p.inputs[0], _apart(labels))),
+        [x for x in labels if x not in dropped],
+    )
     pieces = []
     for i in range(number):
         windows = [ops.Window(Size.of(i), ONE, point=True) if label in dropped else None for label in labels]

@@ -33,7 +33,10 @@ def _pairing_order(inputs: Sequence[Labels], output: Labels, extents: dict[int, 
         return [(0, 1)] * (len(inputs) - 1)
     import opt_einsum
 
-    sets, estimates = [set(labels) for labels in inputs], {k: max(sizes.estimate(size), 1) for k, size in extents.items()}
+    sets, estimates = (
+        [set(labels) for labels in inputs],
+        {k: max(sizes.estimate(size), 1) for k, size in extents.items()},
+    )
     return list(opt_einsum.paths.auto(sets, set(output), estimates))
 
 
@@ -60,7 +63,9 @@ def EINSUM(g: Builder, *operands: Value, inputs: Sequence[Labels], output: Label
         while others:
             b, right = others.pop(0)
             needed = {*output, *(label for _, labels in (*terms, *others) for label in labels)}
-            out = [label for label in dict.fromkeys(left + right) if label in needed] if terms or others else list(output)
+            out = (
+                [label for label in dict.fromkeys(left + right) if label in needed] if terms or others else list(output)
+            )
             wider = max(a.dtype, b.dtype, key=lambda dtype: dtype.bytes)
             a, left = g.contract(a.to(wider), left, b.to(wider), right, out), out
         terms.append((a, left))
@@ -102,5 +107,7 @@ def matmul(g: Builder, a: Value, b: Value) -> Value:
     if a.rank > 2 and b.rank > 2:  # A leading axis of 1 broadcasts, so it is left out.
         units = [i for i in batch if a.shape[i] == 1], [i for i in batch if b.shape[i] == 1 and a.shape[i] != 1]
         a, b = a.squeeze(units[0]), b.squeeze(units[1])
-        left, right = ([label for label in side if label not in gone] for side, gone in zip((left, right), units, strict=True))
+        left, right = (
+            [label for label in side if label not in gone] for side, gone in zip((left, right), units, strict=True)
+        )
     return EINSUM.expand(g, a, b, inputs=[left, right], output=output)

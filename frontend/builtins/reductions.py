@@ -34,7 +34,9 @@ def reduce(use: Use, name: str, x: Expr, over: Over) -> Expr:
         message = f"`{name}` over an empty axis has no value"
         if count.constant == 0:
             raise error("E0414", message, use.span, describe(x))
-        ops.require(use.scope, [(ZERO, "<", x.tensor.shape[i]) for i in over], tree.Site("ShapeError", use.span, message))
+        ops.require(
+            use.scope, [(ZERO, "<", x.tensor.shape[i]) for i in over], tree.Site("ShapeError", use.span, message)
+        )
     if name in ("sum", "prod") and not x.tensor.dtype.is_float:
         x = ops.convert(x, DType.I64)
     if name in ("argmax", "argmin") and x.tensor.dtype is DType.BOOL:
@@ -53,7 +55,9 @@ def reduction(name: str, torch: str) -> Callable[[Callable[..., Value]], Callabl
         def finished(g: Builder, x: Value, over: Over) -> Value:
             return expand(g, x.widened(), over).squeeze(over).to(DType.I64 if name.startswith("arg") else x.dtype)
 
-        builtin(name, "x over?", lambda use: reduce(use, name, use.tensor("x"), use.over(use.tensor("x"))), torch)(finished)
+        builtin(name, "x over?", lambda use: reduce(use, name, use.tensor("x"), use.over(use.tensor("x"))), torch)(
+            finished
+        )
         return expand
 
     return declare

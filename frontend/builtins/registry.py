@@ -73,7 +73,9 @@ class Use:
         found = self.over(value)
         if "over" not in self.nodes and len(found) != 1:
             last = next((axis.name for axis in value.tensor.axes[::-1] if axis.name), "n")
-            raise error("E0301", f"{self.user} needs `over=`", self.span, axes.describe(value), help=f"add `over={last}`")
+            raise error(
+                "E0301", f"{self.user} needs `over=`", self.span, axes.describe(value), help=f"add `over={last}`"
+            )
         if single and (len(found) > 1 or value.tensor.axes[found[0]].is_block):
             raise error("E0301", f"{self.user} works along one axis", self.span)
         return found

@@ -23,7 +23,9 @@ class CpuBackend:
 
     def handle(self, kernel: Kernel | Primitive | Report) -> ir.Value:
         assert not isinstance(kernel, Report)
-        name = self.unit.once(kernel if isinstance(kernel, Primitive) else object(), "kernel", lambda name: self._define(name, kernel))
+        name = self.unit.once(
+            kernel if isinstance(kernel, Primitive) else object(), "kernel", lambda name: self._define(name, kernel)
+        )
         signature = ir.FunctionType.get(kernel_inputs(), [])
         function = mlir.create("func.constant", [signature], value=ir.FlatSymbolRefAttr.get(name)).result
         address = mlir.create("builtin.unrealized_conversion_cast", [code.pointer()], [function]).result
@@ -32,7 +34,9 @@ class CpuBackend:
     def _define(self, name: str, kernel: Kernel | Primitive) -> None:
         with self.unit.function(name, kernel_inputs()) as (arguments, first, end, scratch):
             if isinstance(kernel, Primitive):
-                return code.repeat(Int(first), Int(end), 1, lambda tile: emit_primitive(kernel, arguments, tile, scratch))
+                return code.repeat(
+                    Int(first), Int(end), 1, lambda tile: emit_primitive(kernel, arguments, tile, scratch)
+                )
             frame = Frame.enter(self.unit, self.cpu, kernel, arguments, scratch)
             code.repeat(Int(first), Int(end), 1, lambda tile: _run_tile(frame, tile))
 

@@ -90,7 +90,11 @@ def evaluate(size: Size, symbols: Mapping[Symbol, Int]) -> Int:
         for atom, power in monomial:
             if isinstance(atom, sizes.Call):
                 a, b = evaluate(atom.left, symbols), evaluate(atom.right, symbols)
-                value = Int(scalars.divide(DType.I64, a.ir, b.ir)[0]) if atom.function == "//" else getattr(a, atom.function)(b)
+                value = (
+                    Int(scalars.divide(DType.I64, a.ir, b.ir)[0])
+                    if atom.function == "//"
+                    else getattr(a, atom.function)(b)
+                )
             else:
                 assert isinstance(atom, Symbol)
                 value = symbols[atom]
@@ -103,7 +107,9 @@ def evaluate(size: Size, symbols: Mapping[Symbol, Int]) -> Int:
 Values = Sequence[ir.Value]
 
 
-def fold(start: Int | int, stop: Int | int, step: int, initial: Values, body: Callable[[Int, Values], Values]) -> Values:
+def fold(
+    start: Int | int, stop: Int | int, step: int, initial: Values, body: Callable[[Int, Values], Values]
+) -> Values:
     start, stop = Int(start), Int(stop)
     steps = None if start.known is None or stop.known is None else len(range(start.known, stop.known, step))
     if steps is not None and steps <= 1:
@@ -111,7 +117,9 @@ def fold(start: Int | int, stop: Int | int, step: int, initial: Values, body: Ca
     loop = scf.ForOp(start.ir, stop.ir, Int(step).ir, list(initial))
     # Loops here are already vectorised and unrolled as meant; more of either only costs compile time.
     unroll = "" if steps is not None and steps <= 4 else ", unroll = <disable = true>"
-    loop.attributes["loop_annotation"] = ir.Attribute.parse(f"#llvm.loop_annotation<vectorize = <disable = true>{unroll}>")
+    loop.attributes["loop_annotation"] = ir.Attribute.parse(
+        f"#llvm.loop_annotation<vectorize = <disable = true>{unroll}>"
+    )
     with ir.InsertionPoint(loop.body):
         scf.YieldOp(list(body(Int(loop.induction_variable), list(loop.inner_iter_args))))
     return list(loop.results)
@@ -149,7 +157,9 @@ def advance(address: ir.Value, count: Int | ir.Value | int, element: ir.Type) ->
         count = Int(count).ir
     dynamic = ir.DenseI32ArrayAttr.get([-(2**31)])
     result = vector_of(pointer(), lanes_of(count))
-    return mlir.create("llvm.getelementptr", [result], [address, count], rawConstantIndices=dynamic, elem_type=ir.TypeAttr.get(element)).result
+    return mlir.create(
+        "llvm.getelementptr", [result], [address, count], rawConstantIndices=dynamic, elem_type=ir.TypeAttr.get(element)
+    ).result
 
 
 def _alignment(type_: ir.Type, bits: int) -> ir.Attribute:
@@ -195,11 +205,15 @@ def first_lanes(count: Int, lanes: int) -> ir.Value:
 
 
 def shuffle(a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
-    return mlir.create("vector.shuffle", [vector_of(element_of(a), len(lanes))], [a, b], mask=mlir.integers(lanes)).result
+    return mlir.create(
+        "vector.shuffle", [vector_of(element_of(a), len(lanes))], [a, b], mask=mlir.integers(lanes)
+    ).result
 
 
 def lane(vector: ir.Value, position: int) -> ir.Value:
-    return mlir.create("vector.extract", [element_of(vector)], [vector], static_position=mlir.integers([position])).result
+    return mlir.create(
+        "vector.extract", [element_of(vector)], [vector], static_position=mlir.integers([position])
+    ).result
 
 
 def multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
@@ -218,7 +232,9 @@ def stack_memory(element: ir.Type, count: int) -> ir.Value:
         size = Int(max(count, 1)).ir
     with ir.InsertionPoint.after(size.owner):
         alignment = ir.IntegerAttr.get(integer(), 64 if count * element_bytes(element) > 256 else 8)
-        return mlir.create("llvm.alloca", [pointer()], [size], elem_type=ir.TypeAttr.get(element), alignment=alignment).result
+        return mlir.create(
+            "llvm.alloca", [pointer()], [size], elem_type=ir.TypeAttr.get(element), alignment=alignment
+        ).result
 
 
 class Unit:

@@ -35,10 +35,14 @@ class Frame:
     @staticmethod
     def enter(unit: Unit, cpu: Cpu, kernel: Kernel, arguments: ir.Value, scratch: ir.Value) -> Frame:
         addresses = {root: code.load_slot(arguments, i, code.pointer()) for i, root in enumerate(kernel.buffers)}
-        scalars = {v: code.load_slot(arguments, i, held_type(v.type)) for i, v in enumerate(kernel.scalars, len(addresses))}
+        scalars = {
+            v: code.load_slot(arguments, i, held_type(v.type)) for i, v in enumerate(kernel.scalars, len(addresses))
+        }
         symbols = {symbol: Int(scalars[value]) for symbol, value in kernel.shapes.values.items() if value in scalars}
         frame = Frame(unit, cpu, kernel, addresses, scalars, symbols)
-        addresses |= {root: code.advance(scratch, frame.size(offset), code.integer(8)) for root, offset in kernel.scratch.items()}
+        addresses |= {
+            root: code.advance(scratch, frame.size(offset), code.integer(8)) for root, offset in kernel.scratch.items()
+        }
         return frame
 
     def move_to(self, tile: Int) -> None:
@@ -54,7 +58,9 @@ class Frame:
         return Lanes(self.unit, self.cpu, count, mask)
 
     def address(self, layout: Layout) -> ir.Value:
-        return code.advance(self.addresses[layout.root], self.size(layout.offset), memory_type(layout.root.type.element_type))
+        return code.advance(
+            self.addresses[layout.root], self.size(layout.offset), memory_type(layout.root.type.element_type)
+        )
 
     def memory(self, layout: Layout) -> Memory:
         return Memory(self.address(layout), [self.size(stride) for stride in layout.strides])
@@ -62,4 +68,8 @@ class Frame:
     def captured(self, value: ir.Value) -> Spread:
         if mlir.constant_value(value) is not None:
             return self.lanes().constant(value)
-        return Spread(self.size(self.kernel.shapes.read(value)).ir if isinstance(value.type, ir.IndexType) else self.scalars[value])
+        return Spread(
+            self.size(self.kernel.shapes.read(value)).ir
+            if isinstance(value.type, ir.IndexType)
+            else self.scalars[value]
+        )

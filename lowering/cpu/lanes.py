@@ -143,7 +143,11 @@ class Lanes:
         if inner.name in ("arith.addi", "arith.subi"):
             return steps[0] + (steps[1] if inner.name == "arith.addi" else -steps[1])
         factors = [mlir.constant_value(x.value) for x in operands]
-        if inner.name == "arith.muli" and (factor := factors[1] if steps[0] else factors[0]) is not None and not all(steps):
+        if (
+            inner.name == "arith.muli"
+            and (factor := factors[1] if steps[0] else factors[0]) is not None
+            and not all(steps)
+        ):
             return int(factor) * sum(steps) if abs(factor * sum(steps)) < 2**31 else None
         return None
 
@@ -169,7 +173,9 @@ class Lanes:
         if name == "arith.fptosi":  # After a failed check any value may come, and must not be poison.
             return op("llvm.freeze", op(name, *values, to=vector_of(result, lanes)))
         if name.startswith("math.") and calls_libm(inner):
-            return self._each_lane(name.removeprefix("math.").replace("powf", "pow") + "f" * (result.width == 32), values, lanes)
+            return self._each_lane(
+                name.removeprefix("math.").replace("powf", "pow") + "f" * (result.width == 32), values, lanes
+            )
         if name in vector_math.F32_FUNCTIONS:
             return vector_math.F32_FUNCTIONS[name](values[0])
         attributes = {"predicate": inner.attributes["predicate"]} if "predicate" in inner.attributes else {}

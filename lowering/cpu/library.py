@@ -14,6 +14,7 @@ from torch_mlir.execution_engine import ExecutionEngine
 from shapescript.dialect import mlir
 from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.toolchain import ToolError
+from shapescript.runtime.abi import HOST_SYMBOL
 
 _TO_LLVM = "cse,convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts,strip-debuginfo"
 
@@ -23,7 +24,9 @@ def to_llvm(module: ir.Module, cpu: Cpu) -> None:
     for function in module.body.operations:
         if function.operation.name == "llvm.func" and mlir.blocks(function):
             function.attributes["target_cpu"] = ir.StringAttr.get(cpu.llvm_cpu)
-            function.attributes["target_features"] = ir.Attribute.parse(f'#llvm.target_features<["{cpu.base_feature}"]>')
+            function.attributes["target_features"] = ir.Attribute.parse(
+                f'#llvm.target_features<["{cpu.base_feature}"]>'
+            )
 
 
 def _run(candidates: list[str], purpose: str, *arguments: str | Path) -> str:
@@ -39,10 +42,21 @@ def _run(candidates: list[str], purpose: str, *arguments: str | Path) -> str:
 def link(module: ir.Module) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         code, library = Path(folder, "code.o"), Path(folder, "code.so")
-        ExecutionEngine(module, opt_level=2, enable_pic=True).dump_to_object_file(str(code))
+        engine = ExecutionEngine(module, opt_level=2, enable_pic=True)
+        engine.raw_lookup(HOST_SYMBOL)  # Code is generated on demand, and dumping would ask for internal functions too.
+        engine.dump_to_object_file(str(code))
         if not code.exists():  # LLVM has printed the cause, and raises nothing.
             raise ToolError("LLVM could not generate code")
-        _run([os.environ.get("CC", "cc"), "cc"], "linking compiled code", "-shared", "-nostartfiles", "-o", library, code, "-lm")
+        _run(
+            [os.environ.get("CC", "cc"), "cc"],
+            "linking compiled code",
+            "-shared",
+            "-nostartfiles",
+            "-o",
+            library,
+            code,
+            "-lm",
+        )
         return library.read_bytes()
 
 
@@ -50,5 +64,7 @@ def disassemble(library: bytes) -> str:
     with tempfile.NamedTemporaryFile() as file:
         file.write(library)
         file.flush()
-        listing = _run(["objdump"], "showing assembly", "--disassemble", "--no-show-raw-insn", "--section=.text", file.name)
+        listing = _run(
+            ["objdump"], "showing assembly", "--disassemble", "--no-show-raw-insn", "--section=.text", file.name
+        )
     return listing[listing.index("Disassembly") :]

@@ -47,7 +47,11 @@ class LoopNest:
         self.strides = [[frame.size(stride) for stride in loop.strides] for loop in stage.loops]
         self.addresses = [frame.address(layout) for layout in stage.operands]
         self.memories = {value: frame.memory(layout) for value, layout in stage.gathered.items()}
-        types = [self.op.element, *(value.type for value in self.op.arguments), *(r.type for op in self.op.nested for r in op.results)]
+        types = [
+            self.op.element,
+            *(value.type for value in self.op.arguments),
+            *(r.type for op in self.op.nested for r in op.results),
+        ]
         floats = [element_bytes(type_) for type_ in types if isinstance(type_, ir.FloatType)]
         self.width = frame.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
         is_slow = any(map(calls_libm, self.op.nested)) or self.op.gathered or self.is_strided
@@ -66,7 +70,9 @@ class LoopNest:
         return code.advance(self.addresses[operand], offset, element), stride
 
     def compute(self, point: Point, lanes: Lanes, wanted: Sequence[ir.Value]) -> list[ir.Value]:
-        values = {argument: lanes.load(*self.address(i, point), argument.type) for i, argument in enumerate(self.op.arguments)}
+        values = {
+            argument: lanes.load(*self.address(i, point), argument.type) for i, argument in enumerate(self.op.arguments)
+        }
 
         def lookup(value: ir.Value) -> Spread:
             return values[value] if value in values else self.frame.captured(value)
@@ -80,10 +86,17 @@ class LoopNest:
 
     def combine(self, a: ir.Value, b: ir.Value) -> ir.Value:
         dtype, function = accumulator_dtype(self.op.element), str(self.op.combiner)
-        return extreme(function, a, b) if dtype.is_float and function in ("max", "min") else scalars.FUNCTIONS[function].emit(dtype, a, b)
+        return (
+            extreme(function, a, b)
+            if dtype.is_float and function in ("max", "min")
+            else scalars.FUNCTIONS[function].emit(dtype, a, b)
+        )
 
     def identity(self, lanes: int | None) -> ir.Value:
-        return mlir.constant(scalars.identity(str(self.op.combiner), accumulator_dtype(self.op.element)), code.vector_of(self.op.element, lanes))
+        return mlir.constant(
+            scalars.identity(str(self.op.combiner), accumulator_dtype(self.op.element)),
+            code.vector_of(self.op.element, lanes),
+        )
 
     def accumulate(self, total: ir.Value, point: Point, lanes: Lanes) -> ir.Value:
         multiply = mlir.defined_by(self.op.value, "arith.mulf") if self.op.combiner == "add" else None
@@ -93,8 +106,14 @@ class LoopNest:
             result = self.combine(total, *self.compute(point, lanes, [self.op.value]))
         return result if lanes.mask is None else scalars.select(lanes.mask, result, total)
 
-    def fold_blocks(self, start: Int | int, stop: Int, step: int, totals: Values, body: Callable[[Int, Values], Values]) -> Values:
-        if self.op.combiner != "add" or not isinstance(self.op.element, ir.FloatType) or (stop.known or 2**62) <= step * _BLOCK:
+    def fold_blocks(
+        self, start: Int | int, stop: Int, step: int, totals: Values, body: Callable[[Int, Values], Values]
+    ) -> Values:
+        if (
+            self.op.combiner != "add"
+            or not isinstance(self.op.element, ir.FloatType)
+            or (stop.known or 2**62) <= step * _BLOCK
+        ):
             return code.fold(start, stop, step, totals, body)
 
         def block(first: Int, outer: Values) -> Values:
@@ -107,7 +126,9 @@ class LoopNest:
     def narrowed(self, vector: ir.Value, lanes: int) -> ir.Value:
         """Combines halves until `lanes` are left."""
         while (count := code.lanes_of(vector) or 1) > lanes:
-            vector = self.combine(*(code.shuffle(vector, vector, range(first, first + count // 2)) for first in (0, count // 2)))
+            vector = self.combine(
+                *(code.shuffle(vector, vector, range(first, first + count // 2)) for first in (0, count // 2))
+            )
         return vector
 
     @property
@@ -130,7 +151,10 @@ class LoopNest:
                 start = [self.identity(wide.count) for _ in totals]
                 steps = self.fold_blocks if totals else code.fold
                 partial = steps(0, done, single * unroll, start, lambda at, sums: body(at, wide, sums))
-                return [self.combine(total, self.narrowed(part, single)) for total, part in zip(totals, partial, strict=True)]
+                return [
+                    self.combine(total, self.narrowed(part, single))
+                    for total, part in zip(totals, partial, strict=True)
+                ]
 
             totals = code.choose(done > 0, wide_steps, totals) if totals and done.known is None else wide_steps()
         left = extent % single
@@ -147,11 +171,15 @@ class LoopNest:
             return innermost(point)
         code.repeat(0, self.extents[loops[0]], 1, lambda at: self.nest(loops[1:], {**point, loops[0]: at}, innermost))
 
-    def reduce(self, loops: Sequence[int], point: Point, totals: Values, innermost: Callable[[Point, Values], Values]) -> Values:
+    def reduce(
+        self, loops: Sequence[int], point: Point, totals: Values, innermost: Callable[[Point, Values], Values]
+    ) -> Values:
         if not loops:
             return innermost(point, totals)
         first, rest = loops[0], loops[1:]
-        return self.fold_blocks(0, self.extents[first], 1, totals, lambda at, sums: self.reduce(rest, {**point, first: at}, sums, innermost))
+        return self.fold_blocks(
+            0, self.extents[first], 1, totals, lambda at, sums: self.reduce(rest, {**point, first: at}, sums, innermost)
+        )
 
     def emit(self) -> None:
         across = self.across
@@ -185,7 +213,9 @@ class LoopNest:
 
         def rows(first: Int) -> None:
             # Past the end, the last row is done again: that costs less than a second copy of the code.
-            self.reduce_across([{**point, loop: (first + i).min(extent - 1) if i else first} for i in range(_ROWS)], summed, 1)
+            self.reduce_across(
+                [{**point, loop: (first + i).min(extent - 1) if i else first} for i in range(_ROWS)], summed, 1
+            )
 
         code.repeat(0, extent, _ROWS, rows)
 
@@ -195,11 +225,17 @@ class LoopNest:
 
         def innermost(inner: Point, totals: Values) -> Values:
             def step(at: Int, lanes: Lanes, sums: Values) -> Values:
-                return [self.accumulate(total, {**point, **inner, across: at}, lanes) for total, point in zip(sums, points, strict=True)]
+                return [
+                    self.accumulate(total, {**point, **inner, across: at}, lanes)
+                    for total, point in zip(sums, points, strict=True)
+                ]
 
             return self.sweep(totals, step, unroll)
 
-        totals, span = list(self.reduce(summed, {}, [self.identity(self.register)] * len(points), innermost)), self.register
+        totals, span = (
+            list(self.reduce(summed, {}, [self.identity(self.register)] * len(points), innermost)),
+            self.register,
+        )
         # Each row holds `span` lanes. Every round halves that, and packs two vectors into one while there are two.
         while span > 1:
             pairs = list(zip(totals[::2], totals[1::2] or totals, strict=True))

@@ -107,7 +107,9 @@ def _fold_words(mask: ir.Value, length: Int, block: Int, total: Int, body: Calla
         return [_add(totals[0], op("math.ctpop", bits))]
 
     totals = code.fold(start, whole, _MASK_LANES, [total.ir], word)
-    return Int(code.choose(whole < stop, lambda: word(whole, totals, code.first_lanes(stop - whole, _MASK_LANES)), totals)[0])
+    return Int(
+        code.choose(whole < stop, lambda: word(whole, totals, code.first_lanes(stop - whole, _MASK_LANES)), totals)[0]
+    )
 
 
 def _count(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:

@@ -45,7 +45,16 @@ class _Routine:
         self.left, self.right, self.result, *rest = arguments
         passed = iter(rest)
         sizes = [Int(next(passed) if size is None else size) for size in shape.sizes]
-        self.rows, self.columns, self.depth, self.left_row, self.left_step, self.right_step, self.right_column, self.result_row = sizes
+        (
+            self.rows,
+            self.columns,
+            self.depth,
+            self.left_row,
+            self.left_step,
+            self.right_step,
+            self.right_column,
+            self.result_row,
+        ) = sizes
         self.lanes = cpu.vector_bytes // element_bytes(shape.result)
         self.widest = 4 if cpu.registers >= 32 else 2
         self.vector = code.vector_of(shape.result, self.lanes)
@@ -68,7 +77,12 @@ class _Routine:
                 code.repeat(column, stop, width, lambda at, n=registers: self.sweep(first, depth, at, n, None))  # type: ignore[misc]
                 column = stop
             registers //= 2
-        code.repeat(column, self.columns, self.lanes, lambda at: self.sweep(first, depth, at, 1, (self.columns - at).min(self.lanes)))
+        code.repeat(
+            column,
+            self.columns,
+            self.lanes,
+            lambda at: self.sweep(first, depth, at, 1, (self.columns - at).min(self.lanes)),
+        )
 
     def pack(self, source: ir.Value, depth: Int, registers: int, mask: ir.Value | None) -> Values:
         lanes, element = Lanes(self.unit, self.cpu, self.lanes, mask), memory_type(self.shape.right)
@@ -91,7 +105,9 @@ class _Routine:
     def sweep(self, first: Int, depth: Int, column: Int, registers: int, live: Int | None) -> None:
         """Multiplies all rows by one panel, of which only `live` columns may exist."""
         mask = None if live is None else code.first_lanes(live, self.lanes)
-        source = code.advance(self.right, first * self.right_step + column * self.right_column, memory_type(self.shape.right))
+        source = code.advance(
+            self.right, first * self.right_step + column * self.right_column, memory_type(self.shape.right)
+        )
         height, compact = self.height(registers), _COMPACT_BYTES // element_bytes(self.shape.result)
         if mask is not None or self.right_column.known != 1 or self.shape.right != self.shape.result:
             panel, stride = self.pack(source, depth, registers, mask)
@@ -99,29 +115,44 @@ class _Routine:
             panel, stride = source, self.right_step.ir
         else:
             pays = scalars.op("arith.andi", self.right_step > compact, self.rows > height)
-            panel, stride = code.choose(pays, lambda: self.pack(source, depth, registers, None), [source, self.right_step.ir])
+            panel, stride = code.choose(
+                pays, lambda: self.pack(source, depth, registers, None), [source, self.right_step.ir]
+            )
         whole = self.rows if self.shape.row_multiple % height == 0 else self.rows - self.rows % height
 
         def piece(row: Int, rows: int) -> None:
             totals = self.multiply(first, depth, row, rows, registers, panel, Int(stride))
-            places = [(row + i) * self.result_row + column + j * self.lanes for i in range(rows) for j in range(registers)]
+            places = [
+                (row + i) * self.result_row + column + j * self.lanes for i in range(rows) for j in range(registers)
+            ]
             self.write(first, totals, [code.advance(self.result, place, self.shape.result) for place in places], mask)
 
         code.repeat(0, whole, height, lambda row: piece(row, height))
         if whole is not self.rows:
             code.repeat(whole, self.rows, 1, lambda row: piece(row, 1))
 
-    def multiply(self, first: Int, depth: Int, row: Int, rows: int, registers: int, panel: ir.Value, stride: Int) -> Values:
+    def multiply(
+        self, first: Int, depth: Int, row: Int, rows: int, registers: int, panel: ir.Value, stride: Int
+    ) -> Values:
         element, scalar = memory_type(self.shape.left), Lanes(self.unit, self.cpu)
-        starts = [code.advance(self.left, (row + i) * self.left_row + first * self.left_step, element) for i in range(rows)]
+        starts = [
+            code.advance(self.left, (row + i) * self.left_row + first * self.left_step, element) for i in range(rows)
+        ]
 
         def step(k: Int, totals: Values) -> Values:
             line = code.advance(panel, k * stride, self.shape.result)
-            columns = [code.load(code.advance(line, j * self.lanes, self.shape.result), self.vector) for j in range(registers)]
+            columns = [
+                code.load(code.advance(line, j * self.lanes, self.shape.result), self.vector) for j in range(registers)
+            ]
             result: list[ir.Value] = []
             for start in starts:
-                factor = code.splat(self.read(scalar, code.advance(start, k * self.left_step, element), Int(0), self.shape.left), self.lanes)
-                result += [code.multiply_add(factor, column, totals[len(result) + j]) for j, column in enumerate(columns)]
+                factor = code.splat(
+                    self.read(scalar, code.advance(start, k * self.left_step, element), Int(0), self.shape.left),
+                    self.lanes,
+                )
+                result += [
+                    code.multiply_add(factor, column, totals[len(result) + j]) for j, column in enumerate(columns)
+                ]
             return result
 
         return code.fold(0, depth, 1, [mlir.constant(0, self.vector)] * (rows * registers), step)
@@ -129,7 +160,10 @@ class _Routine:
     def write(self, first: Int, totals: Values, addresses: Values, mask: ir.Value | None) -> None:
         def added() -> Values:
             add = "arith.addf" if isinstance(self.shape.result, ir.FloatType) else "arith.addi"
-            return [scalars.op(add, code.load(at, self.vector, mask), total) for total, at in zip(totals, addresses, strict=True)]
+            return [
+                scalars.op(add, code.load(at, self.vector, mask), total)
+                for total, at in zip(totals, addresses, strict=True)
+            ]
 
         final = added() if self.shape.adds else totals if first.known == 0 else code.choose(first > 0, added, totals)
         for total, address in zip(final, addresses, strict=True):
@@ -145,20 +179,34 @@ def emit_product(frame: Frame, stage: Stage) -> None:
     assert stage.op.product
     left, right = stage.op.product.left, stage.op.product.right
     row, column, inner = _longest(stage.product_loops()[1]), stage.parallel[-1], _longest(stage.reductions)
-    sizes = (row.extent, column.extent, inner.extent, row.strides[left], inner.strides[left], inner.strides[right], column.strides[right], row.strides[-1])
+    sizes = (
+        row.extent,
+        column.extent,
+        inner.extent,
+        row.strides[left],
+        inner.strides[left],
+        inner.strides[right],
+        column.strides[right],
+        row.strides[-1],
+    )
     types = [stage.operands[i].root.type.element_type for i in (left, right, -1)]
     outer_sums = [loop for loop in stage.reductions if loop is not inner]
 
     def call(offsets: Sequence[Int], depth: Size, adds: bool) -> None:
         own = (*sizes[:2], depth, *sizes[3:])
-        shape = _Shape(*types, tuple(size.literal for size in own), math.gcd(*(int(f) for _, f in row.extent.terms)), adds)  # type: ignore[call-arg, arg-type]
+        shape = _Shape(
+            *types, tuple(size.literal for size in own), math.gcd(*(int(f) for _, f in row.extent.terms)), adds
+        )  # type: ignore[call-arg, arg-type]
         passed = [frame.size(size).ir for size in own if size.literal is None]
 
         def define(name: str) -> None:
             with frame.unit.function(name, [code.pointer()] * 3 + [code.integer()] * len(passed)) as arguments:
                 _Routine(frame.unit, frame.cpu, shape, arguments).emit()
 
-        addresses = [code.advance(frame.address(stage.operands[i]), offsets[i], memory_type(t)) for i, t in zip((left, right, -1), types, strict=True)]
+        addresses = [
+            code.advance(frame.address(stage.operands[i]), offsets[i], memory_type(t))
+            for i, t in zip((left, right, -1), types, strict=True)
+        ]
         frame.unit.call(frame.unit.once(shape, "product", define), [*addresses, *passed])
 
     def nest(loops: Sequence[Loop], offsets: Sequence[Int]) -> None:
@@ -167,7 +215,12 @@ def emit_product(frame: Frame, stage: Stage) -> None:
         if not loops:
             return call(offsets, inner.extent, adds=bool(outer_sums))
         strides = [frame.size(stride) for stride in loops[0].strides]
-        code.repeat(0, frame.size(loops[0].extent), 1, lambda at: nest(loops[1:], [a + at * b for a, b in zip(offsets, strides, strict=True)]))
+        code.repeat(
+            0,
+            frame.size(loops[0].extent),
+            1,
+            lambda at: nest(loops[1:], [a + at * b for a, b in zip(offsets, strides, strict=True)]),
+        )
 
     nest([*(loop for loop in stage.parallel if loop is not row and loop is not column), *outer_sums], [Int(0)] * 3)
 

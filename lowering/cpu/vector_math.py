@@ -100,7 +100,9 @@ def log(x: ir.Value) -> ir.Value:
     # log(m) = 2 atanh(s), and s is small enough for five terms of that series.
     s = op("arith.divf", _with("subf", m, 1), _with("addf", m, 1))
     series = op("arith.mulf", s, _polynomial([2 / k for k in (1, 3, 5, 7, 9)], op("arith.mulf", s, s)))
-    result = multiply_add(exponent, constant(_LN2_HIGH, x.type), multiply_add(exponent, constant(_LN2_LOW, x.type), series))
+    result = multiply_add(
+        exponent, constant(_LN2_HIGH, x.type), multiply_add(exponent, constant(_LN2_LOW, x.type), series)
+    )
     result = select(compare("oeq", x, math.inf), math.inf, select(compare("oeq", x, 0), -math.inf, result))
     return select(compare("ult", x, 0), math.nan, result)
 

@@ -38,13 +38,17 @@ def _compile(function: object, kernel: TritonKernel, architecture: str) -> Cubin
     source = ASTSource(function, dict(zip(function.arg_names, kernel.parameters, strict=True)))  # type: ignore[attr-defined]
     # Fusing multiplies into adds would let two computations of one value differ, which `argmax` cannot bear.
     options = {"num_warps": _WARPS, "num_stages": 2, "enable_fp_fusion": False}
-    compiled = triton.compile(source, target=GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32), options=options)
+    compiled = triton.compile(
+        source, target=GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32), options=options
+    )
     if compiled.metadata.shared > _SHARED_BYTES or compiled.metadata.global_scratch_size:
         raise ToolError(f"a kernel needs more memory than {architecture} gives a block")
     return Cubin(compiled.asm["cubin"], compiled.asm["ptx"], 32 * _WARPS, compiled.metadata.shared)
 
 
-def compile_kernels(kernels: Iterable[TritonKernel], architectures: Sequence[str]) -> dict[tuple[TritonKernel, str], Cubin]:
+def compile_kernels(
+    kernels: Iterable[TritonKernel], architectures: Sequence[str]
+) -> dict[tuple[TritonKernel, str], Cubin]:
     """Compiles each distinct kernel once for each architecture, on all cores."""
     try:
         from triton import knobs

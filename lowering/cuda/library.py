@@ -154,14 +154,20 @@ def print_primitive(primitive: Primitive) -> tuple[dict[str, str], list[str]]:
 def print_report(report: Report) -> tuple[dict[str, str], list[str]]:
     values = {f"value{i}": "*i64" if in_memory else "i64" for i, in_memory in enumerate(report.in_memory)}
     lines = ["if (tl.load(holds) == 0) & (tl.load(status) == 0):"]
-    lines += [f"    tl.store(status + {i}, {f'tl.load({name})' if kind == '*i64' else name})" for i, (name, kind) in enumerate(values.items(), 1)]
+    lines += [
+        f"    tl.store(status + {i}, {f'tl.load({name})' if kind == '*i64' else name})"
+        for i, (name, kind) in enumerate(values.items(), 1)
+    ]
     lines += ["    tl.store(status, site + 1)"]
     return {"site": "i64", "holds": "*i8", **values}, _indented("\n".join(lines))
 
 
 def functions_for(text: str) -> list[str]:
     """The definitions of the functions that `text` calls, directly or not."""
-    definitions = {head.partition("(")[0]: "\n".join(["@triton.jit", f"def {head}:", *_indented(body)]) for head, body in _FUNCTIONS.items()}
+    definitions = {
+        head.partition("(")[0]: "\n".join(["@triton.jit", f"def {head}:", *_indented(body)])
+        for head, body in _FUNCTIONS.items()
+    }
     found: dict[str, str] = {}
     while missing := [name for name in definitions if name not in found and re.search(rf"\b{name}\b", text)]:
         found |= {name: definitions[name] for name in missing}

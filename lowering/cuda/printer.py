@@ -20,7 +20,12 @@ from shapescript.lowering.kernels import Kernel, Loop, Stage
 from shapescript.lowering.shapes import Layout
 
 _BLOCK = 1024  # elements in a block, at most
-_REDUCERS = {"add": "tl.sum({0}, 1)", "mul": "tl.reduce({0}, 1, _multiply)", "max": "tl.max({0}, 1)", "min": "tl.min({0}, 1)"}
+_REDUCERS = {
+    "add": "tl.sum({0}, 1)",
+    "mul": "tl.reduce({0}, 1, _multiply)",
+    "max": "tl.max({0}, 1)",
+    "min": "tl.min({0}, 1)",
+}
 _COMBINERS = {"add": "{0} + {1}", "mul": "{0} * {1}", "max": "_greater({0}, {1})", "min": "_lesser({0}, {1})"}
 
 
@@ -43,7 +48,9 @@ class _Printer:
         self.kernel, self.text = kernel, Text()
         self.addresses = {root: f"buffer{i}" for i, root in enumerate(kernel.buffers)}
         self.scalars = {value: f"scalar{i}" for i, value in enumerate(kernel.scalars)}
-        self.symbols = {symbol: self.scalars[value] for symbol, value in kernel.shapes.values.items() if value in self.scalars}
+        self.symbols = {
+            symbol: self.scalars[value] for symbol, value in kernel.shapes.values.items() if value in self.scalars
+        }
         self.parameters = {name: pointer_type(root.type.element_type) for root, name in self.addresses.items()}
         self.parameters |= dict.fromkeys(self.scalars.values(), "i64")
 
@@ -54,7 +61,9 @@ class _Printer:
         text, kernel = self.text, self.kernel
         for value, name in self.scalars.items():
             if str(value.type) in ("f64", "i1"):
-                self.scalars[value] = text.let("x", f"{name} != 0" if str(value.type) == "i1" else f"{name}.to(tl.float64, bitcast=True)")
+                self.scalars[value] = text.let(
+                    "x", f"{name} != 0" if str(value.type) == "i1" else f"{name}.to(tl.float64, bitcast=True)"
+                )
         for root, offset in kernel.scratch.items():
             element = "tl.int8" if str(root.type.element_type) == "i1" else type_name(root.type.element_type)
             start = f"scratch + tl.program_id(0).to(tl.int64) * scratch_bytes + {self.size(offset)}"
@@ -66,7 +75,9 @@ class _Printer:
                 extent = text.let("extent", f"tl.minimum({full}, {self.size(axis.size)} - {position} * {full})")
                 self.symbols |= {axis.position: position, axis.extent: extent}
             for stage in kernel.stages:
-                (self.product if self.suits_dot(stage) else self.reduction if stage.op.combiner else self.elementwise)(stage)
+                (self.product if self.suits_dot(stage) else self.reduction if stage.op.combiner else self.elementwise)(
+                    stage
+                )
                 if len(kernel.stages) > 1:
                     text.line("tl.debug_barrier()")
 
@@ -92,7 +103,11 @@ class _Printer:
         """An operand's addresses in a block, and their mask. Sides that it does not move along are left out."""
         terms, masks = [], []
         for side in sides:
-            steps = [(at, loop.strides[operand]) for at, loop in zip(side.positions, side.loops, strict=True) if loop.strides[operand] != 0]
+            steps = [
+                (at, loop.strides[operand])
+                for at, loop in zip(side.positions, side.loops, strict=True)
+                if loop.strides[operand] != 0
+            ]
             terms += [at if stride == 1 else f"{at} * {self.size(stride)}" for at, stride in steps]
             masks += [side.mask] * bool(steps and side.mask)
         return " + ".join([self.start(stage.operands[operand]), *terms]), " & ".join(masks)
@@ -109,13 +124,19 @@ class _Printer:
     def gather(self, stage: Stage, op: ir.OpView, place: Sequence[str]) -> str:
         """Every gather is masked to its source's bounds, as a failed check has not stopped the device."""
         layout = stage.gathered[op.operands[0]]
-        address = " + ".join([self.start(layout), *(f"{at} * {self.size(s)}" for at, s in zip(place, layout.strides, strict=True))])
-        mask = " & ".join(f"({at} >= 0) & ({at} < {self.size(size)})" for at, size in zip(place, layout.shape, strict=True))
+        address = " + ".join(
+            [self.start(layout), *(f"{at} * {self.size(s)}" for at, s in zip(place, layout.strides, strict=True))]
+        )
+        mask = " & ".join(
+            f"({at} >= 0) & ({at} < {self.size(size)})" for at, size in zip(place, layout.shape, strict=True)
+        )
         return self.load(address, mask, op.result.type)
 
     def compute(self, stage: Stage, sides: Sequence[Side]) -> str:
         op = stage.op
-        names = {argument: self.load(*self.place(stage, i, sides), argument.type) for i, argument in enumerate(op.arguments)}
+        names = {
+            argument: self.load(*self.place(stage, i, sides), argument.type) for i, argument in enumerate(op.arguments)
+        }
         positions = {loop.dimension: at for side in sides for loop, at in zip(side.loops, side.positions, strict=True)}
 
         def name(value: ir.Value) -> str:
@@ -157,11 +178,22 @@ class _Printer:
         with text.loop("0", self.volume(rows), height) as row:
             down = self.side(rows, row, height, "[:, None]")
             total = text.let("total", constant(identity, element, (height, width)))
-            lost = text.let("lost", total) if function == "add" and isinstance(element, ir.F32Type) and _block_size(summed, 1 << 20) > 256 * width else None
+            lost = (
+                text.let("lost", total)
+                if function == "add" and isinstance(element, ir.F32Type) and _block_size(summed, 1 << 20) > 256 * width
+                else None
+            )
             with text.loop("0", self.volume(summed), width) as first:
                 across = self.side(summed, first, width, "[None, :]")
-                value = text.let("x", f"tl.where({across.mask}, {self.compute(stage, (down, across))}, {constant(identity, element)})")
-                text.line(f"{total}, {lost} = _add_exactly({total}, {lost}, {value})" if lost else f"{total} = {_COMBINERS[function].format(total, value)}")
+                value = text.let(
+                    "x",
+                    f"tl.where({across.mask}, {self.compute(stage, (down, across))}, {constant(identity, element)})",
+                )
+                text.line(
+                    f"{total}, {lost} = _add_exactly({total}, {lost}, {value})"
+                    if lost
+                    else f"{total} = {_COMBINERS[function].format(total, value)}"
+                )
             result = _REDUCERS[function].format(total)
             if function in ("max", "min") and isinstance(element, ir.FloatType):  # Triton's own would drop NaN.
                 result = f"tl.where(tl.max(({total} != {total}).to(tl.int32), 1) > 0, {constant(float('nan'), element)}, {result})"
@@ -177,18 +209,29 @@ class _Printer:
         types = [stage.op.arguments[i].type for i in operands]
         on_tensor_cores = types[0] == types[1] and types[0].width == 16
         # Full f32 products run on the ordinary cores, where a larger block spills.
-        height, width, depth = (_block_size(loops, 64 if on_tensor_cores else most, 16) for loops, most in ((rows, 32), (columns, 64), (summed, 16)))
+        height, width, depth = (
+            _block_size(loops, 64 if on_tensor_cores else most, 16)
+            for loops, most in ((rows, 32), (columns, 64), (summed, 16))
+        )
         with text.loop("0", self.volume(batch), 1) as slab, text.loop("0", self.volume(rows), height) as row:
             outer, down = Side(batch, self.unravel(slab, batch), ""), self.side(rows, row, height, "[:, None]")
             with text.loop("0", self.volume(columns), width) as column:
                 across = self.side(columns, column, width, "[None, :]")
                 total = text.let("total", f"tl.zeros([{height}, {width}], tl.float32)")
                 with text.loop("0", self.volume(summed), depth) as first:
-                    pairs = (down, self.side(summed, first, depth, "[None, :]")), (self.side(summed, first, depth, "[:, None]"), across)
+                    pairs = (
+                        (down, self.side(summed, first, depth, "[None, :]")),
+                        (self.side(summed, first, depth, "[:, None]"), across),
+                    )
                     factors = []
-                    for i, type_, sides, shape in zip(operands, types, pairs, ((height, depth), (depth, width)), strict=True):
+                    for i, type_, sides, shape in zip(
+                        operands, types, pairs, ((height, depth), (depth, width)), strict=True
+                    ):
                         address = f"{self.place(stage, i, (outer, *sides))[0]} + tl.zeros({list(shape)}, tl.int32)"
-                        factors.append(self.load(address, f"{sides[0].mask} & {sides[1].mask}", type_) + ".to(tl.float32)" * (not on_tensor_cores))
+                        factors.append(
+                            self.load(address, f"{sides[0].mask} & {sides[1].mask}", type_)
+                            + ".to(tl.float32)" * (not on_tensor_cores)
+                        )
                     text.line(f'{total} = tl.dot({", ".join(factors)}, {total}, input_precision="ieee")')
                 self.store(stage, total, (outer, down, across), (height, width))
 

@@ -62,8 +62,12 @@ def constant(value: float, type_: ir.Type, shape: Sequence[int] = ()) -> str:
     if type_.width <= 32 and math.isfinite(value) and value:
         return f"tl.full({list(shape)}, {value!r}, tl.float32)" + f".to({type_name(type_)})" * (type_.width < 32)
     # Triton reads a literal as f32, and has no spelling for infinities, NaN or a negative zero.
-    bits, (code, width) = (struct.pack("<d", value), ("q", 64)) if type_.width == 64 else (struct.pack("<f", value), ("i", 32))
-    text = f"tl.full({list(shape)}, {struct.unpack('<' + code, bits)[0]}, tl.int{width}).to(tl.float{width}, bitcast=True)"
+    bits, (code, width) = (
+        (struct.pack("<d", value), ("q", 64)) if type_.width == 64 else (struct.pack("<f", value), ("i", 32))
+    )
+    text = (
+        f"tl.full({list(shape)}, {struct.unpack('<' + code, bits)[0]}, tl.int{width}).to(tl.float{width}, bitcast=True)"
+    )
     return text + f".to({type_name(type_)})" * (type_.width < 32)
 
 
@@ -89,7 +93,10 @@ def size_text(size: Size, symbols: Mapping[Symbol, str]) -> str:
         a, b = size_text(item.left, symbols), size_text(item.right, symbols)
         return f"_floor_divide({a}, {b})" if item.function == "//" else f"tl.{item.function}imum({a}, {b})"
 
-    terms = ["*".join([str(f)] * (f != 1 or not m) + [atom(a) for a, power in m for _ in range(power)]) for m, f in size.terms]
+    terms = [
+        "*".join([str(f)] * (f != 1 or not m) + [atom(a) for a, power in m for _ in range(power)])
+        for m, f in size.terms
+    ]
     text = " + ".join(terms) or "0"
     return text if text.isalnum() else f"({text})"
 

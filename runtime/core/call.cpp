@@ -96,7 +96,8 @@ void Call::give(int64_t index, int64_t dtype, int64_t bits) {
   set_result(index, dtype == kF64 ? nb::cast(number) : dtype == kBool ? nb::cast(bits != 0) : nb::cast(bits));
 }
 
-void Call::launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes, int64_t work) {
+void Call::launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes,
+                  int64_t work) {
   if (tiles <= 0) return;
   if (!callbacks_.launcher.is_none()) {
     callbacks_.launcher.attr("launch")(kernel, to_list(arguments, count), tiles, scratch_bytes);

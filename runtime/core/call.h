@@ -32,7 +32,8 @@ class Call {
   void release(void* memory);
   void* result(int64_t index, int64_t dtype, const int64_t* shape, int64_t rank);
   void give(int64_t index, int64_t dtype, int64_t bits);
-  void launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes, int64_t work);
+  void launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes,
+              int64_t work);
   int64_t read(const void* address, int64_t bytes);
   void fail(int64_t site, const int64_t* values, int64_t count);
   void call_extern(int64_t callee, const int64_t* values, int64_t count);

@@ -32,7 +32,8 @@ class Entry {
       return nb::not_implemented();
     }
     const bool on_cpu = callbacks_.launcher.is_none();
-    const int workers = on_cpu ? usable_threads(Torch::get().threads()) : nb::cast<int>(callbacks_.launcher.attr("workers"));
+    const int workers =
+        on_cpu ? usable_threads(Torch::get().threads()) : nb::cast<int>(callbacks_.launcher.attr("workers"));
     settings.data()[kValueChecks] = value_checks_;
     settings.data()[kWorkers] = workers;
     std::vector<nb::object> results = Call(callbacks_, workers).run(host_, settings.data(), leaves.data());

@@ -63,7 +63,8 @@ Torch::Torch() {
   get_num_threads_ = torch.attr("get_num_threads");
   empty_ = torch.attr("empty");
   cpu_ = torch.attr("device")("cpu");
-  keywords_ = nb::make_tuple(checked(PyUnicode_InternFromString("dtype")), checked(PyUnicode_InternFromString("device")));
+  keywords_ =
+      nb::make_tuple(checked(PyUnicode_InternFromString("dtype")), checked(PyUnicode_InternFromString("device")));
   for (int i = 0; i < kDTypeCount; i++) dtypes_[i] = torch.attr(kDTypes[i].name);
 }
 
@@ -106,7 +107,8 @@ int Torch::threads() const { return PyLong_AsLong(checked(PyObject_CallNoArgs(ge
 
 nb::object Torch::empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const {
   nb::object sizes = checked(PyTuple_New(rank));
-  for (int64_t i = 0; i < rank; i++) PyTuple_SET_ITEM(sizes.ptr(), i, checked(PyLong_FromLongLong(shape[i])).release().ptr());
+  for (int64_t i = 0; i < rank; i++)
+    PyTuple_SET_ITEM(sizes.ptr(), i, checked(PyLong_FromLongLong(shape[i])).release().ptr());
   PyObject* arguments[] = {sizes.ptr(), dtypes_[dtype].ptr(), cpu_.ptr()};
   nb::object result = checked(PyObject_Vectorcall(empty_.ptr(), arguments, 1, keywords_.ptr()));
   DLTensor tensor;

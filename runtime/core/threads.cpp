@@ -62,7 +62,8 @@ int usable_threads(int wanted) {
   return has_forked || !open_mp().parallel || !open_mp().thread_number ? 1 : std::clamp(wanted, 1, kMostThreads);
 }
 
-void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, char* scratch, int64_t scratch_bytes) {
+void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, char* scratch,
+               int64_t scratch_bytes) {
   if (threads == 1) return kernel(arguments, 0, tiles, scratch);
   Share shares[kMostThreads];
   for (int i = 0; i < threads; i++) {

@@ -9,6 +9,7 @@ namespace ss {
 int usable_threads(int wanted);
 
 // Thread `i` gets the memory at `scratch + i * scratch_bytes`.
-void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, char* scratch, int64_t scratch_bytes);
+void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, char* scratch,
+               int64_t scratch_bytes);
 
 }  // namespace ss

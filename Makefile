@@ -1,0 +1,43 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+LINKS := build/links/shapescript
+PARTS := dialect frontend lowering runtime
+
+.PHONY: install demo test fuzz lint bench clean
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard runtime/core/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch scikit-build-core nanobind
+	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/ssc examples/spotter/spotter.ss -o build/spotter.ssx
+	$(BIN)/python examples/spotter/demo.py build/spotter.ssx
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q -n auto
+
+fuzz: $(INSTALLED)
+	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties
+
+bench: $(INSTALLED)
+	$(BIN)/pytest -q bench
+
+# mypy and import-linter cannot follow the mapping of folders to packages, so they get a tree of links.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(LINKS) && mkdir -p $(LINKS)
+	ln -s $(abspath $(wildcard shapescript/*.py) $(PARTS)) $(LINKS)
+	cd $(dir $(LINKS)) && $(abspath $(BIN))/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p shapescript
+	cd $(dir $(LINKS)) && PYTHONPATH=.:$$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])') \
+		$(abspath $(BIN))/python -S $(abspath $(BIN))/lint-imports --no-cache --config $(abspath pyproject.toml)
+	$(BIN)/clang-format --dry-run --Werror runtime/core/*
+
+clean:
+	rm -rf build .venv

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+BACKENDS = ("native", "torch", "cuda-interpreter")
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, print_blob=True)
+settings.load_profile("long" if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else "quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHAPESCRIPT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
