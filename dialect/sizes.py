@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -32,7 +33,8 @@ class Symbol:
 
     @cached_property
     def key(self) -> str:
-        return f"0{self.name}:{self.origin.value}"
+        # Caches outlive a function, so two functions' counters of one name must differ by their bounds.
+        return f"0{self.name}:{self.origin.value}" + ("" if self.bound is None else f"<({self.bound.key})")
 
 
 @dataclass(frozen=True)
@@ -248,8 +250,12 @@ def _reciprocal(term: Size) -> Size:
     return Size([(tuple((a, -p) for a, p in monomial), 1 / Fraction(factor))])
 
 
+def _has_whole_terms(size: Size) -> bool:
+    return all(isinstance(f, int) and all(p > 0 for _, p in m) for m, f in size.terms)
+
+
 def _is_whole(size: Size) -> bool:
-    return all(isinstance(f, int) and all(p > 0 for _, p in m) for m, f in size.concrete().terms)
+    return _has_whole_terms(size.concrete())
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -282,7 +288,7 @@ def _floor_divide(size: Size, divisor: Size) -> Size:
         return _floor_divide(-size, -divisor)
     if (quotient := divide_exactly(size, divisor)) is not None:
         return quotient
-    if divisor.literal is None or not all(isinstance(f, int) for _, f in size.terms):
+    if divisor.literal is None or not _has_whole_terms(size):
         return Size.of(Call("//", size, divisor))
     # Whole multiples of the divisor move out, and a common factor of the rest cancels.
     outside = Size((m, f // value if not m or f % value == 0 else 0) for m, f in size.terms)
@@ -301,12 +307,32 @@ def cdiv(size: Size, divisor: Size | int) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def _choices(function: str, size: Size) -> list[Size]:
+    """The sizes that `size` is the `min` or the `max` of: `max(n, 1) - 2` is the `max` of `n - 2` and `-1`."""
+    for monomial, factor in size.terms:
+        match monomial, factor:
+            case ((Call(found, left, right) as call, 1),), 1 if found == function:
+                return [size - Size.of(call) + side for side in (left, right)]
+    return [size]
+
+
 def _extreme(function: str, a: Size | int, b: Size | int) -> Size:
-    first, second = sorted((Size.of(a), Size.of(b)), key=lambda s: (not s.symbols(), s.key))
-    for low, high in ((first, second), (second, first)):
-        if at_least(high, low):
-            return low if function == "min" else high
-    return Size.of(Call(function, first, second))
+    def beats(winner: Size, loser: Size) -> bool:
+        return at_least(winner, loser) if function == "max" else at_least(loser, winner)
+
+    def ordered(sizes: Iterable[Size]) -> list[Size]:
+        return sorted(sizes, key=lambda s: (not s.symbols(), s.key))
+
+    first, second = ordered((Size.of(a), Size.of(b)))
+    for winner, loser in ((first, second), (second, first)):
+        if beats(winner, loser):
+            return winner
+    # Slices of slices would nest without end, though mostly only two of their bounds can win.
+    kept: list[Size] = []
+    for choice in (*_choices(function, first), *_choices(function, second)):
+        if not any(beats(other, choice) for other in kept):
+            kept = [*(other for other in kept if not beats(choice, other)), choice]
+    return Size.of(Call(function, *(ordered(kept) if len(kept) == 2 else (first, second))))
 
 
 def minimum(a: Size | int, b: Size | int) -> Size:
@@ -328,12 +354,18 @@ CALLS: dict[str, Callable[[Size, Size], Size]] = {
     "max": maximum,
 }
 _PROOF_DEPTH = 6
+_PROOF_STEPS = 100
 
 
 def at_least(size: Size, bound: Size | int) -> bool:
     """Whether `size >= bound` can be proved."""
-    # The difference is a whole number, so it is enough that a bound on it exceeds -1.
-    return _exceeds_minus_one((size - bound).concrete(), _PROOF_DEPTH)
+    return _is_natural((size - bound).concrete())
+
+
+@lru_cache(maxsize=4096)
+def _is_natural(size: Size) -> bool:
+    # A size is a whole number, so it is enough that a bound on it exceeds -1.
+    return _exceeds_minus_one(size, _PROOF_DEPTH, itertools.count())
 
 
 def _never_negative(atom: Atom) -> bool:
@@ -343,10 +375,10 @@ def _never_negative(atom: Atom) -> bool:
     return any(sides) if atom.function == "max" else all(sides)
 
 
-def _exceeds_minus_one(size: Size, depth: int) -> bool:
+def _exceeds_minus_one(size: Size, depth: int, steps: Iterator[int]) -> bool:
     if all((f > 0 and all(_never_negative(a) for a, _ in m)) if m else f > -1 for m, f in size.terms):
         return True
-    if depth == 0:
+    if depth == 0 or next(steps) >= _PROOF_STEPS:
         return False
     # Replace one atom by a bound on it, in the direction that can only lower the whole.
     candidates = {a: None for m, _ in size.terms for a, _ in m}
@@ -359,7 +391,7 @@ def _exceeds_minus_one(size: Size, depth: int) -> bool:
             continue
         bounds, needs_all = _bounds(atom, below=rising)
         rest = size - slope * Size.of(atom)
-        proofs = (_exceeds_minus_one(rest + slope * b, depth - 1) for b in bounds)
+        proofs = (_exceeds_minus_one(rest + slope * b, depth - 1, steps) for b in bounds)
         if bounds and (all(proofs) if needs_all else any(proofs)):
             return True
     return False
