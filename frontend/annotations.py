@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from shapescript.dialect import sizes
@@ -22,7 +23,7 @@ from shapescript.dialect.types import (
     TensorType,
 )
 from shapescript.frontend import syntax as s
-from shapescript.frontend.diagnostics import count, error, unknown
+from shapescript.frontend.diagnostics import Failure, count, error, unknown
 from shapescript.frontend.parse_expressions import PATTERN_CALLS, SIZE_CALLS, TYPE_CALLS
 from shapescript.frontend.source import Span
 from shapescript.frontend.types import ListType, StructType, TupleType, Type
@@ -46,6 +47,24 @@ def check_distinct(names: Iterable[s.Name], what: str) -> None:
         if name.text in seen:
             raise error("E0202", f"the {what} `{name.text}` is given twice", name.span, (seen[name.text], "first here"))
         seen[name.text] = name.span
+
+
+def check_magnitude(size: Size, span: Span) -> Size:
+    if any(not -(2**63) <= factor < 2**63 for _, factor in size.concrete().terms):
+        raise error("E0304", f"`{size}` does not fit in 64 bits", span)
+    return size
+
+
+@contextmanager
+def _blaming(use: s.Node) -> Iterator[None]:
+    """An alias or a struct that is right in itself can fail for the sizes of one use. The fault is the use's."""
+    try:
+        yield
+    except Failure as failure:
+        if found := failure.diagnostic:
+            labels = [(found.span, f"`{use.span.text}` needs it here")]
+            failure.diagnostic = replace(found, span=use.span, labels=labels, help=None, replacement=None)
+        raise
 
 
 @dataclass(frozen=True)
@@ -97,20 +116,23 @@ class Annotations:
         self.module, self.axes, self.dtypes = module, {} if axes is None else axes, dtypes or {}
         self.invents, self.fresh, self.local = invents, fresh, local
         self.made: dict[str, Symbol] = {}
+        self._is_in_alias = False
 
     def axis_named(self, name: s.Name) -> Axis | None:
-        if name.text in self.axes:
+        if name.text in self.axes and not self._is_in_alias:
             return self.axes[name.text]
-        entity = self.module.lookup(name)
-        return Axis(entity, name.text) if isinstance(entity, Size) else None
+        entity = self.module.lookup_size(name)
+        return Axis(entity, name.text) if isinstance(entity, Size) else self.axes.get(name.text)
 
     def _size_named(self, name: s.Name) -> Size:
         if axis := self.axis_named(name):
             return axis.size
         if self.local and (size := self.local(name)) is not None:
             return size
-        entity = self.module.lookup(name)
-        if isinstance(entity, int) and not isinstance(entity, bool):
+        entity = self.module.lookup_size(name)
+        if isinstance(entity, bool | float):
+            raise error("E0402", f"`{name.text}` is {entity}, which is not a size", name.span)
+        if isinstance(entity, int):
             return Size.of(entity)
         if isinstance(entity, ShapeAlias):
             raise error("E0206", f"`{name.text}` is a whole shape, not a size", name.span)
@@ -137,7 +159,8 @@ class Annotations:
                         replacement=name,
                     )
                 if name not in self.made:
-                    if name in self.module.items or (name in self.axes and self.axes[name].size.atom == Symbol(name)):
+                    known = self.axis_named(s.Name(span, name))
+                    if known and (name not in self.axes or known.size.atom == Symbol(name)):
                         raise error("E0202", f"`{name}` already is a size, so `?{name}` needs another name", span)
                     self.made[name] = self.fresh(name)
                     self.axes[name] = Axis(Size.of(self.made[name]), name)
@@ -161,7 +184,8 @@ class Annotations:
                 return self.axes["..."]
             case s.NamedAxis(_, name, value):
                 axis = Axis(self.axis(value).size, name.text)
-                self.axes.setdefault(name.text, axis)
+                if not self.axis_named(name):  # Naming an axis like a dim or a generic does not change their sizes.
+                    self.axes[name.text] = axis
                 return axis
             case s.Fresh(_, text):
                 return Axis(self.size(node), text)
@@ -179,11 +203,11 @@ class Annotations:
 
     def alias_axes(self, alias: ShapeAlias) -> tuple[Axis, ...]:
         """An alias sees the dims of its own file, and the generics of the function that uses it."""
-        module, self.module = self.module, alias.module
+        module, self.module, self._is_in_alias = self.module, alias.module, True
         try:
             return self.shape(alias.shape)
         finally:
-            self.module = module
+            self.module, self._is_in_alias = module, False
 
     def _word(self, word: s.Name | s.Call) -> DType | Domain | ShapeAlias | StructType:
         name = word if isinstance(word, s.Name) else word.callee
@@ -205,15 +229,23 @@ class Annotations:
                 raise error(
                     "E0104", f"that dtype is called `{ours}`", name.span, help=f"write `{ours}`", replacement=ours
                 )
+            if name.text == "Tensor":
+                raise error(
+                    "E0104", "a tensor's type is its shape", name.span, help="write it like `[b n]` or `f16[b n]`"
+                )
+            if name.text == "size":
+                raise error("E0306", "only a whole parameter can be a `size`", name.span, help="write `int`")
             known = [*self.dtypes, *DTYPES, *RANGES, *self.module.items]
-            raise unknown(
-                "E0201", f"there is no type `{name.text}`", name.span, known, "a tensor's type is written like `[b n]`"
-            )
+            help = f"a tensor's type is written like `[b n]`, after one of {' '.join(DTYPES)}"
+            raise unknown("E0201", f"there is no type `{name.text}`", name.span, known, help)
         if len(nodes) != wanted:
             raise error("E0306", f"`{name.text}` takes {count(wanted, 'size')}, not {len(nodes)}", word.span)
+        if isinstance(word, s.Call) and (keyword := next((a.keyword for a in word.arguments if a.keyword), None)):
+            raise error("E0306", f"`{name.text}` takes its sizes by position", keyword.span)
         arguments = [self.axis(node).size for node in nodes]
         if isinstance(entity, Struct):
-            return entity.instantiate(arguments)
+            with _blaming(word):
+                return entity.instantiate(arguments)
         return entity if isinstance(entity, DType | Range | ShapeAlias) else Index(arguments[0])
 
     def written(self, node: s.Node) -> Written:
@@ -227,7 +259,8 @@ class Annotations:
                 case Range() | Index() as values if not domain and axes is None:
                     domain = values
                 case ShapeAlias() as alias if axes is None and node.shape is None:
-                    axes = self.alias_axes(alias)
+                    with _blaming(word):
+                        axes = self.alias_axes(alias)
                 case _:
                     note = "a tensor type is a dtype, a domain and a shape, in that order"
                     raise error("E0306", f"`{word.span.text}` cannot stand here", word.span, note=note)
@@ -272,7 +305,7 @@ def combine(operator: str, left: Size, right: Size, span: Span) -> Size:
     if operator in ("/", "//", "%", "cdiv") and right.constant == 0:
         raise error("E0402", "this size divides by zero", span)
     if operator != "/":
-        return sizes.CALLS[operator](left, right)
+        return check_magnitude(sizes.CALLS[operator](left, right), span)
     if (quotient := sizes.divide_exactly(left, right)) is None:
         known = left.constant is not None and right.constant is not None
         message = f"`{left}` is not {'' if known else 'known to be '}a multiple of `{right}`"
@@ -282,6 +315,7 @@ def combine(operator: str, left: Size, right: Size, span: Span) -> Size:
             message,
             span,
             note=note,
-            help=f"round down with `//`, or declare the size as a product, like `g*{right}`",
+            help="round down with `//`"
+            + ("" if known else f", or declare the size as a product, like `g*{Axis(right)}`"),
         )
     return quotient

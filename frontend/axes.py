@@ -48,12 +48,9 @@ def find(scope: Scope, value: Expr, node: s.Node) -> int:
         known = annotations.axis_named(node)
         found = matches(axes, node.text, known.size if known else None)
     elif (size := annotations.size(node)).literal is not None:
-        help = (
-            f"name the axis, as in `over={names[-1]}`"
-            if names
-            else "name the axis first, as in `x as [rows=3 columns=4]`"
-        )
-        raise error("E0405", "`over=` takes an axis's name, not a number", node.span, describe(value), help=help)
+        meant = axes[size.literal].name if -len(axes) <= size.literal < len(axes) else None
+        fix = f"write `over={meant}`" if meant else "name the axis first, as in `x as [rows=3 columns=4]`"
+        raise error("E0405", "`over=` takes an axis's name, not a number", node.span, describe(value), help=fix)
     else:
         found = matches(axes, None, size)
     if len(found) > 1:
@@ -79,9 +76,12 @@ def _names_elsewhere(name: str | None, axes: Sequence[Axis], position: int) -> b
 
 
 def pair(
-    scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, *labels: Label
+    scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, *labels: Label, operand: Expr | None = None
 ) -> tuple[list[Axis], list[int]]:
-    """Broadcasts `right` against `left`, which has at least its rank. Gives the axes, and each one's place."""
+    """Broadcasts `right` against `left`, which has at least its rank. Gives the axes, and each one's place.
+
+    `operand` is the value whose whole shape `right` is, for suggesting a claim on it.
+    """
 
     def mismatch(note: str, help: str | None = None) -> Failure:
         message = f"cannot broadcast `{show_shape(left)}` with `{show_shape(right)}`"
@@ -94,10 +94,8 @@ def pair(
             if len(found) > 1:
                 raise _ambiguous(str(axis), left, found, span, *labels)
             if not found:
-                raise mismatch(
-                    f"`{show_shape(left)}` has no axis `{axis}`",
-                    "add an axis with `x[:, None]`, or rename one with `as`",
-                )
+                help = "pair the axes by position with `x[:, None]`, or give this one another's name with `as`"
+                raise mismatch(f"`{show_shape(left)}` has no axis `{axis}`", help)
             if 0 <= found[0] <= max(places[:i], default=-1):
                 raise mismatch(f"`{axis}` comes in another order there", "put the axes in one order with `rearrange`")
             places[i] = found[0]
@@ -118,7 +116,10 @@ def pair(
             claimed = [
                 left[p] if p >= 0 and 1 not in (a.size, left[p].size) else a for p, a in zip(places, right, strict=True)
             ]
-            raise mismatch(note, f"if they are equal, say so with `as {show_shape(claimed)}`" if possible else None)
+            # `as` binds more loosely than any operator, so the parentheses are part of the fix.
+            name = operand.span.text if operand and operand.span.text.isidentifier() else "..."
+            claim = f"({name} as {show_shape(claimed)})" if operand else "as"
+            raise mismatch(note, f"if they are equal, say so with `{claim}`" if possible else None)
         differ = axis.name and other.name and axis.name != other.name
         if differ and (_names_elsewhere(axis.name, left, place) or _names_elsewhere(other.name, right, i)):
             note = f"axis {place + 1} is `{other.name}` in one and `{axis.name}` in the other, so the names are crossed"
@@ -136,7 +137,9 @@ def broadcast(scope: Scope, operands: Sequence[Expr], span: Span) -> tuple[list[
     result, axes = list(operands), list(operands[first].tensor.axes)
     for i in others:
         own = operands[i].tensor.axes
-        axes, places = pair(scope, axes, own, span, describe(operands[first]), describe(operands[i]))
+        axes, places = pair(
+            scope, axes, own, span, describe(operands[first]), describe(operands[i]), operand=operands[i]
+        )
         result[i] = align(operands[i], places, len(axes))
         if i < first:  # The name on the left wins.
             for place, axis in zip(places, own, strict=True):
@@ -153,6 +156,8 @@ def warn_of_half_mask(scope: Scope, mask: Expr, aligned: Expr, axes: Sequence[Ax
     for i, axis in enumerate(axes):
         for j in range(i + 1, len(axes)):
             if covered[i] and not covered[j] and sizes.provably_equal(axis.size, axes[j].size):
-                renamed = show_shape(axes[j] if k == i else a for k, a in enumerate(axes) if covered[k])
-                message = f"this mask covers `{axis}` but not `{axes[j]}`, which has the same size"
-                scope.report(Diagnostic("W0402", message, mask.span, help=f"to mask `{axes[j]}`, write `as {renamed}`"))
+                words = [a.name if a.name and scope.axes.get(a.name) == a else str(a) for a in axes]
+                renamed = " ".join(words[k] for k in range(len(axes)) if k == j or (covered[k] and k != i))
+                message = f"this mask covers `{words[i]}` but not `{words[j]}`, which has the same size"
+                help = f"to mask `{words[j]}`, claim the mask `as [{renamed}]`"
+                scope.report(Diagnostic("W0402", message, mask.span, help=help))

@@ -9,7 +9,7 @@ from shapescript.dialect.sizes import Origin, Size, Symbol
 from shapescript.dialect.types import Axis, DType, ScalarType, TensorType
 from shapescript.frontend import expressions, places, tree
 from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import Struct, check_distinct
+from shapescript.frontend.annotations import Struct
 from shapescript.frontend.axes import describe
 from shapescript.frontend.diagnostics import count, error, unknown
 from shapescript.frontend.matching import Matcher, members, solvable
@@ -23,16 +23,26 @@ if TYPE_CHECKING:
     from shapescript.frontend.functions import Definition
 
 
+_TORCH_KEYWORDS = {
+    "axis": "write `over=` and the axis's name, such as `over=n`",
+    "keepdim": "leave it out: a reduced tensor broadcasts back by the names of its axes",
+    "keepdims": "leave it out: a reduced tensor broadcasts back by the names of its axes",
+    "dtype": "write the dtype before the shape, as in `zeros(f16[n])`, or convert with `to`",
+    "device": "leave it out: everything runs on the device that the arguments are on",
+}
+
+
 def bind_arguments(call: s.Call, names: Sequence[str], optional: Collection[str] = ()) -> dict[str, s.Node]:
     """Each parameter's argument, in the order written."""
     callee, bound = call.callee.text, dict[str, s.Node]()
     usage = f"it takes ({', '.join(name + '=' * (name in optional) for name in names)})"
-    check_distinct((a.keyword for a in call.arguments if a.keyword), "argument")
     for i, argument in enumerate(call.arguments):
         if keyword := argument.keyword:
             if keyword.text not in names:
-                help = "a reduced axis broadcasts back by its name" if keyword.text.startswith("keepdim") else usage
-                raise unknown("E0301", f"`{callee}` has no parameter `{keyword.text}`", keyword.span, names, help)
+                message = f"`{callee}` has no parameter `{keyword.text}`"
+                if keyword.text in _TORCH_KEYWORDS:
+                    raise error("E0104", message, keyword.span, help=_TORCH_KEYWORDS[keyword.text])
+                raise unknown("E0301", message, keyword.span, names, usage)
             if keyword.text in bound:
                 raise error("E0301", f"`{keyword.text}` is already given by position", keyword.span, note=usage)
         elif i and call.arguments[i - 1].keyword:
@@ -117,7 +127,11 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
     fresh = {old: scope.symbol(old.name) for old in symbols_in(signature.result) if old.origin is Origin.FRESH}
     matcher.solved |= {old: Axis(Size.of(new), old.name) for old, new in fresh.items()}
     changed = [p for p in signature.parameters if p.mutable]
+    # The arguments are evaluated now, with the call. A piped one starts before the call's name.
+    start = min([call.span.start, *(node.span.start for node in nodes.values())])
+    scope.pending_reads = [name for name in scope.pending_reads if name.span.start < start]
     places.check_exclusive(scope, {p.name: nodes[p.name] for p in changed}, nodes)
+    reads = list(scope.pending_reads)
     declared = [signature.result, *(forget(p.type) for p in changed)]
     targets = [
         tree.Local(matcher.result(type_, expand_block=False), call.span, scope.temporary()) for type_ in declared
@@ -127,6 +141,7 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
     result, *updates = (matcher.restore_block(target, type_) for target, type_ in zip(targets, declared, strict=True))
     for p, value in zip(changed, updates, strict=True):
         places.write_back(scope, nodes[p.name], value)
+    scope.pending_reads = reads
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -30,7 +31,7 @@ from shapescript.frontend.promotion import TENSOR_DTYPES, dtype_of, expect_tenso
 from shapescript.frontend.scope import Scope
 from shapescript.frontend.source import Span
 from shapescript.frontend.tree import Expr, Operation
-from shapescript.frontend.types import show, show_shape
+from shapescript.frontend.types import forget, show, show_shape
 
 BYTES_TO_UNIT = Operation("({0} / 255)", lambda g, x: x / 255.0)
 
@@ -76,21 +77,12 @@ def _fitted(domain: Range, dtype: DType) -> Range:
     if dtype.is_float:
         return replace(domain, low=dtype.round(domain.low), high=dtype.round(domain.high))
     least, greatest = DType.I64.limits
-    low = (
-        least
-        if domain.low < least
-        else math.floor(domain.low) + 1
-        if domain.low_open
-        else math.ceil(min(domain.low, greatest))
+    low, high = (min(max(bound, least), greatest) for bound in (domain.low, domain.high))
+    return Range(
+        domain.name,
+        math.floor(low) + 1 if domain.low_open and low == domain.low else math.ceil(low),
+        math.ceil(high) - 1 if domain.high_open and high == domain.high else math.floor(high),
     )
-    high = (
-        greatest
-        if domain.high > greatest
-        else math.ceil(domain.high) - 1
-        if domain.high_open
-        else math.floor(max(domain.high, least))
-    )
-    return Range(domain.name, low, high)
 
 
 def check_domain(
@@ -104,6 +96,10 @@ def check_domain(
     else:
         site = tree.Site("DomainError", span, f"{subject} {domain} (values in {domain.interval}), got {{found}}")
         scope.emit(tree.CheckValues(value, _fitted(domain, value.tensor.dtype), site, values, optional=True))
+
+
+def _is_below(a: Range, b: Range) -> bool:
+    return a.high < b.low or (a.high == b.low and (a.high_open or b.low_open))
 
 
 def check_claim(scope: Scope, node: s.Cast, value: Expr) -> Expr:
@@ -130,10 +126,15 @@ def check_claim(scope: Scope, node: s.Cast, value: Expr) -> Expr:
             raise impossible(f"axis {i}: `...` pairs only with itself")
         if sizes.never_equal(a.size, b.size):
             raise impossible(f"axis {i}: {with_value(a.size)}, not {with_value(b.size)}")
+    for (i, x), (j, y) in itertools.combinations(enumerate(zip(have.shape, claimed.shape, strict=True), 1), 2):
+        for same, other in ((0, 1), (1, 0)):
+            if sizes.equal(x[same], y[same]) and sizes.never_equal(x[other], y[other]):
+                both = f"both {with_value(x[other])} and {with_value(y[other])}"
+                raise impossible(f"axes {i} and {j}: {with_value(x[same])} cannot be {both}")
     value = scope.named(value)
     require_axes(scope, have.axes, axes, fresh, node.span)
     for axis in axes:
-        if axis.name and axis.name not in scope.generics and axis.name not in scope.module.items:
+        if axis.name and not scope.fixed_axis(s.Name(node.span, axis.name)):
             scope.bind_axis(axis.name, axis.size)
     if written.domain and not implies(have.domain, written.domain):
         if isinstance(written.domain, Index):
@@ -141,7 +142,7 @@ def check_claim(scope: Scope, node: s.Cast, value: Expr) -> Expr:
                 raise impossible("`Index` holds integers", "convert it with `to i64`")
             require_divisors(scope, written.domain.size, node.span)
         wanted = as_range(written.domain)
-        if have.domain and ((known := as_range(have.domain)).high < wanted.low or known.low > wanted.high):
+        if have.domain and (_is_below(known := as_range(have.domain), wanted) or _is_below(wanted, known)):
             raise impossible(f"no value is in both {known.interval} and {wanted.interval}")
         check_domain(scope, value, written.domain, node.span)
     return replace(retype(value, claimed), span=node.span)
@@ -193,4 +194,5 @@ def check_conversion(scope: Scope, node: s.Cast, value: Expr) -> Expr:
             value = scope.named(value)
             _check_fits(scope, value, written.dtype, node.span)
         value = convert(value, written.dtype)
+        value = retype(value, forget(value.type))
     return replace(value, span=node.span)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shapescript.dialect.sizes import Size
 from shapescript.frontend import syntax as s
@@ -20,7 +20,7 @@ def _power(base: float, exponent: float) -> float:
     return base**exponent if isinstance(base + exponent, int) and exponent >= 0 else approximate
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., int | float]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -29,6 +29,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "%": operator.mod,
     "**": _power,
     "abs": abs,
+    "cdiv": lambda a, b: -(-a // b),
+    "min": min,
+    "max": max,
     "minimum": min,
     "maximum": max,
     **{name: getattr(math, name) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},

@@ -33,7 +33,7 @@ class Diagnostic:
         margin = " " * len(str(numbers[-1]))
         lines = [f"{self.severity}[{self.code}]: {self.message}", f"{margin}--> {self.span}", f"{margin} |"]
         for number in numbers:
-            text = self.span.source.lines[number - 1].replace("\t", " ")
+            text = _visible(self.span.source.lines[number - 1])
             lines.append(f"{number:>{len(margin)}} | {text}".rstrip())
             lines += [f"{margin} | {row}".rstrip() for row in _underline(text, number, self.span, labels)]
         notes = [("note", f"{span}: {text}") for span, text in self.labels if (span, text) not in labels]
@@ -60,6 +60,11 @@ def _place(span: Span) -> dict[str, Any]:
     return {"file": span.source.path, "line": line, "column": column, "end_line": end_line, "end_column": end_column}
 
 
+def _visible(line: str) -> str:
+    """A line with no control characters, which a terminal would act on, and with every column where it was."""
+    return "".join(" " if c.isspace() else "\ufffd" if unicodedata.category(c) == "Cc" else c for c in line)
+
+
 def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
@@ -80,7 +85,7 @@ def _underline(text: str, number: int, primary: Span, labels: Sequence[Label]) -
         return "".join(cells.get(i, " ") for i in range(max(cells) + 1))
 
     hanging.sort()
-    rows = [row(marks)] + [row({start: "|" for start, _ in hanging})] * bool(hanging) if hanging else [row(marks)]
+    rows = [row(marks), row({start: "|" for start, _ in hanging})] if hanging else [row(marks)]
     while hanging:
         start, label = hanging.pop()
         rows.append(row({column: "|" for column, _ in hanging} | {start: label}))

@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shapescript.dialect.sizes import ONE, Origin, Size
-from shapescript.dialect.types import Axis, ScalarType, TensorType
+from shapescript.dialect.sizes import ONE, Size
+from shapescript.dialect.types import DTYPES, Axis, ScalarType, TensorType
 from shapescript.frontend import builtins, calls, claims, functions, indexing, tree
 from shapescript.frontend import operations as ops
 from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import MAX_RANK, Struct, check_distinct, check_not_reserved
-from shapescript.frontend.diagnostics import error, unknown
-from shapescript.frontend.parse_expressions import SIZE_CALLS
+from shapescript.frontend.annotations import MAX_RANK, Struct, check_distinct, check_magnitude
+from shapescript.frontend.axes import describe
+from shapescript.frontend.diagnostics import Failure, error, unknown
 from shapescript.frontend.promotion import TENSOR_DTYPES, dtype_of
-from shapescript.frontend.scope import Checked, Scope
+from shapescript.frontend.scope import Checked, Scope, unwrapped
 from shapescript.frontend.tree import Expr
-from shapescript.frontend.types import StructType, TupleType, parts, show, symbols_in
+from shapescript.frontend.types import StructType, TupleType, parts, show, sizes_in, symbols_in
 
 
 def check(scope: Scope, node: s.Node) -> Expr:
     value = _check(scope, node)
     if any(isinstance(part, TensorType) and part.rank > MAX_RANK for part in parts(value.type)):
         raise error("E0105", f"a tensor has at most {MAX_RANK} axes", node.span)
+    for size in sizes_in(value.type):
+        check_magnitude(size, node.span)
     return value if isinstance(node, s.Pipe | Checked) else replace(value, span=node.span)
 
 
@@ -48,13 +50,15 @@ def _check(scope: Scope, node: s.Node) -> Expr:
             return (claims.check_claim if operator == "as" else claims.check_conversion)(
                 scope, node, check(scope, source)
             )
+        case s.Subscript(_, s.Field(_, source, s.Name(_, "shape")) as field, (index,)):
+            whole = check(scope, source)
+            if isinstance(whole.type, TensorType):
+                raise _no_shape(whole, node, ops.known_size(check(scope, index)))
+            return indexing.check_subscript(scope, node, _field(field, whole))
         case s.Subscript(_, source):
             return indexing.check_subscript(scope, node, check(scope, source))
-        case s.Field(span, source, name):
-            whole = check(scope, source)
-            position = field_position(whole, name)
-            assert isinstance(whole.type, StructType)
-            return tree.Member(whole.type.members[position], span, whole, position)
+        case s.Field(_, source):
+            return _field(node, check(scope, source))
         case s.Tuple(span, items):
             members = scope.each(lambda item: check(scope, item), items)
             return tree.Group(TupleType(tuple(member.type for member in members)), span, tuple(members))
@@ -74,6 +78,7 @@ def with_piped(stage: s.Call, value: s.Node) -> s.Call:
 def _name(scope: Scope, name: s.Name) -> Expr:
     local = scope.local(name)
     if local is not None and not isinstance(local, ScalarType):
+        scope.pending_reads.append(name)
         return tree.Local(local, name.span, name.text)
     axis = scope.annotations().axis_named(name)
     if local and axis and local.size != axis.size:
@@ -91,6 +96,10 @@ def _name(scope: Scope, name: s.Name) -> Expr:
         )
     if entity is not None:
         raise error("E0206", f"`{name.text}` is a type, not a value", name.span)
+    if name.text in DTYPES:
+        raise error(
+            "E0206", f"`{name.text}` is a type, not a value", name.span, help=f"convert with `x to {name.text}`"
+        )
     help = "`_` can stand once in a pipe stage, as a whole argument" if name.text == "_" else None
     raise unknown(
         "E0201", f"there is no `{name.text}` here", name.span, [*scope.locals, *scope.axes, *scope.module.items], help
@@ -99,6 +108,7 @@ def _name(scope: Scope, name: s.Name) -> Expr:
 
 def _call(scope: Scope, call: s.Call) -> Expr:
     name = call.callee
+    check_distinct((a.keyword for a in call.arguments if a.keyword), "argument")
     entity = scope.module.lookup(name)
     if name.text in scope.locals or name.text in scope.function.size_parameters:
         scope.local(name)
@@ -111,35 +121,61 @@ def _call(scope: Scope, call: s.Call) -> Expr:
         return calls.make_struct(scope, call, entity)
     if entity is not None:
         raise error("E0206", f"`{name.text}` is not a function", name.span)
-    if name.text == "cdiv" or (name.text in SIZE_CALLS and _compares_sizes(scope, call)):
-        size = check_size(scope, call)
-        ops.require_divisors(scope, size, call.span)
-        return ops.size_value(size, call.span)
+    if name.text == "cdiv":
+        return _size_call(scope, call)
+    if name.text in ("min", "max") and [a.keyword for a in call.arguments] == [None, None]:
+        return _extreme(scope, call)
     return builtins.call_builtin(scope, call)
 
 
-def _compares_sizes(scope: Scope, call: s.Call) -> bool:
-    """Tells `max(n, 1)` from `max(x, n)`, without keeping what checking the first argument makes."""
-    if len(call.arguments) != 2 or call.arguments[1].keyword:
-        return False
-    with scope.block("trial"):
-        return isinstance(check(scope, call.arguments[0].value).type, ScalarType)
+def _size_call(scope: Scope, call: s.Call) -> Expr:
+    arguments = tuple(replace(a, value=unwrapped(a.value)) for a in call.arguments)
+    size = check_size(scope, replace(call, arguments=arguments))
+    ops.require_divisors(scope, size, call.span)
+    return ops.size_value(size, call.span)
+
+
+def _extreme(scope: Scope, call: s.Call) -> Expr:
+    """Tells the size `max(n, 1)` from the reduction `max(x, n)`, and both from `max(x, 0)`, which is neither."""
+    (first, second), name = call.arguments, call.callee.text
+    value, help = check(scope, first.value), f"write `{name}imum` to compare values"
+    if isinstance(value.type, ScalarType):
+        try:
+            return _size_call(scope, call)
+        except Failure as failure:
+            if not failure.diagnostic or failure.diagnostic.code != "E0402":
+                raise
+    else:
+        own = [axis.name for axis in value.type.axes] if isinstance(value.type, TensorType) else []
+        values = [x for x in _names_in(second.value) if isinstance(scope.locals.get(x.text), TensorType)]
+        if not isinstance(second.value, s.Literal | s.Unary) and all(x.text in own for x in values):
+            checked = s.Argument(None, Checked(first.value.span, value, unwrapped(first.value)))
+            return builtins.call_builtin(scope, replace(call, arguments=(checked, second)))
+        help += f", or `{name}(x, over=n)` to reduce an axis"
+    raise error("E0104", f"`{name}` reduces a tensor, or compares two sizes", call.callee.span, help=help)
+
+
+def _field(node: s.Field, whole: Expr) -> Expr:
+    position = field_position(whole, node.name)
+    assert isinstance(whole.type, StructType)
+    return tree.Member(whole.type.members[position], node.span, whole, position)
+
+
+def _no_shape(value: Expr, node: s.Node, index: Size | None) -> Failure:
+    axes, at, size = value.tensor.axes, None if index is None else index.constant, None
+    if at is not None and -len(axes) <= at < len(axes):
+        passed = axes[at:] if at < 0 else axes[: at + 1]
+        size = None if any(axis.is_block for axis in passed) else axes[at].name or f"({axes[at].size})"
+    help = f"a size is written as in a type: `{size}`" if size else "an axis's name is its size"
+    return error("E0104", "a tensor has no `.shape`", node.span, describe(value), help=help, replacement=size)
 
 
 def field_position(value: Expr, name: s.Name) -> int:
     if isinstance(value.type, TensorType):
-        axes = [axis.name for axis in value.type.axes if axis.name]
-        help = {
-            "shape": f"an axis's name is its size, so write `{axes[0] if axes else 'n'}`",
-            "T": "transpose with `rearrange(x, a b -> b a)`",
-        }.get(name.text)
-        raise error(
-            "E0104",
-            f"a tensor has no `.{name.text}`",
-            name.span,
-            (value.span, f"this is `{show(value.type)}`"),
-            help=help,
-        )
+        if name.text == "shape":
+            raise _no_shape(value, name, None)
+        help = "transpose with `rearrange(x, i j -> j i)`" if name.text in ("T", "mT") else None
+        raise error("E0104", f"a tensor has no `.{name.text}`", name.span, describe(value), help=help)
     fields = value.type.fields if isinstance(value.type, StructType) else ()
     if name.text not in fields:
         help = f"its fields are {', '.join(fields)}" if fields else None
@@ -162,8 +198,7 @@ def _names_in(node: s.Node) -> list[s.Name]:
 
 def check_size(scope: Scope, node: s.Node) -> Size:
     """A size among values. `/` is exact here, as in a type."""
-    if isinstance(node, Checked):
-        node = node.original
+    node = unwrapped(node)
     if isinstance(node, s.Call) and node.callee.text == "range":
         raise error("E0104", "a loop runs over a size, with no `range`", node.span, help="write `for t in n:`")
     for name in _names_in(node):
@@ -187,9 +222,8 @@ def check_axis(scope: Scope, node: s.Node) -> Axis:
 def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s.Name, s.Node]]) -> Expr:
     """A loop that fills a new tensor. Each further range is a comprehension inside it."""
     (variable, bound), span = ranges[0], node.span
-    check_not_reserved(variable)
     axis, name = check_axis(scope, bound), scope.temporary()
-    counter = scope.symbol(variable.text, Origin.LOOP, axis.size)
+    counter = scope.counter(variable, axis.size)
     with scope.block("comprehension") as body:
         scope.locals[variable.text] = ops.size_value(Size.of(counter), variable.span).type
         scope.axes.pop(variable.text, None)

@@ -90,7 +90,7 @@ class Definition:
         name, span = node.name.text, node.name.span
         default = evaluate_constant(node.default, self.module) if node.default else None
         if name in self.size_parameters:
-            if name in self.module.items:
+            if self.module.lookup_size(node.name) is not None:
                 raise error("E0202", f"`{name}` is already defined in this file", span, help="choose another name")
             type_: Type = ScalarType(Kind.INT, annotations.size(node.name))
         elif node.type:

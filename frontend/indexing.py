@@ -260,7 +260,7 @@ def check_update(scope: Scope, node: s.Subscript, value: Expr, part: Expr) -> Ex
         return ops.update(value, windows, ops.fill(part, target, part.span), node.span)
     labels = (node.span, f"this is `{show(target)}`"), describe(part)
     if part.tensor.rank <= target.rank:
-        axes, places = pair(scope, target.axes, part.tensor.axes, part.span, *labels)
+        axes, places = pair(scope, target.axes, part.tensor.axes, part.span, *labels, operand=part)
         if all(sizes.equal(a.size, b) for a, b in zip(axes, target.shape, strict=True)):
             return ops.update(value, windows, ops.expand(ops.align(part, places, target.rank), target.axes), node.span)
     raise error("E0404", f"`{show(part.type)}` does not fit in `{show(target)}`", part.span, *labels)

@@ -58,18 +58,19 @@ def _token_end(text: str, start: int, after_dot: bool) -> tuple[str, int]:
 
 def _flat_lines(source: Source) -> list[Line]:
     lines: list[Line] = []
-    doc: list[str] = []
+    doc: list[tuple[int, str]] = []
     depth = offset = 0
     for text in source.lines:
         content = text.strip()
         at = len(text) - len(text.lstrip())
+        indent = len(text[:at].expandtabs(4))
         if content.startswith("##"):
-            doc.append(content[2:].removeprefix(" "))
+            doc.append((indent, content[2:].removeprefix(" ")))
         elif content and not content.startswith("#"):
             if _ITEM_START.match(text):
                 depth = 0  # An unclosed bracket spoils one item, not the rest of the file.
             if not lines or not (depth or content.startswith("|>")):
-                lines.append(Line(len(text[:at].expandtabs(4)), "\n".join(doc) or None))
+                lines.append(Line(indent, "\n".join(part for own, part in doc if own <= indent) or None))
             doc, tokens = [], lines[-1].tokens
             while at < len(text) and text[at] != "#":
                 if text[at].isspace():

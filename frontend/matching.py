@@ -49,16 +49,10 @@ class _Subject:
 
     def failure(self, code: str, note: str | None, help: str | None = None) -> Failure:
         wanted, found = show(self.wanted), show(self.value.type)
-        if wanted == found:
-            found += "`, with other sizes than that `" + wanted
-        return error(
-            code,
-            f"{self.what} should be `{wanted}`, but is `{found}`",
-            self.value.span,
-            *self.labels,
-            note=note,
-            help=help,
-        )
+        # Two files can each have a dim or a struct of one name.
+        other = f"another `{found}`, defined elsewhere" if wanted == found else f"`{found}`"
+        message = f"{self.what} should be `{wanted}`, but is {other}"
+        return error(code, message, self.value.span, *self.labels, note=note, help=help)
 
 
 class Matcher:

@@ -32,7 +32,26 @@ _HABITS = {
     "True": "true",
     "False": "false",
     "def": "fn",
+    "class": "struct",
 }
+# What to do instead, where one of these is unexpected.
+_ADVICE = {
+    "if": "choose between values with `where(c, a, b)`, or use an `if` statement",
+    "string": "a comment starts with `#`, and documentation with `##` above the item",
+    "None": "`None` stands only in an index, for a new axis; a function with no result has no `->`",
+}
+_NAMESPACES = ("torch", "F", "np", "jnp", "math", "einops")
+
+
+def _as_call(owner: s.Node, method: s.Name) -> str:
+    if owner.span.text.partition(".")[0] in _NAMESPACES:
+        return f"write `{method.text}(...)`"
+    if method.text in ("size", "numel"):
+        return "an axis's name is its size"
+    if dtype := {"to": "f16", "half": "f16", "float": "f32", "double": "f64", "long": "i64"}.get(method.text):
+        return f"convert with `to`, as in `x to {dtype}`"
+    receiver = owner.span.text if isinstance(owner, s.Name) else "x"
+    return f"write `{method.text}({receiver}, ...)`, or `{receiver} |> {method.text}(...)`"
 
 
 class ExpressionParser:
@@ -60,6 +79,8 @@ class ExpressionParser:
 
     def unexpected(self, wanted: str) -> Failure:
         token = self.peek()
+        if token.text == "^":
+            return error("E0101", "there is no `^`", token.span, help="a power is `**`, and exclusive or is `!=`")
         if token.kind == "bad":
             character = token.span.text
             shown = f"`{character}` " if character.isprintable() else ""
@@ -73,7 +94,7 @@ class ExpressionParser:
         if token.kind in ("+=", "-=", "*=", "/="):
             return error("E0104", f"there is no `{token.text}`", token.span, help=f"write `x = x {token.text[0]} y`")
         found = "the end of the line" if token.kind == "end" else f"`{token.text}`"
-        return error("E0102", f"expected {wanted}, found {found}", token.span)
+        return error("E0102", f"expected {wanted}, found {found}", token.span, help=_ADVICE.get(token.kind))
 
     def expect(self, kind: str) -> Token:
         if not self.sees(kind):
@@ -167,6 +188,8 @@ class ExpressionParser:
         while True:
             if self.sees("["):
                 items = self.bracketed("[", self.index)
+                if not items:
+                    raise error("E0102", "expected an index between these brackets", self.since(first))
                 value = s.Subscript(self.since(first), value, items)
             elif self.accept("."):
                 if self.sees("end", ")", ",") and isinstance(value, s.Literal):
@@ -174,10 +197,8 @@ class ExpressionParser:
                     raise error("E0102", message, self.since(first), help=f"write `{text}`", replacement=text)
                 name = self.name("number", *KEYWORDS)
                 if self.sees("("):
-                    prefixed = value.span.text in ("torch", "F", "np", "math", "einops")
-                    ours = f"{name.text}(...)" if prefixed else f"{value.span.text} |> {name.text}(...)"
                     raise error(
-                        "E0104", "there are no methods or namespaces", self.since(first), help=f"write `{ours}`"
+                        "E0104", "there are no methods or namespaces", self.since(first), help=_as_call(value, name)
                     )
                 value = s.Field(self.since(first), value, name)
             else:
@@ -264,20 +285,23 @@ class ExpressionParser:
     def argument(self, callee: str, first: bool) -> s.Argument:
         token = self.peek()
         if self.peek(1).kind == "=":
-            if token.text in ("dim", "axis"):
-                message = f"axes are chosen by name, not by `{token.text}=`"
+            if token.kind == "dim":
+                message = "axes are chosen by name, not by `dim=`"
                 raise error("E0104", message, token.span, help="write `over=` and the axis's name, such as `over=n`")
             keyword = self.name("dtype")
             self.take()
             return s.Argument(keyword, self.expression())
         if callee in PATTERN_CALLS:
             if token.kind == "string":
+                if callee == "einsum":
+                    help = "the tensors come first, and axes are separated by spaces: `einsum(x, y: i j, j k -> i k)`"
+                    raise error("E0104", "a pattern has no quotes", token.span, help=help)
                 bare = token.text[1:-1]
                 raise error("E0104", "a pattern has no quotes", token.span, help=f"write `{bare}`", replacement=bare)
             if self._next_outside_brackets("->", ":" if callee == "einsum" else ",") == "->":
                 return s.Argument(None, self.pattern())
         if callee in TYPE_CALLS and first:
-            if self.sees("number", "("):
+            if self.sees("number", "(") or (self.sees("name") and self.peek(1).kind == "," and callee != "full"):
                 raise error(
                     "E0104",
                     f"`{callee}` takes a type",

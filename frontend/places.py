@@ -12,18 +12,14 @@ from shapescript.frontend.annotations import check_not_reserved
 from shapescript.frontend.diagnostics import error
 from shapescript.frontend.matching import members, prove
 from shapescript.frontend.operations import retype
-from shapescript.frontend.scope import Checked, Scope
+from shapescript.frontend.scope import Scope, unwrapped
 from shapescript.frontend.tree import Expr
 from shapescript.frontend.types import StructType, TupleType, forget, show
 
 
-def _unwrapped(node: s.Node) -> s.Node:
-    return node.original if isinstance(node, Checked) else node
-
-
 def _path(node: s.Node) -> list[str]:
     """The variable and the fields that lead to a place; empty for what is no place."""
-    match _unwrapped(node):
+    match unwrapped(node):
         case s.Name(_, text):
             return [text]
         case s.Field(_, value, name) if outer := _path(value):
@@ -98,6 +94,11 @@ def check_exclusive(scope: Scope, changed: Mapping[str, s.Node], arguments: Mapp
             raise error(
                 "E0503", "nothing can be changed from inside a comprehension", node.span, help="use a `for` loop"
             )
+        if read := next((read for read in scope.pending_reads if read.text == path[0]), None):
+            message = f"`{path[0]}` changes here, in the middle of an expression that reads it"
+            raise error(
+                "E0503", message, node.span, (read.span, "read here"), help="make the call a statement of its own"
+            )
         for other_name, other in arguments.items():
             theirs = _path(other)
             if other_name != name and theirs and path[: len(theirs)] == theirs[: len(path)]:
@@ -111,7 +112,7 @@ def check_exclusive(scope: Scope, changed: Mapping[str, s.Node], arguments: Mapp
 
 def write_back(scope: Scope, node: s.Node, value: Expr) -> None:
     """Gives a `mut` argument its new value, under the axis names that it had."""
-    node = _unwrapped(node)
+    node = unwrapped(node)
     if isinstance(node, s.Name) and isinstance(before := scope.local(node), TensorType):
         value = retype(value, forget(before))
     assign(scope, node, value)

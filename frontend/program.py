@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shapescript.dialect.sizes import Dim, Size, Symbol
@@ -133,6 +133,13 @@ class Module:
             raise Failure
         return self.entities[text]
 
+    def lookup_size(self, name: s.Name) -> Entity | None:
+        """What a name means where a size is expected. An axis may be called like a function."""
+        item = self.items.get(name.text)
+        if isinstance(item, tuple) and isinstance(item[0].items.get(name.text), s.Function):
+            return None
+        return None if isinstance(item, s.Function) else self.lookup(name)
+
     def _resolve(self, item: s.Item | tuple[Module, s.Name] | None) -> Entity | None:
         match item:
             case (module, name):
@@ -157,24 +164,31 @@ class Module:
                     )
                 return Range(item.name.text, low, high)
             case s.Struct():
-                struct = Struct(self, item)
-                struct.instantiate([Size.of(Symbol(p.text)) for p in item.parameters])
-                return struct
+                return self._struct(item)
             case s.Function():
                 return Definition(self, item)
         return None
 
-    def _override(self, name: str) -> object:
+    def _struct(self, item: s.Struct) -> Struct:
+        generics = [Size.of(Symbol(p.text)) for p in item.parameters]
+        for each in item.fields:  # One field's error must not hide another's.
+            with self.program.recovering(each[0].span):
+                Struct(self, replace(item, fields=(each,))).instantiate(generics)
+        struct = Struct(self, item)
+        struct.instantiate(generics)
+        return struct
+
+    def _overridden(self, name: str, written: object) -> object:
         self.program.used_defines.add(name)
-        return self.program.defines.get(name)
+        return self.program.defines.get(name, written)
 
     def _dim(self, item: s.Definition) -> Size:
         name, size = item.name.text, Annotations(self).size(item.value)
         if isinstance(item.value, s.Literal):
-            value = self._override(name)
-            if value is not None and not (str(value).isdecimal() and len(str(value)) < 19):
+            value = self._overridden(name, size)
+            if not (str(value).isdecimal() and len(str(value)) <= 19):
                 raise DefineError(f"`{name}` is a size, so it must be a whole number from 0, not {value!r}")
-            size = size if value is None else Size.of(int(str(value)))
+            size = Size.of(int(str(value)))
         if size.constant is None or not 0 <= size.constant < 2**62:
             raise error("E0402", f"`{name}` comes out as {size.concrete()}, which is not a size", item.value.span)
         return Size.of(Dim(name, size.constant, None if isinstance(item.value, s.Literal) else size))
@@ -183,8 +197,7 @@ class Module:
         written = Annotations(self).written(item.value)
         if written.dtype is None or written.axes is not None or written.domain:
             raise error("E0306", "expected a dtype, such as `bf16`", item.value.span)
-        value = self._override(item.name.text)
-        return written.dtype if value is None else parse_dtype(item.name.text, value)
+        return parse_dtype(item.name.text, self._overridden(item.name.text, written.dtype))
 
     def own(self) -> dict[str, Entity]:
         """Every name that this file defines or imports. The program must be free of errors."""
@@ -214,12 +227,14 @@ def parse_dtype(name: str, value: object) -> DType:
 def read_source(path: str | Path) -> Source:
     data = Path(path).read_bytes()
     try:
-        return Source(str(path), decode(data))
-    except UnicodeDecodeError as problem:
+        source = Source(str(path), decode(data))
+        at = source.text.find("\0")  # UTF-32, and UTF-16 with no mark, decode without an error.
+    except UnicodeDecodeError:
         source = Source(str(path), data.decode("utf-8", "replace"))
-        at = max(source.text.find("\ufffd"), 0)
-        message = f"this file is not {problem.encoding.upper()} text"
-        raise error("E0001", message, Span(source, at, at + 1), help="save it as UTF-8") from None
+        at = source.text.find("\ufffd")
+    if at < 0:
+        return source
+    raise error("E0001", "this file is not UTF-8 text", Span(source, at, at + 1), help="save it as UTF-8")
 
 
 def _report_recursion(program: Program) -> None:

@@ -13,7 +13,7 @@ from shapescript.dialect.sizes import Dim, Origin, Size, Symbol
 from shapescript.dialect.types import Axis, DType, ScalarType
 from shapescript.frontend import syntax as s
 from shapescript.frontend import tree
-from shapescript.frontend.annotations import Annotations
+from shapescript.frontend.annotations import Annotations, check_not_reserved
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error
 from shapescript.frontend.source import Span
 from shapescript.frontend.types import Type
@@ -41,6 +41,10 @@ class Checked(s.Node):
     original: s.Node
 
 
+def unwrapped(node: s.Node) -> s.Node:
+    return node.original if isinstance(node, Checked) else node
+
+
 class Scope:
     def __init__(self, function: Definition, dtypes: Mapping[str, DType], axes: dict[str, Axis]) -> None:
         self.function, self.module, self.dtypes = function, function.module, dtypes
@@ -49,6 +53,7 @@ class Scope:
         self.locals: dict[str, Type | Unusable] = {}
         self.mutable: dict[str, Type] = {}
         self.statements: list[tree.Statement] = []
+        self.pending_reads: list[s.Name] = []  # variables that this statement reads, in expressions not yet emitted
         self.enclosing: list[str] = []  # "for", "if" and "comprehension", the outermost first
         self.is_conditional = False  # whether some steps of the enclosing loops may not get here
         self.axis_names: set[str] = set(axes)
@@ -90,6 +95,23 @@ class Scope:
         name = next(n for n in (hint + (str(i) if i > 1 else "") for i in count(1)) if n not in self._symbol_names)
         self._symbol_names.add(name)
         return Symbol(name, origin, bound)
+
+    def fixed_axis(self, name: s.Name) -> Axis | None:
+        """Dims and the function's generics keep their own sizes, whatever a pattern or a claim says."""
+        if name.text in self.generics:
+            return self.axes[name.text]
+        entity = self.module.lookup_size(name)
+        return Axis(entity, name.text) if isinstance(entity, Size) else None
+
+    def counter(self, variable: s.Name, bound: Size) -> Symbol:
+        """The counter of a loop or a comprehension."""
+        check_not_reserved(variable)
+        if variable.text in (*self.mutable, *self.function.size_parameters):
+            raise error("E0503", f"the parameter `{variable.text}` cannot be a loop's variable", variable.span)
+        if self.fixed_axis(variable):
+            message = f"`{variable.text}` is an axis, so it cannot be a loop's variable too"
+            raise error("E0206", message, variable.span, help="rename the variable")
+        return self.symbol(variable.text, Origin.LOOP, bound)
 
     def bind_axis(self, name: str, size: Size) -> None:
         self.axes[name] = Axis(size, name)
@@ -134,7 +156,7 @@ class Scope:
         if not sizes.equal(a, b):
             return False
         left, right = ({atom for atom in size.expanded().atoms() if isinstance(atom, Dim)} for size in (a, b))
-        if left - right and right - left:
+        if (left - right and right - left) or (isinstance(a.atom, Dim) and isinstance(b.atom, Dim)):
             message = f"`{a}` and `{b}` are equal only because of the values that they have now"
             help = "if they are meant to be equal, define one by the other"
             self.report(Diagnostic("W0401", message, span, note=f"both are {a.concrete()}", help=help))

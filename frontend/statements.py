@@ -6,12 +6,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
-from shapescript.dialect.sizes import Origin, Size
+from shapescript.dialect.sizes import ZERO, Origin, Size
 from shapescript.dialect.types import Kind, ScalarType, TensorType
 from shapescript.frontend import expressions, functions, places, tree
 from shapescript.frontend import operations as ops
 from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import check_not_reserved
 from shapescript.frontend.axes import describe
 from shapescript.frontend.diagnostics import Failure, error
 from shapescript.frontend.matching import prove
@@ -56,6 +55,18 @@ def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def _new_axes(scope: Scope, statement: s.Node) -> list[str]:
+    """The names that a statement's patterns and claims would have been the first to bind."""
+    names: list[str] = []
+    for node in _nodes(statement):
+        match node:
+            case s.Group(_, factors):
+                names += [factor.text for factor in factors if isinstance(factor, s.Name)]
+            case s.Fresh(_, name) | s.NamedAxis(_, s.Name(_, name)):
+                names.append(name)
+    return [name for name in names if name not in (*scope.locals, *scope.axes, *scope.module.items)]
+
+
 class StatementChecker:
     def __init__(self, scope: Scope, result: Type) -> None:
         self.scope, self.result = scope, result
@@ -69,7 +80,8 @@ class StatementChecker:
                 goes_on = self.statement(statement)
             except Failure as failure:
                 self.scope.report(failure.diagnostic)
-                self.scope.locals |= dict.fromkeys(_assigned(self.scope, [statement]), Unusable())
+                spoilt = [*_assigned(self.scope, [statement]), *_new_axes(self.scope, statement)]
+                self.scope.locals |= dict.fromkeys(spoilt, Unusable())
                 goes_on, self.is_spoilt = not isinstance(statement, s.Return), True
             if not goes_on:
                 if statements[i + 1 :]:
@@ -79,14 +91,18 @@ class StatementChecker:
 
     def statement(self, node: s.Node) -> bool:
         scope = self.scope
+        scope.pending_reads = []
         match node:
             case s.Assign(_, target, annotation, source):
                 value = expressions.check(scope, source)
                 places.assign(scope, target, self.annotated(value, annotation, target) if annotation else value)
             case s.Evaluate(span, source):
                 before = len(scope.statements)
-                value = expressions.check(scope, source)
-                if len(scope.statements) == before and not isinstance(source, s.Cast):
+                expressions.check(scope, source)
+                calls = any(isinstance(statement, tree.Call) for statement in scope.statements[before:])
+                if not (isinstance(source, s.Call | s.Pipe) and calls) and not (
+                    isinstance(source, s.Cast) and source.operator == "as"
+                ):
                     raise error("E0502", "this value is not used", span, help="assign it to a name, or `return` it")
             case s.Return():
                 self.return_(node)
@@ -155,11 +171,11 @@ class StatementChecker:
             if isinstance(now, Unusable):
                 self.scope.report(error(now.code, now.reason, span).diagnostic if now.reason else None)
             elif not self.agree(now, type_, span):
-                help = (
-                    f"start it as a tensor, like `{name} = zeros({show(now)})`"
-                    if isinstance(now, TensorType) and isinstance(type_, ScalarType)
-                    else None
-                )
+                help = None
+                if isinstance(type_, ScalarType) and isinstance(now, TensorType):
+                    help = f"start it as a tensor, like `{name} = zeros({show(forget(now))})`"
+                elif type_ == ScalarType(Kind.INT) and now == ScalarType(Kind.FLOAT):
+                    help = f"start it as a float, like `{name} = 0.0`"
                 message = f"`{name}` enters this loop as `{show(type_)}`, but goes round as `{show(forget(now))}`"
                 self.scope.report(error("E0501", message, span, help=help).diagnostic)
 
@@ -170,32 +186,33 @@ class StatementChecker:
         except Failure:
             return False
 
-    def loop(self, node: s.For) -> None:
-        scope, variable = self.scope, node.variable
-        check_not_reserved(variable)
-        over = expressions.check(scope, node.over) if self.names_a_value(node.over) else None
+    def range_(self, node: s.Node) -> tuple[Size, tree.Expr | None]:
+        """A loop's number of steps, and its list if it has one."""
+        scope = self.scope
+        is_value = node.text in scope.locals if isinstance(node, s.Name) else isinstance(node, s.Field | s.Subscript)
+        over = expressions.check(scope, node) if is_value else None
         if over and isinstance(over.type, TensorType):
-            raise error(
-                "E0302",
-                "a loop runs over a size or a list",
-                over.span,
-                describe(over),
-                help="loop over its axis, and index it",
-            )
-        items = scope.named(over) if over and isinstance(over.type, ListType) else None
-        count = (
-            items.type.length
-            if items and isinstance(items.type, ListType)
-            else expressions.check_axis(scope, node.over).size
-        )
+            help = "loop over its axis, and index it"
+            raise error("E0302", "a loop runs over a size or a list", over.span, describe(over), help=help)
+        if over and isinstance(over.type, ListType):
+            return over.type.length, scope.named(over)
+        return expressions.check_axis(scope, node).size, None
+
+    def loop(self, node: s.For) -> None:
+        scope, variable, is_spoilt = self.scope, node.variable, False
+        try:
+            count, items = self.range_(node.over)
+        except Failure as failure:  # The body may have errors of its own.
+            scope.report(failure.diagnostic)
+            count, items, is_spoilt = ZERO, None, True
         assigned = _assigned(scope, node.body)
-        if variable.text in (*scope.mutable, *scope.function.size_parameters):
-            raise error("E0503", f"the parameter `{variable.text}` cannot be a loop's variable", variable.span)
         known = {name: scope.locals.get(name) for name in assigned if name != variable.text}
         carried = {name: forget(t) for name, t in known.items() if t is not None and not isinstance(t, Unusable)}
         for name in (name for name, type_ in carried.items() if holds_list(type_)):
             raise error("E0501", f"`{name}` holds a list, and cannot change in a loop", node.span)
-        counter = scope.symbol("i" if items else variable.text, Origin.LOOP, count)
+        counter = scope.counter(variable, count)
+        if items:  # The variable is the element, so the counter needs a name of its own.
+            counter = scope.symbol("i", Origin.LOOP, count)
         with scope.block("for") as body:
             scope.locals |= carried
             scope.axes.pop(variable.text, None)
@@ -204,7 +221,7 @@ class StatementChecker:
                 step = tree.Element(items.type.element, variable.span, items, Size.of(counter))
             if items or variable.text in assigned:
                 scope.emit(tree.Assign(variable.text, step))
-            scope.locals[variable.text] = step.type
+            scope.locals[variable.text] = Unusable() if is_spoilt else step.type
             scope.is_conditional |= any(isinstance(inner, s.Break) for inner in _nodes(node.body))
             self.loops.append((node.span, carried))
             if self.block(node.body):
@@ -217,9 +234,6 @@ class StatementChecker:
                 gone = Unusable(f"`{name}` was a loop's variable, and has no value after the loop", "E0201")
             scope.locals[name] = carried.get(name) or (before if isinstance(before, Unusable) else gone)
         scope.emit(tree.For(node.span, counter, count, carried, tuple(body)))
-
-    def names_a_value(self, node: s.Node) -> bool:
-        return node.text in self.scope.locals if isinstance(node, s.Name) else isinstance(node, s.Field | s.Subscript)
 
     def branch(self, node: s.If) -> bool:
         scope = self.scope

@@ -10,7 +10,6 @@ from shapescript.dialect.types import Axis, TensorType
 from shapescript.frontend import expressions, tree
 from shapescript.frontend import operations as ops
 from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import check_distinct
 from shapescript.frontend.axes import describe, with_value
 from shapescript.frontend.builtins import products, reductions
 from shapescript.frontend.builtins.registry import Use, composite
@@ -23,6 +22,13 @@ from shapescript.frontend.types import TupleType
 Side = list[list[str]]  # each axis, as the labels of its factors
 _REDUCTIONS = ("sum", "mean", "max", "min", "prod", "any", "all")
 _MAX_LABELS = 52
+_USAGE = {
+    "rearrange": ("a tensor and a pattern", "x, i j -> j i"),
+    "reduce": ("a tensor, a pattern and a reduction", "x, i j -> i, sum"),
+    "repeat": ("a tensor and a pattern", "x, i -> i r, r=3"),
+    "split": ("a tensor and a pattern", "x, i (2 j) -> i j"),
+    "einsum": ("tensors, a colon and a pattern", "x, y: i j, j k -> i k"),
+}
 
 
 def _flat(side: Side) -> list[str]:
@@ -37,13 +43,8 @@ class _Pattern:
         nodes = [a.value for a in use.call.arguments if not a.keyword]
         at = next((i for i, node in enumerate(nodes) if isinstance(node, s.Pattern)), None)
         if at is None or at == 0 or (at > 1 and use.name != "einsum") or len(nodes) != at + 1 + extra:
-            example = {"einsum": "a, b: i j, j k -> i k", "reduce": "x, b n -> b, sum"}.get(use.name, "x, a b -> b a")
-            raise error(
-                "E0407",
-                f"{use.user} needs its operand, then a pattern",
-                use.span,
-                help=f"write it like `{use.name}({example})`",
-            )
+            wanted, example = _USAGE[use.name]
+            raise error("E0407", f"{use.user} takes {wanted}", use.span, help=f"write it like `{use.name}({example})`")
         self.operands = use.scope.each(
             lambda node: expect_tensor(expressions.check(use.scope, node), use.user), nodes[:at]
         )
@@ -62,13 +63,6 @@ class _Pattern:
         self.output = self._side(pattern.output, None)
         self._bind()
 
-    def _fixed(self, name: s.Name) -> Axis | None:
-        """Dims and the function's generics have their own sizes, whatever a pattern says."""
-        if name.text in self.scope.generics:
-            return self.scope.axes[name.text]
-        entity = self.scope.module.lookup(name)
-        return Axis(entity, name.text) if isinstance(entity, Size) else None
-
     def _read_given_sizes(self, pattern: s.Pattern) -> None:
         names = {
             f.text: f
@@ -77,9 +71,8 @@ class _Pattern:
             for f in g.factors
             if isinstance(f, s.Name)
         }
-        self.factors |= {text: axis for text, name in names.items() if (axis := self._fixed(name))}
+        self.factors |= {text: axis for text, name in names.items() if (axis := self.scope.fixed_axis(name))}
         self.rigid = set(self.factors)
-        check_distinct((a.keyword for a in self.use.call.arguments if a.keyword), "size")
         for argument in self.use.call.arguments:
             if name := argument.keyword:
                 if name.text not in names:
@@ -131,11 +124,7 @@ class _Pattern:
                         )
                     self.spans.setdefault(label, factor.span)
                 labels += found
-            side += (
-                [[label] for label in labels]
-                if isinstance(group.factors[:1] and group.factors[0], s.Dots) and not group.bracketed
-                else [labels]
-            )
+            side += _apart(labels) if not group.bracketed and isinstance(group.factors[0], s.Dots) else [labels]
         if value is not None:
             self._check_names(side, value)
         return side
@@ -183,16 +172,21 @@ class _Pattern:
                 size = axis.size if len(group) == 1 else sizes.divide_exactly(axis.size, known)
                 if size is None:
                     help = (
-                        f"claim that it is, with `as` and the axis `?{missing[0]}*{known}`"
+                        f"claim that it is, with `as` and the axis `?{missing[0]}*{Axis(known)}`"
                         if axis.size.symbols()
                         else None
                     )
-                    message = f"{with_value(axis.size)} is not known to be a multiple of {with_value(known)}"
+                    relation = "is not known to be" if axis.size.symbols() or known.symbols() else "is not"
+                    message = f"{with_value(axis.size)} {relation} a multiple of {with_value(known)}"
                     raise error("E0403", message, span, describe(value), help=help)
                 self.factors[missing[0]] = axis if missing[0].startswith("...") else Axis(size, missing[0])
             elif not self.scope.same_size(known, axis.size, span):
                 message = f"the pattern has {with_value(known)} where the operand has {with_value(axis.size)}"
-                raise error("E0407", message, span, describe(value))
+                fixed = [label for label in group if label in self.rigid]
+                note = (
+                    f"`{fixed[0]}` is a dim or a generic, so a pattern cannot give it another size" if fixed else None
+                )
+                raise error("E0407", message, span, describe(value), note=note)
 
     def _bind(self) -> None:
         for label in _flat(self.output):

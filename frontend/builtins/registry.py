@@ -71,7 +71,7 @@ class Use:
     def along(self, value: Expr, single: bool = False) -> tuple[int, ...]:
         """The axes to work along. `over=` can be left out only where there is no choice."""
         found = self.over(value)
-        if "over" not in self.nodes and len(found) != 1:
+        if "over" not in self.nodes and (len(found) != 1 or value.tensor.axes[0].is_block):
             last = next((axis.name for axis in value.tensor.axes[::-1] if axis.name), "n")
             raise error(
                 "E0301", f"{self.user} needs `over=`", self.span, axes.describe(value), help=f"add `over={last}`"
@@ -110,13 +110,18 @@ def composite(names: str, parameters: str | None) -> Callable[[Rule], Rule]:
 
 
 _ELSEWHERE = {
-    "transpose": "rearrange(x, a b -> b a)",
-    "permute": "rearrange(x, a b c -> c a b)",
-    "reshape": "rearrange(x, (a b) -> a b, b=4)",
-    "flatten": "rearrange(x, a b -> (a b))",
+    "transpose": "rearrange(x, i j -> j i)",
+    "permute": "rearrange(x, i j k -> k i j)",
+    "reshape": "rearrange(x, (i j) -> i j, j=4)",
+    "flatten": "rearrange(x, i j -> (i j))",
     "cat": "concat(a, b, over=n)",
     "unsqueeze": "x[:, None]",
-    "len": "the axis's name",
+    "view": "rearrange(x, (i j) -> i j, j=4)",
+    "squeeze": "x[:, 0]",
+    "chunk": "split(x, i (2 j) -> i j)",
+    "gather": "take_along(x, ids, over=n)",
+    "zeros_like": "zeros([b n])",
+    "ones_like": "ones([b n])",
     "range": "arange(n)",
 }
 
@@ -125,6 +130,8 @@ def call_builtin(scope: Scope, call: s.Call) -> Expr:
     name = call.callee.text
     if name in _ELSEWHERE:
         raise error("E0104", f"there is no `{name}`", call.callee.span, help=f"use `{_ELSEWHERE[name]}`")
+    if name == "len":
+        raise error("E0104", "there is no `len`", call.callee.span, help="an axis's name, such as `n`, is its size")
     if name not in BUILTINS:
         raise unknown("E0201", f"there is no function `{name}`", call.callee.span, [*scope.module.items, *BUILTINS])
     found = BUILTINS[name]
