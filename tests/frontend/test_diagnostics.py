@@ -1,0 +1,124 @@
+"""Whole diagnostics, against the files in `snapshots/`. SHAPESCRIPT_SNAPSHOTS=update rewrites those."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from shapescript import frontend
+from shapescript.frontend.diagnostics import render
+from shapescript.frontend.explain import explanations
+from shapescript.frontend.program import analyse
+from shapescript.frontend.source import Source
+
+SNAPSHOTS = Path(__file__).with_name("snapshots")
+PROGRAMS = sorted(SNAPSHOTS.glob("*.ss"))
+CODES = sorted(
+    {
+        code
+        for path in Path(frontend.__file__).parent.rglob("*.py")
+        for code in re.findall(r"\b[EW]\d{4}\b", path.read_text(encoding="utf-8"))
+    }
+)
+
+
+@pytest.fixture
+def check_example(tmp_path, monkeypatch):
+    """Checks one of the two examples on a code's page, from a file in the encoding that its fence names."""
+    monkeypatch.chdir(tmp_path)
+
+    def check(code, which):
+        failing, mended = re.findall(r"^```ss ?(.*?)\n(.*?)^```$", explanations()[code], re.DOTALL | re.MULTILINE)
+        encoding, text = {"failing": failing, "mended": mended}[which]
+        Path("example.ss").write_text(text, encoding=encoding or "utf-8")
+        return analyse("example.ss").diagnostics
+
+    return check
+
+
+def assert_snapshot(name, diagnostics):
+    path, text = SNAPSHOTS / f"{name}.txt", render(diagnostics) + "\n"
+    if os.environ.get("SHAPESCRIPT_SNAPSHOTS") == "update":
+        path.write_text(text, encoding="utf-8")
+    assert text == path.read_text(encoding="utf-8")
+
+
+def test_the_pages_are_the_codes_in_the_source():
+    assert list(explanations()) == CODES
+
+
+def test_no_snapshot_is_left_over():
+    assert {path.stem for path in SNAPSHOTS.glob("*.txt")} == {*CODES, *(path.stem for path in PROGRAMS)}
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_a_failing_example_gives_its_code(code, check_example):
+    diagnostics = check_example(code, "failing")
+    assert [d.code for d in diagnostics] == [code]
+    assert_snapshot(code, diagnostics)
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_a_mended_example_gives_nothing(code, check_example):
+    assert check_example(code, "mended") == []
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
+def test_snapshot(path):
+    assert_snapshot(path.stem, analyse(Source(path.name, path.read_text(encoding="utf-8"))).diagnostics)
+
+
+def test_the_layout():
+    text = "dim S = 8\ndim Tiles = [b S S]\n\nfn widen(tile: Tiles) -> [b S 12]:\n    return tile as [b S 12]\n"
+    assert render(analyse(Source("widen.ss", text)).diagnostics).splitlines() == [
+        "error[E0410]: `[b S S]` can never be `[b S 12]`",
+        " --> widen.ss:5:12",
+        "  |",
+        "5 |     return tile as [b S 12]",
+        "  |            ----^^^^^^^^^^^^",
+        "  |            |",
+        "  |            this is `[b S S]`",
+        "  |",
+        "  = note: axis 3: `S` = 8, not 12",
+        "",
+        "For more information about E0410, run `shapescript explain E0410`.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def f(x: [n]) -> [n] = x",
+        "fn f(x: [b n]) -> [b n] = x / x.shape[-1]",
+        "fn f(x: [b 2*n]) -> [b 2*n] = x / x.shape[1]",
+        'fn f(x: [b n]) -> [n b] = rearrange(x, "b n -> n b")',
+        "fn f(x: [n]) -> [n] = sofmax(x)",
+        "fn f(x: bool[n]) -> bool[n] = x and x",
+        "fn f(x: float16[n]) -> f16[n] = x",
+        "fn f(x: [n]) -> [n] = x * 2.",
+        "fn f(x: [?n]) -> [] = sum(x)",
+    ],
+)
+def test_a_replacement_mends_the_fault(text):
+    (found,) = analyse(Source("f.ss", text)).diagnostics
+    mended = text[: found.span.start] + found.replacement + text[found.span.end :]
+    assert analyse(Source("f.ss", mended)).diagnostics == []
+
+
+def test_json_counts_characters_from_one():
+    (found,) = analyse(Source("f.ss", "fn f(größe: [n]) -> [n]:\n\treturn größe + grüße")).diagnostics
+    assert found.to_json() == {
+        "code": "E0201",
+        "severity": "error",
+        "message": "there is no `grüße` here",
+        "file": "f.ss",
+        "line": 2,
+        "column": 17,
+        "end_line": 2,
+        "end_column": 22,
+        "labels": [],
+        "note": None,
+        "help": "did you mean `größe`?",
+        "replacement": "größe",
+    }
