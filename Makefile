@@ -26,7 +26,8 @@ fuzz: $(INSTALLED)
 	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties
 
 bench: $(INSTALLED)
-	$(BIN)/pytest -q bench
+	$(BIN)/pytest -q bench --benchmark-json build/bench.json
+	$(BIN)/python bench/report.py build/bench.json
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they get a tree of links.
 lint: $(INSTALLED)

@@ -179,6 +179,7 @@ _SIZES_ARE_VARIADIC_FROM = {
     "ss.broadcast": 1,
     "ss.rearrange": 1,
     "ss.slice": 1,
+    "ss.coordinate": 1,
     "ss.cast": 1,
     "ss.update": 2,
 }
@@ -191,6 +192,18 @@ class Builder:
 
     def __init__(self) -> None:
         self.symbols: dict[Symbol, ir.Value] = {}
+
+    @staticmethod
+    def resume(function: ir.OpView) -> Builder:
+        """A builder for adding to a function that is already built."""
+        g = Builder()
+        g.symbols = {
+            Symbol(ops.text(op, "symbol")): op.results[0] for op in mlir.walk(function) if "symbol" in op.attributes
+        }
+        return g
+
+    def wrap(self, value: ir.Value) -> Value:
+        return Value(self, value, ops.from_mlir(value.type))
 
     def function(
         self, name: str, generics: Sequence[str], run: Callable[[Value, list[Size]], Sequence[Value]]
@@ -311,9 +324,6 @@ class Builder:
             return self.emit("ss.map", ScalarType(type_.kind), [value], function="convert")
         return self.emit("ss.cast", type_, [value, *type_.shape])
 
-    def _wrap(self, values: Sequence[ir.Value], types: Sequence[TensorType | ScalarType]) -> list[Value]:
-        return [Value(self, value, type_) for value, type_ in zip(values, types, strict=True)]
-
     def loop(
         self,
         hint: str,
@@ -330,9 +340,9 @@ class Builder:
         for flag in (flag for flag, on in flags.items() if on):
             loop.attributes[flag] = ir.UnitAttr.get()
         with ir.InsertionPoint(loop.body):
-            values = step(self.symbol(hint, loop.induction_variable), self._wrap(loop.inner_iter_args, types))
+            values = step(self.symbol(hint, loop.induction_variable), list(map(self.wrap, loop.inner_iter_args)))
             scf.YieldOp([self.conform(value, type_).ir for value, type_ in zip(values, types, strict=True)])
-        return self._wrap(loop.results, types)
+        return list(map(self.wrap, loop.results))
 
     def branch(
         self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
@@ -352,7 +362,7 @@ class Builder:
         for block, region in zip(mlir.blocks(draft), final.regions, strict=True):
             block.append_to(region)
         draft.erase()
-        return self._wrap(final.results, types)
+        return list(map(self.wrap, final.results))
 
 
 def _carried(type_: TensorType | ScalarType) -> TensorType | ScalarType:

@@ -49,7 +49,9 @@ def from_mlir(type_: ir.Type) -> TensorType | ScalarType:
         return ScalarType({"f64": Kind.FLOAT, "i1": Kind.BOOL}.get(str(type_), Kind.INT))
     axes = [ir.StringAttr(axis).value.rpartition("=") for axis in ir.ArrayAttr(type_.axes)]
     dtype = DTYPES[ir.StringAttr(type_.dtype).value]
-    return TensorType(dtype, tuple(Axis(sizes.parse(size), name or None) for name, _, size in axes))
+    return TensorType(
+        dtype, tuple(Axis(sizes.parse(size), name or (size if size.isidentifier() else None)) for name, _, size in axes)
+    )
 
 
 def tensor_type(value: ir.Value) -> TensorType:
@@ -311,9 +313,13 @@ class ScanOp(SS.Operation, name="scan", traits=[ext.Pure]):
 
 
 class SortOp(SS.Operation, name="sort", traits=[ext.Pure]):
-    """For each row of i64 keys, the positions that put it in rising order. Ties keep their order."""
+    """For each row of i64 keys, the positions that put it in rising order. Ties keep their order.
+
+    Only the first `needed` positions of a row are defined.
+    """
 
     keys: ext.Operand[Tensor]
+    needed: ext.Operand[ir.IndexType]
     value: ext.Result[Tensor]
 
     @verifier
@@ -334,6 +340,20 @@ class CompactOp(SS.Operation, name="compact"):
     def verify_invariants(op: Any) -> str | None:
         mask = tensor_type(op.operands[0])
         return None if (mask.dtype, mask.rank) == (DType.BOOL, 1) else "needs one axis of bool"
+
+
+class CoordinateOp(SS.Operation, name="coordinate", traits=[ext.Pure]):
+    """Where along one axis each of `positions` lies, which count through `shape` in row-major order."""
+
+    axis: ir.IntegerAttr
+    positions: ext.Operand[Tensor]
+    shape: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        has_axis = 0 <= op.attributes["axis"].value < len(op.operands) - 1
+        return _shape_problem(op, tensor_type(op.operands[0]).shape) if has_axis else "has no such axis"
 
 
 class CastOp(SS.Operation, name="cast"):

@@ -1,12 +1,26 @@
-"""Rewrites on the `ss` dialect that make later stages' work cheaper."""
+"""Rewrites on the `ss` dialect that do the same arithmetic in a cheaper order."""
 
 from __future__ import annotations
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir, ops
-from shapescript.dialect.builder import Builder, Value
+from shapescript.dialect import mlir, ops, sizes
+from shapescript.dialect.builder import Builder
 from shapescript.dialect.types import TensorType
+
+
+def simplify(module: ir.Module) -> None:
+    for function in mlir.functions(module):
+        g = Builder.resume(function)
+        for op in list(mlir.walk(function))[1:]:
+            with ir.InsertionPoint(op), op.location:
+                _multiply_by_reciprocal(g, op)
+                _scale_after_product(g, op)
+
+
+def _map(value: ir.Value, function: str) -> ir.OpView | None:
+    op = mlir.defined_by(value, "ss.map")
+    return op if op is not None and ops.text(op, "function") == function else None
 
 
 def _extent(value: ir.Value) -> int:
@@ -14,23 +28,36 @@ def _extent(value: ir.Value) -> int:
     return sum(size != 1 for size in type_.shape) if isinstance(type_, TensorType) else 0
 
 
-def _is_root(value: ir.Value) -> bool:
-    while (op := mlir.defined_by(value, "ss.rearrange", "ss.cast")) is not None:
-        value = op.operands[0]
-    op = mlir.defined_by(value, "ss.map")
-    return op is not None and ops.text(op, "function") == "sqrt"
+def _multiply_by_reciprocal(g: Builder, op: ir.OpView) -> None:
+    """`x / sqrt(v)` with `v` broadcast. Only a root is safe: its reciprocal can neither overflow nor be subnormal."""
+    if op.name != "ss.map" or ops.text(op, "function") != "div":
+        return
+    root, dtype = op.operands[1], ops.from_mlir(op.result.type).dtype
+    while (view := mlir.defined_by(root, "ss.rearrange", "ss.cast")) is not None:
+        root = view.operands[0]
+    if _map(root, "sqrt") is not None and _extent(op.operands[1]) < _extent(op.result) and dtype is dtype.working:
+        op.operands[1] = (1.0 / g.wrap(op.operands[1])).ir
+        op.attributes["function"] = ir.StringAttr.get("mul")
 
 
-def simplify(module: ir.Module) -> None:
-    """Turns division by a broadcast square root into one reciprocal and many multiplications.
-
-    Only a root is safe: its reciprocal can neither overflow nor be subnormal.
-    """
-    g = Builder()
-    for op in mlir.walk(module.operation):
-        if op.name == "ss.map" and ops.text(op, "function") == "div" and _is_root(op.operands[1]):
-            top, bottom = (Value(g, value, ops.from_mlir(value.type)) for value in op.operands)
-            if _extent(bottom.ir) < _extent(op.result) and top.dtype is top.dtype.working:
-                with ir.InsertionPoint(op), op.location:
-                    op.operands[1] = (1.0 / bottom).ir
-                op.attributes["function"] = ir.StringAttr.get("mul")
+def _scale_after_product(g: Builder, op: ir.OpView) -> None:
+    """`(exp(x) * r) @ v` to `(exp(x) @ v) * r`: a softmax is normalised on the smaller tensor."""
+    scaled = _map(op.operands[0], "mul") if op.name == "ss.contract" else None
+    if scaled is None or _map(scaled.operands[0], "exp") is None or len(mlir.users(scaled.result)) > 1:
+        return
+    weights, scale = map(g.wrap, scaled.operands)
+    inverse = _map(scale.ir, "div")
+    total = None if inverse is None else mlir.defined_by(inverse.operands[1], "ss.reduce")
+    if total is None or total.operands[0] != weights.ir:
+        return
+    labels, result = ops.numbers(op, "left_labels"), ops.tensor_type(op.result)
+    if all(label < result.rank or size == 1 for label, size in zip(labels, scale.shape, strict=True)):
+        product = g.contract(
+            weights, labels, g.wrap(op.operands[1]), ops.numbers(op, "right_labels"), range(result.rank)
+        )
+        # Over an empty axis the total is 0, and the product must stay 0.
+        is_empty = g.value(sizes.product(weights.shape[i] for i in ops.numbers(total, "axes"))).equals(0)
+        factor = g.where(is_empty, 0.0, scale).align(
+            [label if label < result.rank else -1 for label in labels], result.rank
+        )
+        op.result.replace_all_uses_with(g.conform(product * factor, result).ir)

@@ -309,6 +309,8 @@ def FITS(g: Builder, shape: Sequence[Size], width: int) -> Value:
 def require_shape(scope: Scope, type_: TensorType, span: Span) -> None:
     """Checks the shape of a tensor that is made from sizes."""
     message = f"{show_shape(type_.axes)} is too large for any memory"
+    for size in type_.shape:
+        require_divisors(scope, size, span)
     if any(size.symbols() for size in type_.shape):
         fits = apply(FITS, BOOL, span, shape=type_.shape, width=type_.dtype.bytes)
         scope.emit(tree.Require(fits, tree.Site("ShapeError", span, message)))

@@ -15,10 +15,10 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.lowering import intrinsics
 from shapescript.lowering.budget import Budget
-from shapescript.lowering.fuse import emit_kernel
 from shapescript.lowering.generics import Generic, make_copy
 from shapescript.lowering.grouping import Group
 from shapescript.lowering.shapes import VIEWS, Shapes, Window, is_tensor, root_of, whole
+from shapescript.lowering.tiling import emit_kernel
 
 
 def plan_buffers(module: ir.Module, budget: Budget) -> None:

@@ -14,19 +14,21 @@ from functools import cached_property
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, scalars
-from shapescript.dialect.sizes import Size
+from shapescript.dialect.sizes import CALLS, ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import DType
 from shapescript.lowering.shapes import Shapes
 
 Map = tuple[int, ...]
 Input = tuple[ir.Value, Map]
 CASTS = ("arith.extf",)
+LINEAR = {"arith.addi": "+", "arith.subi": "-", "arith.muli": "*"}
 _COMBINERS = {
     **dict.fromkeys(("arith.addf", "arith.addi"), "add"),
     **dict.fromkeys(("arith.mulf", "arith.muli"), "mul"),
     **dict.fromkeys(("arith.maximumf", "arith.maxsi"), "max"),
     **dict.fromkeys(("arith.minimumf", "arith.minsi"), "min"),
 }
+_DEAR = {f"math.{name}" for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "powf", "sqrt")}
 _FREE = ("arith.constant", "arith.index_cast", "linalg.index", "linalg.yield", "scf.yield")
 
 
@@ -94,17 +96,41 @@ def make_copy(shapes: Shapes, tensor: ir.Value, shape: Sequence[Size]) -> ir.Val
     return make_generic(shapes, shape, [(tensor, tuple(range(len(shape))))], tensor.type.element_type, lambda x: x)
 
 
+def cost_of(body: Sequence[ir.OpView]) -> int:
+    """Roughly the instructions that one element takes."""
+    names = [inner.name for op in body for inner in mlir.walk(op)]
+    return sum(16 if name in _DEAR else 4 if "div" in name else name not in _FREE for name in names)
+
+
+def loop_symbol(loop: int) -> Symbol:
+    return Symbol(f"loop{loop}")
+
+
+@dataclass(frozen=True)
+class Read:
+    """An element that a body reads at a place that is linear in the loops: an input's, or a stencil's."""
+
+    element: ir.Value
+    tensor: ir.Value
+    starts: tuple[Size, ...]
+    steps: tuple[dict[int, Size], ...]  # for each dimension, how far each loop moves along it
+
+    @property
+    def loops(self) -> set[int]:
+        return {loop for steps in self.steps for loop in steps}
+
+
 @dataclass(frozen=True)
 class Product:
-    """A generic that is a matrix product: input `right` and the result share their last loop, which `left` lacks."""
+    """A generic that is a matrix product: `right` and the result share their last loop, which `left` lacks."""
 
-    left: int
-    right: int
+    left: Read
+    right: Read
 
 
 class Generic:
     def __init__(self, op: ir.OpView, shapes: Shapes) -> None:
-        self.op, self.result, self.block = op, op.result, mlir.body(op)
+        self.op, self.result, self.block, self.shapes = op, op.result, mlir.body(op), shapes
         self.rank: int = self.result.type.rank
         maps = [
             tuple(ir.AffineDimExpr(e).position for e in attribute.value.results)
@@ -147,28 +173,62 @@ class Generic:
 
     @cached_property
     def cost(self) -> int:
-        """Roughly the instructions that one element takes."""
-        return sum(
-            16 if op.name.startswith("math.") else 4 if "div" in op.name else op.name not in _FREE for op in self.nested
-        )
+        return cost_of(self.body)
+
+    def as_size(self, value: ir.Value) -> Size | None:
+        """An integer of the body in terms of sizes and of `loop_symbol`s, if it is only arithmetic on those."""
+        op = mlir.defining_op(value)
+        if op is not None and op.name == "linalg.index":
+            return Size.of(loop_symbol(op.attributes["dim"].value))
+        if op is not None and op.name == "arith.index_cast":
+            return self.as_size(op.operands[0])
+        if op is not None and op.name == "arith.constant":
+            return self.shapes.read(value) if str(value.type) in ("i64", "index") else None
+        if isinstance(value.type, ir.IndexType) and (op is None or op.operation.block != self.block):
+            return self.shapes.read(value)
+        if op is not None and op.name in LINEAR:
+            a, b = map(self.as_size, op.operands)
+            return None if a is None or b is None else CALLS[LINEAR[op.name]](a, b)
+        return None
+
+    def as_linear(self, size: Size | None) -> tuple[Size, dict[int, Size]] | None:
+        """A size as its value where all loops are at 0, and what a step of each loop adds."""
+        if size is None:
+            return None
+        loops = {loop: symbol for loop in range(len(self.extents)) if (symbol := loop_symbol(loop)) in size.symbols()}
+        zeros = dict.fromkeys(loops.values(), ZERO)
+        start = size.substitute(zeros)
+        steps = {loop: size.substitute(zeros | {symbol: ONE}) - start for loop, symbol in loops.items()}
+        return (start, steps) if sum((step * Size.of(loops[i]) for i, step in steps.items()), start) == size else None
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """The inputs first."""
+        pairs = zip(self.arguments, self.inputs, strict=True)
+        found = [
+            Read(element, value, (ZERO,) * len(map_), tuple({loop: ONE} for loop in map_))
+            for element, (value, map_) in pairs
+        ]
+        for op in (op for op in self.body if op.name == "tensor.extract"):
+            tensor, *place = op.operands
+            if len(lines := [line for at in place if (line := self.as_linear(self.as_size(at)))]) == len(place):
+                found.append(
+                    Read(op.result, tensor, tuple(start for start, _ in lines), tuple(steps for _, steps in lines))
+                )
+        return found
 
     @cached_property
     def product(self) -> Product | None:
         multiply = mlir.defined_by(self.value, "arith.mulf", "arith.muli")
-        if self.combiner != "add" or multiply is None or len(self.inputs) != 2 or not self.rank:
+        if self.combiner != "add" or multiply is None or not self.rank:
             return None
         factors = [v if (cast := mlir.defined_by(v, *CASTS)) is None else cast.operands[0] for v in multiply.operands]
-        if set(factors) != set(self.arguments):
+        if len(self.reads) != 2 or set(factors) != {read.element for read in self.reads}:
             return None
-        right = int(self.rank - 1 in self.inputs[1][1])
-        left_map, right_map = self.inputs[1 - right][1], self.inputs[right][1]
-        has_rows = any(loop < self.rank and loop not in right_map for loop in left_map)
-        shares_sums = all(loop in left_map and loop in right_map for loop in range(self.rank, len(self.extents)))
-        return (
-            Product(1 - right, right)
-            if has_rows and shares_sums and self.rank - 1 in set(right_map) - set(left_map)
-            else None
-        )
+        left, right = sorted(self.reads, key=lambda read: self.rank - 1 in read.loops)
+        has_rows = any(loop < self.rank for loop in left.loops - right.loops)
+        shares_sums = set(range(self.rank, len(self.extents))) <= left.loops & right.loops
+        return Product(left, right) if has_rows and shares_sums and self.rank - 1 in right.loops - left.loops else None
 
     def replay(self, arguments: Sequence[ir.Value], index: Callable[[int], ir.Value]) -> ir.Value:
         """Emits the body again, without its combiner, on other elements and loop positions."""

@@ -124,7 +124,7 @@ def _describe_reader(op: ir.OpView) -> str:
     names = {"func.return": "its result is returned", "tensor.insert_slice": "an update reads its result"}
     if intrinsic := intrinsics.name_of(op):
         return f"`{intrinsic}` needs all of its result"
-    return names.get(name, "a loop or a branch needs all of its result")
+    return names.get(name, "a loop, a branch or a split reduction needs all of its result")
 
 
 def form_groups(shapes: Shapes, ops: Sequence[ir.OpView], budget: Budget, split_columns: bool = False) -> list[Group]:

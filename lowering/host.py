@@ -189,7 +189,7 @@ class HostProgram:
                 self.values[result] = (
                     self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
                 )
-        kernel = read_kernel(op, self.shapes)
+        kernel = read_kernel(op, self.shapes, guards_gathers=self.backend.checks_on_device)
         arguments = [*map(self.address, kernel.buffers), *map(self.value, kernel.scalars)]
         self.launch(kernel, arguments, kernel.tiles, kernel.scratch_bytes, kernel.work)
         return [self.values[result] for result in op.results]
@@ -244,7 +244,7 @@ class HostProgram:
         scratch: Size = ZERO,
         in_place: bool = False,
     ) -> list[ir.Value]:
-        buffers = [self.value(value) for value in intrinsics.operands_of(op)] + (
+        buffers = [self.value(value) for value in intrinsics.operands_of(op) if is_tensor(value)] + (
             [] if in_place else [self.allocate(op.result)]
         )
         kernel = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type)
@@ -256,8 +256,8 @@ class HostProgram:
         return self.primitive(op, shape, shape[0] * cdiv(shape[2], STRIP), sizes.product(shape) * 32)
 
     def on_sort(self, op: ir.OpView) -> list[ir.Value]:
-        rows, length = self.shapes.of(op.result)
-        return self.primitive(op, (rows, length), rows, rows * length * 512, scratch=length * 8)
+        (rows, length), needed = self.shapes.of(op.result), self.shapes.read(intrinsics.operands_of(op)[1])
+        return self.primitive(op, (rows, length, needed), rows, rows * length * 256, scratch=length * 8)
 
     def on_scatter(self, op: ir.OpView) -> list[ir.Value]:
         (height, _), _, (count, width) = map(self.shapes.of, intrinsics.operands_of(op))

@@ -12,12 +12,13 @@ from collections import defaultdict
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.lowering.generics import CASTS, Generic, Input, Map, loop_index, make_generic
+from shapescript.lowering.generics import CASTS, LINEAR, Generic, Input, Map, loop_index, make_generic
 from shapescript.lowering.shapes import Shapes
 
 Place = tuple[Generic, Map]
 _MAX_BODY = 400  # keeps a very long chain from making one enormous loop body
 _MAX_COPIES = 3
+_INDEXING = (*LINEAR, "linalg.index", "arith.index_cast", "arith.constant")
 
 
 def inline_elementwise(module: ir.Module) -> None:
@@ -59,7 +60,18 @@ class _Inliner:
         root, map_ = place
         if _moves_only(op):
             return not root.product or _keeps_sums_together(op, root, map_)
-        return op in self.made_from_nothing and not root.product
+        return (op in self.made_from_nothing or self.is_stencil(op)) and not root.product
+
+    def is_linear(self, value: ir.Value) -> bool:
+        op = self.ops.get(value)
+        if op is None or op not in self.made_from_nothing:
+            return False
+        return all(inner.name in _INDEXING for inner in op.body) and all(self.is_linear(v) for v, _ in op.inputs)
+
+    def is_stencil(self, op: Generic) -> bool:
+        """A gather at linear places is only a strided read."""
+        is_plain = mlir.defined_by(op.value, "tensor.extract") is not None and op.cost == 1
+        return is_plain and all(self.is_linear(value) for value, _ in op.inputs)
 
     def is_worth_it(self, op: Generic, places: set[Place]) -> bool:
         if any(len(map_) < len(root.extents) or self.sizes[root] > _MAX_BODY for root, map_ in places):

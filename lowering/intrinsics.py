@@ -13,7 +13,7 @@ from torch_mlir.dialects import func
 
 from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.shapes import Shapes, is_tensor, tensor_type
+from shapescript.lowering.shapes import Shapes, is_static, is_tensor, tensor_type
 
 _WITH_EFFECTS = ("claim", "store", "extern", "receive", "release")
 # These give tensors that belong to Python.
@@ -42,7 +42,7 @@ def call(
 def call_for_tensor(
     name: str, operands: Sequence[ir.Value], shapes: Shapes, shape: Sequence[Size], element: ir.Type
 ) -> ir.Value:
-    dynamic = [shapes.emit(size) for size in shape if size.literal is None]
+    dynamic = [shapes.emit(size) for size in shape if not is_static(size)]
     return call(name, [*dynamic, *operands], [tensor_type(shape, element)]).result
 
 

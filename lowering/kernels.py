@@ -1,4 +1,4 @@
-"""Reads an `scf.forall` as what a code generator needs: loop nests over strided memory."""
+"""Reads an `scf.forall` as what a code generator needs: its arguments, its stages and its scratch memory."""
 
 from __future__ import annotations
 
@@ -12,55 +12,9 @@ from shapescript.dialect.sizes import ZERO, Size, Symbol
 from shapescript.lowering.generics import Generic
 from shapescript.lowering.grouping import work
 from shapescript.lowering.shapes import Layout, Shapes, element_bytes, is_tensor, root_of
+from shapescript.lowering.stages import Stage, TileAxis, read_stage
 
 SCRATCH_ALIGNMENT = 64
-
-
-@dataclass(frozen=True)
-class TileAxis:
-    """Tile number `position` has `extent` units: `tile`, or what is left of `size`."""
-
-    position: Symbol
-    extent: Symbol
-    tile: Size
-    size: Size
-    count: Size
-    chain: int
-
-
-@dataclass(frozen=True)
-class Loop:
-    """One loop of a stage, or several that memory lets run as one. The strides are the inputs', then the output's."""
-
-    extent: Size
-    strides: tuple[Size, ...]
-    is_reduction: bool
-    dimension: int | None = None  # which `linalg.index` it is, if the body asks
-
-
-@dataclass(frozen=True)
-class Stage:
-    op: Generic
-    operands: tuple[Layout, ...]  # the inputs, then the output
-    loops: tuple[Loop, ...]
-    gathered: dict[ir.Value, Layout]
-
-    @property
-    def parallel(self) -> list[Loop]:
-        return [loop for loop in self.loops if not loop.is_reduction]
-
-    @property
-    def reductions(self) -> list[Loop]:
-        return [loop for loop in self.loops if loop.is_reduction]
-
-    def product_loops(self) -> tuple[list[Loop], list[Loop], list[Loop]]:
-        """A product's batch, row and column loops."""
-        assert self.op.product
-        rows = [
-            loop for loop in self.parallel if loop.strides[self.op.product.right] == 0 and loop is not self.parallel[-1]
-        ]
-        columns = [loop for loop in self.parallel if loop.strides[self.op.product.left] == 0 and loop not in rows]
-        return [loop for loop in self.parallel if loop not in rows + columns], rows, columns
 
 
 @dataclass
@@ -69,6 +23,7 @@ class Kernel:
 
     shapes: Shapes
     axes: list[TileAxis]
+    limits: dict[Symbol, tuple[Size, Size]]  # A shortened loop runs to the lesser of its size and what the tile needs.
     stages: list[Stage] = field(default_factory=list)
     buffers: list[ir.Value] = field(default_factory=list)
     scalars: list[ir.Value] = field(default_factory=list)
@@ -89,7 +44,7 @@ class Primitive:
 
     | name        | buffers                  | sizes                 | one tile                   |
     | `scan`      | source, result           | outer, length, inner  | a strip of one outer slice |
-    | `sort`      | keys, result             | rows, length          | a row                      |
+    | `sort`      | keys, result             | rows, length, needed  | a row                      |
     | `scatter`   | target, ids, rows        | height, count, width  | a strip of columns         |
     | `count`     | mask, counts             | length                | a block, after a first 0   |
     | `positions` | mask, starts, result     | length                | a block                    |
@@ -123,44 +78,29 @@ def _tile_axes(op: ir.OpView, shapes: Shapes) -> list[TileAxis]:
     return axes
 
 
-def _follows_on(outer: Loop, inner: Loop, axes: Sequence[TileAxis]) -> bool:
-    """Whether a step of `outer` goes on where `inner` ends, in every operand."""
-    if outer.is_reduction != inner.is_reduction or outer.dimension is not None or inner.dimension is not None:
-        return False
-    spans = [inner.extent]
-    for i, axis in enumerate(axes):
-        if outer.extent == Size.of(axis.extent):
-            # If this loop has a second step, the later axes of its chain are whole.
-            spans.append(inner.extent.substitute({a.extent: a.size for a in axes[i + 1 :] if a.chain == axis.chain}))
-    return all(any(a == b * span for span in spans) for a, b in zip(outer.strides, inner.strides, strict=True))
-
-
-def _stage(op: Generic, shapes: Shapes, placed: dict[ir.Value, Layout], axes: Sequence[TileAxis]) -> Stage:
-    operands = [*op.inputs, (op.result, tuple(range(op.rank)))]
-    layouts = tuple(shapes.layout(value, placed) for value, _ in operands)
-    loops: list[Loop] = []
-    for i, extent in reversed(list(enumerate(op.extents))):
-        strides = tuple(
-            layout.strides[map_.index(i)] if i in map_ else ZERO
-            for layout, (_, map_) in zip(layouts, operands, strict=True)
-        )
-        loop = Loop(extent, strides, i >= op.rank, i if i in op.indexed_loops else None)
-        if loops and _follows_on(loop, loops[0], axes):
-            loops[0] = replace(loops[0], extent=extent * loops[0].extent)
-        else:
-            loops.insert(0, loop)
-    return Stage(op, layouts, tuple(loops), {value: shapes.layout(value) for value in op.gathered})
+def _is_read_in_step(stage: Stage, root: ir.Value) -> bool:
+    reads = [i for i, layout in enumerate(stage.operands) if layout.root == root]
+    in_step = all(
+        stage.operands[i].offset == 0 and loop.strides[i] == loop.strides[-1] for i in reads for loop in stage.loops
+    )
+    return in_step and element_bytes(root.type.element_type) == element_bytes(stage.op.element)
 
 
 def _lay_out_scratch(kernel: Kernel, inner: Sequence[Generic]) -> None:
     """An intermediate takes the place of a dead one of the same size, which is then still in cache."""
-    largest = {axis.extent: axis.tile for axis in kernel.axes}
+    largest = {axis.extent: axis.tile for axis in kernel.axes} | {
+        symbol: size for symbol, (size, _) in kernel.limits.items()
+    }
     last_read = {layout.root: i for i, stage in enumerate(kernel.stages) for layout in stage.operands}
     places: list[tuple[Size, Size, int]] = []  # offset, bytes, and the last stage that needs it
     for i, stage in enumerate(kernel.stages):
         if stage.op in inner:
             bytes_ = (sizes.product(stage.op.shape) * element_bytes(stage.op.element)).substitute(largest)
-            free = next((j for j, (_, size, last) in enumerate(places) if size == bytes_ and last < i), len(places))
+            # An elementwise stage may overwrite an input that it reads in its own order, for the last time.
+            own = [x.root for x in stage.operands[:-1] if not stage.op.combiner and _is_read_in_step(stage, x.root)]
+            spent = [kernel.scratch[root] for root in own if root in kernel.scratch and last_read[root] == i]
+            usable = [j for j, (at, size, last) in enumerate(places) if size == bytes_ and (last < i or at in spent)]
+            free = max(usable, key=lambda j: places[j][2], default=len(places))
             if free == len(places):
                 places.append((kernel.scratch_bytes, bytes_, i))
                 kernel.scratch_bytes += sizes.cdiv(bytes_, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
@@ -178,16 +118,25 @@ def _captured(op: Generic) -> list[ir.Value]:
     ]
 
 
-def read_kernel(op: ir.OpView, shapes: Shapes) -> Kernel:
+def read_kernel(op: ir.OpView, shapes: Shapes, guards_gathers: bool) -> Kernel:
     """An output's buffer is named by the kernel's result."""
-    kernel, body = Kernel(shapes, _tile_axes(op, shapes)), mlir.body(op)
+    body = mlir.body(op)
+    limited = [inner for inner in body.operations if "ss.limit" in inner.attributes]
+    limits = {
+        shapes.read(x.result).symbols()[0]: (shapes.read(x.operands[0]), shapes.read(x.operands[1])) for x in limited
+    }
+    kernel = Kernel(shapes, _tile_axes(op, shapes), limits)
     placed: dict[ir.Value, Layout] = {}
     for insert, result in zip(mlir.body(mlir.terminator(body)).operations, op.results, strict=True):
-        placed[insert.operands[0]] = shapes.layout(result).window(shapes.window_of(insert))
+        layout = shapes.layout(result).window(shapes.window_of(insert))
+        dropped = len(layout.shape) - insert.operands[0].type.rank  # the dimensions that number partial results
+        placed[insert.operands[0]] = replace(layout, shape=layout.shape[dropped:], strides=layout.strides[dropped:])
     ops = [Generic(inner, shapes) for inner in body.operations if inner.name == "linalg.generic"]
-    kernel.stages = [_stage(generic, shapes, placed, kernel.axes) for generic in ops]
+    kernel.stages = [read_stage(generic, placed, kernel.axes, guards_gathers) for generic in ops]
     _lay_out_scratch(kernel, [generic for generic in ops if generic.result not in placed])
-    kernel.work = sum(map(work, ops), ZERO).substitute({axis.extent: axis.size for axis in kernel.axes})
+    kernel.work = sum(map(work, ops), ZERO).substitute(
+        {axis.extent: axis.size for axis in kernel.axes} | {symbol: size for symbol, (size, _) in limits.items()}
+    )
 
     layouts = [layout for stage in kernel.stages for layout in (*stage.operands, *stage.gathered.values())]
     kernel.buffers = list(
@@ -196,9 +145,10 @@ def read_kernel(op: ir.OpView, shapes: Shapes) -> Kernel:
     captured = [value for generic in ops for value in _captured(generic) if mlir.constant_value(value) is None]
     used = [size for layout in layouts for size in (layout.offset, *layout.shape, *layout.strides)]
     used += [size for axis in kernel.axes for size in (axis.tile, axis.size, axis.count)]
-    used += [size for generic in ops for size in generic.extents]
+    used += [size for stage in kernel.stages for loop in stage.loops for size in (loop.extent, *loop.strides)]
     used += [shapes.read(value) for value in captured if isinstance(value.type, ir.IndexType)]
-    own = {symbol for axis in kernel.axes for symbol in (axis.position, axis.extent)}
+    used += [size for pair in limits.values() for size in pair]
+    own = {*limits, *(symbol for axis in kernel.axes for symbol in (axis.position, axis.extent))}
     symbols = [shapes.values[symbol] for size in used for symbol in size.symbols() if symbol not in own]
     kernel.scalars = list(
         dict.fromkeys([*symbols, *(value for value in captured if not isinstance(value.type, ir.IndexType))])

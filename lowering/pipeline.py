@@ -8,7 +8,9 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.dialect.masking import mask_reductions
 from shapescript.dialect.simplify import simplify
+from shapescript.dialect.vectorise import vectorise_comprehensions
 from shapescript.lowering import budget, intrinsics
 from shapescript.lowering.buffers import plan_buffers
 from shapescript.lowering.cpu.backend import CpuBackend
@@ -20,6 +22,7 @@ from shapescript.lowering.fuse import fuse
 from shapescript.lowering.grouping import source_lines
 from shapescript.lowering.host import HostProgram
 from shapescript.lowering.inline import inline_elementwise
+from shapescript.lowering.split_reductions import split_reductions
 from shapescript.lowering.to_linalg import lower_to_linalg
 
 MLIR_STAGES = ("ss", "linalg", "fused", "buffers")
@@ -29,9 +32,9 @@ _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
 def lower(module: ir.Module, device: str, until: str = "buffers") -> ir.Module:
     limits = _BUDGETS[device]
     steps: dict[str, list[Any]] = {
-        "ss": [simplify, mlir.clean],
+        "ss": [vectorise_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
         "linalg": [lower_to_linalg],
-        "fused": [inline_elementwise, lambda m: fuse(m, limits)],
+        "fused": [inline_elementwise, split_reductions, lambda m: fuse(m, limits)],
         "buffers": [lambda m: plan_buffers(m, limits)],
     }
     for stage in MLIR_STAGES[: MLIR_STAGES.index(until) + 1]:

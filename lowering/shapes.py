@@ -36,9 +36,14 @@ def element_bytes(element: ir.Type) -> int:
     return max(int(element.width) // 8, 1)
 
 
+def is_static(size: Size) -> bool:
+    """A literal 0 is written as dynamic: MLIR rejects even an empty slice of a static one."""
+    return bool(size.literal)
+
+
 def tensor_type(shape: Sequence[Size], element: ir.Type) -> ir.Type:
     dynamic = ir.ShapedType.get_dynamic_size()
-    return ir.RankedTensorType.get([dynamic if size.literal is None else size.literal for size in shape], element)
+    return ir.RankedTensorType.get([size.literal if is_static(size) else dynamic for size in shape], element)
 
 
 def root_of(value: ir.Value) -> ir.Value:
@@ -105,7 +110,11 @@ class Shapes:
         op = mlir.defining_op(value)
         if op is not None and op.name == "arith.constant":
             return Size.of(int(mlir.constant_value(value)))
-        if op is not None and op.name in _FUNCTIONS and "ss.chain" not in op.attributes:
+        if (
+            op is not None
+            and op.name in _FUNCTIONS
+            and not any(mark in op.attributes for mark in ("ss.chain", "ss.limit"))
+        ):
             return _FUNCTIONS[op.name](*map(self.read, op.operands))
         return self.symbol(value)
 
@@ -130,8 +139,8 @@ class Shapes:
 
     def _split(self, values: Sequence[Size]) -> tuple[ir.Attribute, list[ir.Value]]:
         marker = ir.ShapedType.get_dynamic_size()
-        static = mlir.integers([marker if size.literal is None else size.literal for size in values])
-        return static, [self.emit(size) for size in values if size.literal is None]
+        static = mlir.integers([size.literal or marker for size in values])
+        return static, [self.emit(size) for size in values if not is_static(size)]
 
     def window_of(self, op: ir.OpView) -> Window:
         starts, lengths = (

@@ -6,6 +6,7 @@ a tile is one run of consecutive rows. A product's columns are a chain of their 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -19,11 +20,13 @@ from shapescript.lowering.grouping import Group
 from shapescript.lowering.shapes import Shapes, element_bytes, root_of
 
 _LARGE_WEIGHTS = 1 << 17
+_PARTIAL_WORK, _PARTIAL_STEPS, _PARTIAL_WIDTH, _MOST_PARTIALS = 1 << 14, 64, 2048, 512
 
 
 @dataclass(frozen=True)
 class Tile:
     size: Size
+    count: Size
     chain: int
 
 
@@ -48,11 +51,14 @@ class Arithmetic:
     def up(self, a: Size | int, b: Size | int) -> Size:
         return self.down(Size.of(a) + (b := self.most(b, 1)) - 1, b)
 
+    def tile(self, extent: Size, size: Size, chain: int) -> Tile:
+        return Tile(size, self.up(extent, size), chain)
+
     def workers(self) -> Size:
         return self.shapes.symbol(intrinsics.call("workers", [], [ir.IndexType.get()]).result)
 
 
-def _untiled(op: Generic, loops: tuple[int, ...] | range, tiled: list[int]) -> Size:
+def _untiled(op: Generic, loops: Iterable[int], tiled: list[int]) -> Size:
     return sizes.product(op.extents[loop] for loop in loops if loop not in tiled)
 
 
@@ -70,8 +76,11 @@ def _row_bytes(group: Group) -> Size:
 def _column_axes(group: Group) -> list[int]:
     for op in group.ops:
         if op.product and group.splits_columns(op):
-            left = op.inputs[op.product.left][1]
-            return [k for k, axis in enumerate(group.axes) if axis[op] not in left]
+            return [k for k, axis in enumerate(group.axes) if axis[op] not in op.product.left.loops]
+    for op in group.ops:  # A transpose wants square tiles too.
+        turned = [loops[-1] for _, loops in op.inputs if op.rank - 1 in loops[:-1]]
+        if not op.combiner and group.splits_columns(op) and set(turned) & set(group.tiled_loops(op)):
+            return [group.tiled_loops(op).index(op.rank - 1)]
     return []
 
 
@@ -94,7 +103,7 @@ def _wanted_rows(group: Group, budget: Budget, do: Arithmetic, columns: Size) ->
     for op in group.ops:
         tiled = group.tiled_loops(op)
         if op.product:
-            (_, left), (value, right) = op.inputs[op.product.left], op.inputs[op.product.right]
+            left, right, value = op.product.left.loops, op.product.right.loops, op.product.right.tensor
             if any(loop in left and loop not in right for loop in tiled):
                 # The larger the operand that all rows share, the more rows should use it once it is loaded.
                 shared = _untiled(op, right, tiled) * columns * element_bytes(value.type.element_type)
@@ -130,7 +139,7 @@ def _scheduled(group: Group) -> dict[int, int]:
     return wishes
 
 
-def choose_tiles(shapes: Shapes, group: Group, budget: Budget) -> list[Tile]:
+def choose_tiles(shapes: Shapes, group: Group, budget: Budget, is_masked: bool) -> list[Tile]:
     do, extents = Arithmetic(shapes), group.extents
     if not extents:
         return []
@@ -140,11 +149,13 @@ def choose_tiles(shapes: Shapes, group: Group, budget: Budget) -> list[Tile]:
             do.least(wishes[k], n) if wishes.get(k) else do.up(n, workers) if k in wishes else n
             for k, n in enumerate(extents)
         ]
-        return [Tile(do.most(size, 1), chain=k) for k, size in enumerate(chosen)]
+        return [do.tile(extents[k], do.most(size, 1), chain=k) for k, size in enumerate(chosen)]
     row_axes = [k for k in range(len(extents)) if k not in column_axes]
     all_rows, all_columns = (sizes.product(extents[k] for k in axes) for axes in (row_axes, column_axes))
     columns = do.least(all_columns, budget.product_columns) if column_axes else ONE
     rows, step = _wanted_rows(group, budget, do, columns)
+    if is_masked:  # A tile goes as far as its last row needs, so a lower one wastes less.
+        rows = do.least(rows, budget.masked_rows)
     if column_axes:  # With few rows, it is the columns that are shared among the workers.
         columns = do.most(
             do.least(columns, do.up(all_columns, do.up(workers, do.up(all_rows, rows)))), budget.column_step
@@ -157,17 +168,34 @@ def choose_tiles(shapes: Shapes, group: Group, budget: Budget) -> list[Tile]:
         ((row_axes, rows, step), (column_axes, columns, budget.column_step))
     ):
         tiles |= {
-            k: Tile(size, chain)
+            k: do.tile(extents[k], size, chain)
             for k, size in zip(axes, _spread(do, [extents[k] for k in axes], units, multiple), strict=True)
         }
     return [tiles[k] for k in range(len(extents))]
+
+
+def reduction_tiles(shapes: Shapes, group: Group) -> list[Tile]:
+    """Tiles along one op's reduced loops, few enough to combine cheaply, and then along any parallel ones."""
+    do, op = Arithmetic(shapes), group.ops[0]
+    summed, parallel = group.extents[: len(op.extents) - op.rank], group.extents[len(op.extents) - op.rank :]
+    width = do.least(sizes.product(op.shape), _PARTIAL_WIDTH)
+    units = do.most(
+        do.most(do.up(sizes.product(summed), _MOST_PARTIALS), do.down(_PARTIAL_WORK, width)), _PARTIAL_STEPS
+    )
+    chains = (
+        (summed, _spread(do, summed, units, _PARTIAL_STEPS)),
+        (parallel, _spread(do, parallel, do.most(width, 1), 64)),
+    )
+    return [
+        do.tile(extent, size, chain) for chain, pair in enumerate(chains) for extent, size in zip(*pair, strict=True)
+    ]
 
 
 def _whole_weights(group: Group) -> Size:
     """The elements that the products read in full for every tile of rows."""
     total = ZERO
     for op in group.ops:
-        if op.product and not set(right := op.inputs[op.product.right][1]) & set(group.tiled_loops(op)):
+        if op.product and not (right := op.product.right.loops) & set(group.tiled_loops(op)):
             total += sizes.product(op.extents[loop] for loop in right)
     return total
 

@@ -41,6 +41,11 @@ def _plain_axes(value: ir.Value) -> tuple[Factors, ...]:
     return tuple(map(unsplit, ops.tensor_type(value).shape))
 
 
+def _whole(value: Factored | ir.Value) -> ir.Value:
+    """As an intrinsic takes it: dense, with a dimension for each axis."""
+    return value.dense().plain().tensor if isinstance(value, Factored) else value
+
+
 class _Lowering:
     """The method `ss_map` lowers `ss.map`, and so on. Each returns the op's results."""
 
@@ -291,8 +296,8 @@ class _Lowering:
         tensor = intrinsics.call_for_tensor(name, operands, self.shapes, shape, _element(result))
         return Factored(self.shapes, tensor, tuple((size,) for size in shape)).without_units()
 
-    def ss_scan(self, op: ir.OpView, *operands: Factored) -> Factored:
-        return self.primitive(op.name.removeprefix("ss."), op.result, [x.dense().plain().tensor for x in operands])
+    def ss_scan(self, op: ir.OpView, *operands: Any) -> Factored:
+        return self.primitive(op.name.removeprefix("ss."), op.result, list(map(_whole, operands)))
 
     ss_sort = ss_scatter = ss_scan
 
@@ -305,6 +310,38 @@ class _Lowering:
         total = mlir.create("tensor.extract", [i64], [starts, *map(self.shapes.emit, (ZERO, blocks, ZERO))]).result
         return [self.ss_symbol(op, total), self.primitive("positions", op.results[1], [mask, starts])]
 
+    def ss_coordinate(self, op: ir.OpView, x: Factored, *_: ir.Value) -> Factored:
+        shape, axis = [ops.size_of(value) for value in op.operands[1:]], op.attributes["axis"].value
+        i64 = functools.partial(scalars.convert, source=DType.I64, target=DType.I64)
+        f64 = functools.partial(scalars.convert, source=DType.I64, target=DType.F64)
+
+        def divider(divisor: Size) -> Callable[[ir.Value], ir.Value]:
+            """No CPU divides integer vectors. In f64 this is exact below 2^50, which no mask's size reaches."""
+            if divisor == 1:
+                return lambda position: position
+            inverse = scalars.op("arith.divf", mlir.constant(1, ir.F64Type.get()), f64(self.shapes.emit(divisor)))
+
+            def divide(position: ir.Value) -> ir.Value:
+                middle = scalars.op("arith.addf", f64(position), mlir.constant(0.5, inverse.type))
+                return scalars.convert(scalars.op("arith.mulf", middle, inverse), DType.F64, DType.I64)
+
+            return divide
+
+        steps, laps, size = (
+            divider(product(shape[axis + 1 :])),
+            divider(product(shape[axis:])),
+            i64(self.shapes.emit(shape[axis])),
+        )
+
+        def compute(position: ir.Value) -> ir.Value:
+            return (
+                scalars.op("arith.subi", steps(position), scalars.op("arith.muli", laps(position), size))
+                if axis
+                else steps(position)
+            )
+
+        return self.generic(op, x.axes, [self.broadcast_input(x, x.axes)], compute)
+
     def ss_read(self, op: ir.OpView, x: Factored) -> ir.Value:
         return mlir.create("tensor.extract", [op.result.type], [x.tensor]).result
 
@@ -315,8 +352,7 @@ class _Lowering:
         return []
 
     def ss_extern(self, op: ir.OpView, *operands: Any) -> list[Any]:
-        values = [x.dense().plain().tensor if isinstance(x, Factored) else x for x in operands]
-        intrinsics.call("extern", values, described=op.attributes["callee"])
+        intrinsics.call("extern", list(map(_whole, operands)), described=op.attributes["callee"])
         return []
 
     def ss_store(self, op: ir.OpView, source: Factored, target: Factored) -> list[Any]:

@@ -43,14 +43,26 @@ class _EagerFunction(Function):
         super().__init__(described, devices, strict)
         self._variants = variants
 
-    def _run(self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]) -> tuple[Sequence[Any], Sequence[Tensor]]:
-        check_domains, body = self._variants[",".join(checker.dtypes[name] for name in self._described["variables"])]
+    def _prepared(
+        self, checker: Checker, leaves: list[Leaf]
+    ) -> tuple[Callable[..., None] | None, Callable[..., Any], list[Any]]:
         values, passed = (
             (leaf.value for leaf in leaves),
             [p["name"] for p in self._parameters if p["type"]["kind"] == "size"],
         )
         arguments = [nest(type_, values, as_tuple) for type_ in self._types]
         arguments += [checker.sizes[name] for name in self._described["generics"] if name not in passed]
+        return *self._variants[",".join(checker.dtypes[name] for name in self._described["variables"])], arguments
+
+    def _unchecked(self, values: Sequence[Any]) -> Callable[[], Any]:
+        """A call of the PyTorch code alone, which is the fair baseline for a timing."""
+        checker, leaves = Checker(self._devices), [leaf for group in self._flatten(values, {}) for leaf in group]
+        checker.check(leaves, self._described["generics"])
+        _, body, arguments = self._prepared(checker, leaves)
+        return lambda: body(*arguments)
+
+    def _run(self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]) -> tuple[Sequence[Any], Sequence[Tensor]]:
+        check_domains, body, arguments = self._prepared(checker, leaves)
         token = _device.set(checker.device or torch.device("cpu"))
         try:
             if check_domains:
@@ -195,6 +207,10 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
 def pad(x: Tensor, axis: int, before: int, after: int, value: float) -> Tensor:
     margins = [full((*x.shape[:axis], size, *x.shape[axis + 1 :]), value, x.dtype) for size in (before, after)]
     return torch.cat([margins[0], x, margins[1]], dim=axis)
+
+
+def coordinate(positions: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    return positions // max(math.prod(shape[axis + 1 :]), 1) % max(shape[axis], 1)
 
 
 def scatter_add(x: Tensor, ids: Tensor, rows: Tensor) -> Tensor:

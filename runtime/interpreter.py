@@ -25,7 +25,7 @@ from shapescript.runtime.compiled import CudaKernel
 
 _lock = threading.RLock()
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-_dot, _cast = _Builder.create_dot, _Builder.cast_impl
+_dot, _cast, _binary = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op
 
 
 @functools.lru_cache(maxsize=512)
@@ -52,6 +52,12 @@ def _cast_exactly(builder: Any, value: Any, target: Any) -> Any:
     return _Handle(np.where(np.isnan(value.data), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
 
 
+def _binary_typed(builder: Any, *arguments: Any) -> Any:
+    """The interpreter gives a comparison its operands' type, which shows once a scalar one is broadcast."""
+    result = _binary(builder, *arguments)
+    return _Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
 def _call_interpreted(function: Any, *arguments: Any, **keywords: Any) -> Any:
     return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
 
@@ -68,6 +74,7 @@ def _interpreting() -> Iterator[None]:
         for owner, name, replacement in (
             (jit.JITFunction, "__call__", _call_interpreted),
             (interpreter, "_patch_lang_tensor", patch_with_index),
+            (_Builder, "binary_op", _binary_typed),
             (_Builder, "cast_impl", _cast_exactly),
             (_Builder, "create_dot", lambda self, a, b, *rest: _dot(self, _widened(a), _widened(b), *rest)),
         ):

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import json
 import os
 import runpy
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shapescript.api import install
+from shapescript.api import install, load
 from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError, render
 from shapescript.frontend.explain import explanations
 from shapescript.lowering.toolchain import ToolError
+from shapescript.runtime.errors import CHECK_ERRORS
 from shapescript.runtime.settings import LEVELS, Checks
 
 if TYPE_CHECKING:
@@ -183,6 +186,35 @@ def _build(options: argparse.Namespace) -> None:
         print(text, end="")
 
 
+def _bench(options: argparse.Namespace) -> int:
+    functions = _checked(options).functions
+    if options.function not in functions:
+        raise _UsageError(
+            f"{options.file} has no function `{options.function}`; it has {', '.join(functions) or 'none'}"
+        )
+    from shapescript import timing
+
+    arguments = timing.random_arguments(functions[options.function], dict(options.sizes))
+    with warnings.catch_warnings(action="ignore"):  # They have just been printed.
+        ours, eager = (
+            getattr(load(options.file, dict(options.define), backend=b), options.function) for b in ("native", "torch")
+        )
+    try:
+        if timing.difference(ours(*copy.deepcopy(arguments)), eager(*copy.deepcopy(arguments))) > 1:
+            print(
+                "error: the results differ from eager PyTorch's by more than rounding, so nothing was timed",
+                file=sys.stderr,
+            )
+            return 1
+    except (*CHECK_ERRORS.values(), ImportError, MemoryError) as error:
+        raise _UsageError(f"the call fails on random inputs of these sizes: {error}") from None
+    compiled, baseline = timing.compare_speed([lambda: ours(*arguments), eager._unchecked(arguments)])
+    print(
+        f"ShapeScript {timing.show_time(compiled)}, eager PyTorch {timing.show_time(baseline)}: {baseline / compiled:.2f}x"
+    )
+    return 0
+
+
 def _explain(options: argparse.Namespace) -> None:
     pages = explanations()
     if options.code.upper() not in pages:
@@ -211,5 +243,10 @@ def shapescript(arguments: Sequence[str] | None = None) -> int:
     build.add_argument("-o", dest="output", metavar="OUT.py", type=Path)
     _add_defines(build)
     _add_checks(build)
+    bench = command(_bench, "time a function on random inputs, against eager PyTorch")
+    bench.add_argument("file", metavar="FILE")
+    bench.add_argument("function", metavar="FUNCTION")
+    bench.add_argument("sizes", metavar="SIZE=N", type=_definition, nargs="*", help="each generic size, such as b=256")
+    _add_defines(bench)
     command(_explain, "explain an error code").add_argument("code", metavar="CODE")
     return _dispatch(parser, arguments)

@@ -5,7 +5,9 @@ from hypothesis import HealthCheck, settings
 
 BACKENDS = ("native", "torch", "cuda-interpreter")
 
-settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, print_blob=True)
 settings.load_profile("long" if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else "quick")
 

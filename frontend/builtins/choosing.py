@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from shapescript.dialect.sizes import ZERO, Size, product
+from shapescript.dialect.sizes import ZERO, Size
 from shapescript.dialect.types import Axis, DType, Index, Kind, TensorType
 from shapescript.frontend import expressions, indexing, tree
 from shapescript.frontend import operations as ops
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from shapescript.dialect.builder import Builder, Value
 
 TAKE = Operation("{0}.gather({axis}, {1})", lambda g, x, ids, axis: x.take(axis, ids))
-_COORDINATE = Operation("({0} // max({stride}, 1) % max({size}, 1))", lambda g, at, stride, size: at // stride % size)
+_COORDINATE = Operation(
+    "_ss.coordinate({0}, {shape}, {axis})",
+    lambda g, at, shape, axis: g.emit("ss.coordinate", at.type, [at, *shape], axis=axis),
+)
 _IS = Operation("({0} == {1})", lambda g, labels, ignore: labels.equals(ignore))
 _ZERO_WHERE = Operation("{1}.masked_fill({0}, 0)", lambda g, mask, x: g.where(mask, 0, x))
 
@@ -91,29 +94,29 @@ def scatter_add(g: Builder, x: Value, ids: Value, rows: Value) -> Value:
 
 
 @ops.operation("torch.argsort({0}, dim={axis}, descending={1}, stable=True)")
-def ARGSORT(g: Builder, x: Value, descending: Value, axis: int) -> Value:
+def ARGSORT(g: Builder, x: Value, descending: Value, axis: int, needed: Size) -> Value:
     groups = [[i for i in range(x.rank) if i != axis], [axis]]
     keys = x.to(DType.F64).map("ordered_bits") if x.dtype.is_float else x.to(DType.I64)
     rows = g.where(descending, ~keys, keys).regroup(groups)
-    return g.emit("ss.sort", rows.type, [rows]).ungroup(groups, x.shape)
+    return g.emit("ss.sort", rows.type, [rows, needed]).ungroup(groups, x.shape)
 
 
 def _sorted(use: Use, descending: Expr, count: Axis | None) -> Expr:
     x = use.scope.named(use.tensor("x"))
     axis = use.along(x, single=True)[0]
     size = x.tensor.shape[axis]
-    order = ops.apply(ARGSORT, TensorType(DType.I64, x.tensor.axes, Index(size)), use.span, x, descending, axis=axis)
     if count:
         if count.size.constant is not None and size.constant is not None and count.size.constant > size.constant:
             raise error("E0411", f"there are not {count.size.constant} elements to choose", use.span, describe(x))
         site = tree.Site("ShapeError", use.span, "`topk` cannot choose {0} from an axis of size {1}")
         ops.require(use.scope, [(count.size, "<=", size)], site, count.size, size)
+    type_ = TensorType(DType.I64, x.tensor.axes, Index(size))
+    order = ops.apply(ARGSORT, type_, use.span, x, descending, axis=axis, needed=count.size if count else size)
+    if count:
         order = ops.window(
-            order, [ops.Window(ZERO, count.size) if i == axis else None for i in range(x.tensor.rank)], use.span
+            order, [ops.Window(ZERO, count.size) if i == axis else None for i in range(type_.rank)], use.span
         )
-        order = ops.retype(
-            order, order.tensor.with_axes(count if i == axis else a for i, a in enumerate(order.tensor.axes))
-        )
+        order = ops.retype(order, type_.with_axes(count if i == axis else a for i, a in enumerate(type_.axes)))
     order = use.scope.named(order)
     return _tuple(use, [ops.apply(TAKE, x.tensor.with_axes(order.tensor.axes), use.span, x, order, axis=axis), order])
 
@@ -143,14 +146,7 @@ def nonzero(use: Use) -> Expr:
     results = [found]
     if len(shape) > 1:
         results = [
-            ops.apply(
-                _COORDINATE,
-                replace(found.tensor, domain=Index(size)),
-                use.span,
-                found,
-                stride=product(shape[i + 1 :]),
-                size=size,
-            )
+            ops.apply(_COORDINATE, replace(found.tensor, domain=Index(size)), use.span, found, shape=shape, axis=i)
             for i, size in enumerate(shape)
         ]
     if "size" in use.nodes:

@@ -157,6 +157,8 @@ def invert(g: Builder, x: Value) -> Value:
 @builtin("**, pow", "a b", rule(guard=_natural_exponent), "torch.pow({0}, {1})")
 def power(g: Builder, a: Value, b: Value) -> Value:
     exponent = b.constant
+    if exponent in (0.5, -0.5):  # PyTorch takes a root here too.
+        return a.map("sqrt") if exponent > 0 else (1.0 / a.widened().map("sqrt")).to(a.dtype)
     if exponent is None or exponent % 1 or not (1 <= abs(exponent) <= 4 or (exponent > 0 and not a.dtype.is_float)):
         return a.map("pow", b)
     base = result = a.widened()

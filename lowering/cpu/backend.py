@@ -8,9 +8,8 @@ from shapescript.dialect import mlir
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Unit
 from shapescript.lowering.cpu.frame import Frame, kernel_inputs
-from shapescript.lowering.cpu.loops import LoopNest
 from shapescript.lowering.cpu.primitives import emit_primitive
-from shapescript.lowering.cpu.products import emit_product, is_product
+from shapescript.lowering.cpu.products import emit_stage
 from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.kernels import Kernel, Primitive, Report
 
@@ -45,7 +44,4 @@ def _run_tile(frame: Frame, tile: Int) -> None:
     frame.move_to(tile)
     for stage in frame.kernel.stages:
         with stage.op.op.location:
-            if is_product(stage):
-                emit_product(frame, stage)
-            else:
-                LoopNest(frame, stage).emit()
+            emit_stage(frame, stage)

@@ -108,29 +108,37 @@ Values = Sequence[ir.Value]
 
 
 def fold(
-    start: Int | int, stop: Int | int, step: int, initial: Values, body: Callable[[Int, Values], Values]
+    start: Int | int,
+    stop: Int | int,
+    step: int,
+    initial: Values,
+    body: Callable[[Int, Values], Values],
+    unroll: bool = True,
 ) -> Values:
-    start, stop = Int(start), Int(stop)
-    steps = None if start.known is None or stop.known is None else len(range(start.known, stop.known, step))
+    start, stop, step = Int(start), Int(stop), Int(step)
+    known = [bound.known for bound in (start, stop, step) if bound.known is not None]
+    steps = len(range(*known)) if len(known) == 3 else None
     if steps is not None and steps <= 1:
         return body(start, initial) if steps else initial
-    loop = scf.ForOp(start.ir, stop.ir, Int(step).ir, list(initial))
+    loop = scf.ForOp(start.ir, stop.ir, step.ir, list(initial))
     # Loops here are already vectorised and unrolled as meant; more of either only costs compile time.
-    unroll = "" if steps is not None and steps <= 4 else ", unroll = <disable = true>"
+    rolled = "" if unroll and steps is not None and steps <= 4 else ", unroll = <disable = true>"
     loop.attributes["loop_annotation"] = ir.Attribute.parse(
-        f"#llvm.loop_annotation<vectorize = <disable = true>{unroll}>"
+        f"#llvm.loop_annotation<vectorize = <disable = true>{rolled}>"
     )
     with ir.InsertionPoint(loop.body):
         scf.YieldOp(list(body(Int(loop.induction_variable), list(loop.inner_iter_args))))
     return list(loop.results)
 
 
-def repeat(start: Int | int, stop: Int | int, step: int, body: Callable[[Int], object]) -> None:
+def repeat(
+    start: Int | int, stop: Int | int, step: Int | int, body: Callable[[Int], object], unroll: bool = True
+) -> None:
     def each(position: Int, nothing: Values) -> Values:
         body(position)
         return nothing
 
-    fold(start, stop, step, [], each)
+    fold(start, stop, step, [], each, unroll)
 
 
 def choose(condition: ir.Value, then: Callable[[], Values], otherwise: Values) -> Values:
@@ -140,6 +148,14 @@ def choose(condition: ir.Value, then: Callable[[], Values], otherwise: Values) -
     with ir.InsertionPoint(branch.else_block):
         scf.YieldOp(list(otherwise))
     return list(branch.results)
+
+
+def either(condition: ir.Value, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    branch = scf.IfOp(condition, has_else=True)
+    for block, emit in ((branch.then_block, then), (branch.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            emit()
+            scf.YieldOp([])
 
 
 @contextmanager
@@ -208,6 +224,18 @@ def shuffle(a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
     return mlir.create(
         "vector.shuffle", [vector_of(element_of(a), len(lanes))], [a, b], mask=mlir.integers(lanes)
     ).result
+
+
+def transposed(rows: Values) -> Values:
+    """A square of vectors. Each round swaps the off-diagonal blocks of one size."""
+    rows, count, block = list(rows), len(rows), len(rows) // 2
+    while block:
+        low = [count + i - block if i & block else i for i in range(count)]
+        high = [count + i if i & block else i + block for i in range(count)]
+        for i in (i for i in range(count) if not i & block):
+            rows[i], rows[i + block] = (shuffle(rows[i], rows[i + block], lanes) for lanes in (low, high))
+        block //= 2
+    return rows
 
 
 def lane(vector: ir.Value, position: int) -> ir.Value:

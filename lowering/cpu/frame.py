@@ -50,6 +50,7 @@ class Frame:
             count, full = self.size(axis.count), self.size(axis.tile)
             position, tile = (tile, tile) if axis is self.kernel.axes[0] else (tile % count, tile // count)
             self.symbols |= {axis.position: position, axis.extent: full.min(self.size(axis.size) - position * full)}
+        self.symbols |= {symbol: self.size(a).min(self.size(b)) for symbol, (a, b) in self.kernel.limits.items()}
 
     def size(self, size: Size) -> Int:
         return code.evaluate(size, self.symbols)

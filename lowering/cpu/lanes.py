@@ -33,7 +33,7 @@ def memory_type(type_: ir.Type) -> ir.Type:
 
 
 def calls_libm(inner: ir.OpView) -> bool:
-    """Whether an op becomes a call for each lane."""
+    """Whether an op may become a call for each lane."""
     if not inner.name.startswith("math.") or inner.name in _IN_HARDWARE:
         return inner.name == "arith.remf"
     return inner.name not in vector_math.F32_FUNCTIONS or not isinstance(inner.result.type, ir.F32Type)
@@ -172,10 +172,19 @@ class Lanes:
             return extreme(name[6:9], *(values[::-1] if is_known else values))
         if name == "arith.fptosi":  # After a failed check any value may come, and must not be poison.
             return op("llvm.freeze", op(name, *values, to=vector_of(result, lanes)))
+        if name in ("math.sin", "math.cos") and lanes and result.width == 32:
+            near = vector_math.sine(values[0], quarter_turns=int(name == "math.cos"))
+            is_far = compare("ogt", op("math.absf", values[0]), vector_math.SINE_LIMIT)
+            any_far = compare("ne", op("llvm.bitcast", is_far, to=integer(lanes)), 0)
+            return code.choose(
+                any_far, lambda: [select(is_far, self._each_lane(f"{name[5:]}f", values, lanes), near)], [near]
+            )[0]
         if name.startswith("math.") and calls_libm(inner):
             return self._each_lane(
                 name.removeprefix("math.").replace("powf", "pow") + "f" * (result.width == 32), values, lanes
             )
+        if name == "math.exp":
+            return vector_math.exp(values[0], by_ldexp=self.cpu.scales_vectors)
         if name in vector_math.F32_FUNCTIONS:
             return vector_math.F32_FUNCTIONS[name](values[0])
         attributes = {"predicate": inner.attributes["predicate"]} if "predicate" in inner.attributes else {}
@@ -184,8 +193,18 @@ class Lanes:
     def _each_lane(self, function: str, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
         if lanes is None:
             return self.unit.call_libm(function, values)
-        results = [self.unit.call_libm(function, [code.lane(value, i) for value in values]) for i in range(lanes)]
-        return mlir.create("vector.from_elements", [values[0].type], results).result
+        # A loop over the stack keeps the code small, and costs little beside the calls.
+        element = code.element_of(values[0])
+        copies = [code.stack_memory(element, lanes) for _ in values]
+        for value, copy in zip(values, copies, strict=True):
+            code.store(value, copy)
+
+        def call(i: Int) -> None:
+            places = [code.advance(copy, i, element) for copy in copies]
+            code.store(self.unit.call_libm(function, [code.load(place, element) for place in places]), places[0])
+
+        code.repeat(0, lanes, 1, call, unroll=False)
+        return code.load(copies[0], values[0].type)
 
     def run(
         self,

@@ -64,7 +64,5 @@ def disassemble(library: bytes) -> str:
     with tempfile.NamedTemporaryFile() as file:
         file.write(library)
         file.flush()
-        listing = _run(
-            ["objdump"], "showing assembly", "--disassemble", "--no-show-raw-insn", "--section=.text", file.name
-        )
+        listing = _run(["objdump"], "showing assembly", "--disassemble", "--no-show-raw-insn", file.name)
     return listing[listing.index("Disassembly") :]

@@ -17,12 +17,13 @@ from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values
 from shapescript.lowering.cpu.frame import Frame
 from shapescript.lowering.cpu.lanes import Lanes, Spread, calls_libm, extreme, memory_type
-from shapescript.lowering.generics import accumulator_dtype
-from shapescript.lowering.kernels import Stage
+from shapescript.lowering.generics import accumulator_dtype, cost_of
 from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.stages import Stage
 
 Point = Mapping[int, Int]  # the position along each loop, by the loop's number
 _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.
+_SHORT = 16  # registers
 _ROWS = 4  # Short reductions go this many at a time, and share the shuffles that finish them.
 
 
@@ -31,9 +32,11 @@ def _choose_vector_loop(stage: Stage) -> int | None:
         loop = stage.loops[i]
         *inputs, output = loop.strides
         walked = [stride for stride in (*inputs, *[output] * (not stage.op.combiner)) if stride != 0]
-        cost = sum(1 if stride == 1 else 8 for stride in walked) + stage.op.cost + 1
-        if stage.op.gathered and loop.dimension != max(stage.op.indexed_loops, default=None):
+        cost = sum(1 if stride == 1 else 8 for stride in walked) + cost_of(stage.body) + 1
+        if stage.gathered and loop.dimension != max(stage.op.indexed_loops, default=None):
             cost += 4 * (loop is not stage.parallel[-1] if stage.parallel else 0)
+        # An elementwise stage goes along its output, and transposes its inputs if it must.
+        cost += 8 * len(inputs) * (not stage.op.combiner and output != 1 and estimate(stage.loops[-1].extent) >= 8)
         return -cost / min(max(estimate(loop.extent), 1), 8), i
 
     return max(range(len(stage.loops)), key=merit, default=None)
@@ -46,17 +49,19 @@ class LoopNest:
         self.extents = [frame.size(loop.extent) for loop in stage.loops]
         self.strides = [[frame.size(stride) for stride in loop.strides] for loop in stage.loops]
         self.addresses = [frame.address(layout) for layout in stage.operands]
+        self.staged: dict[int, ir.Value] = {}  # where an input's current row is, if it has been copied
         self.memories = {value: frame.memory(layout) for value, layout in stage.gathered.items()}
         types = [
             self.op.element,
-            *(value.type for value in self.op.arguments),
+            *(value.type for value in self.stage.elements),
             *(r.type for op in self.op.nested for r in op.results),
         ]
         floats = [element_bytes(type_) for type_ in types if isinstance(type_, ir.FloatType)]
         self.width = frame.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
-        is_slow = any(map(calls_libm, self.op.nested)) or self.op.gathered or self.is_strided
+        is_slow = any(map(calls_libm, self.op.nested)) or stage.gathered or self.is_strided
         roomy = frame.cpu.registers >= 32
-        self.unroll = 1 if is_slow or self.op.cost > 100 else 4 if roomy or self.op.cost < 8 else 2
+        self.cost = cost_of(stage.body)
+        self.unroll = 1 if is_slow or self.cost > 100 else 4 if roomy or self.cost < 8 else 2
 
     @property
     def is_strided(self) -> bool:
@@ -64,6 +69,8 @@ class LoopNest:
 
     def address(self, operand: int, point: Point) -> tuple[ir.Value, Int]:
         """An operand's address at a point, and its stride across the lanes."""
+        if operand in self.staged:
+            return self.staged[operand], Int(1)
         offset = sum((position * self.strides[i][operand] for i, position in sorted(point.items())), Int(0))
         element = memory_type(self.stage.operands[operand].root.type.element_type)
         stride = Int(0) if self.across is None else self.strides[self.across][operand]
@@ -71,7 +78,8 @@ class LoopNest:
 
     def compute(self, point: Point, lanes: Lanes, wanted: Sequence[ir.Value]) -> list[ir.Value]:
         values = {
-            argument: lanes.load(*self.address(i, point), argument.type) for i, argument in enumerate(self.op.arguments)
+            argument: lanes.load(*self.address(i, point), argument.type)
+            for i, argument in enumerate(self.stage.elements)
         }
 
         def lookup(value: ir.Value) -> Spread:
@@ -81,7 +89,7 @@ class LoopNest:
             i = next(i for i, loop in enumerate(self.stage.loops) if loop.dimension == dimension)
             return Spread(point[i].ir, int(i == self.across))
 
-        lanes.run(self.op.body, lookup, values, index, self.memories.__getitem__)
+        lanes.run(self.stage.body, lookup, values, index, self.memories.__getitem__)
         return [lanes.vector(lookup(value)) for value in wanted]
 
     def combine(self, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -201,12 +209,77 @@ class LoopNest:
             else:
                 self.sweep([], lambda at, lanes, _: write({**point, across: at}, lanes), self.unroll)
 
-        if across is None or not self.stage.loops[across].is_reduction:
+        if (down := self.turning_loop()) is not None:
+            self.nest([i for i in parallel if i != down], {}, functools.partial(self.in_squares, down, write))
+        elif across is None or not self.stage.loops[across].is_reduction:
             self.nest(parallel, {}, row)
-        elif parallel and self.unroll > 1 and self.register >= _ROWS:
-            self.nest(parallel[:-1], {}, functools.partial(self.reduce_rows, parallel[-1], summed))
         else:
+            self.reduce_along_lanes(parallel, summed, self.extents[across])
+
+    def reduce_along_lanes(self, parallel: Sequence[int], summed: Sequence[int], extent: Int) -> None:
+        def one_by_one() -> None:
             self.nest(parallel, {}, lambda point: self.reduce_across([point], summed, self.unroll))
+
+        def together() -> None:
+            self.nest(parallel[:-1], {}, functools.partial(self.reduce_rows, parallel[-1], summed))
+
+        # A costly body needs wide steps: LLVM interleaves those, and would emit separate rows one after another.
+        short = self.width * _SHORT
+        if not parallel or self.unroll == 1 or self.register < _ROWS or self.cost > 8 or (extent.known or 0) >= short:
+            one_by_one()
+        elif extent.known is not None:
+            together()
+        else:
+            code.either(extent < short, together, one_by_one)
+
+    def turning_loop(self) -> int | None:
+        """The loop along which an input is contiguous, if it is not along the lanes, as in a transpose."""
+        if self.op.combiner or self.across is None or self.register < self.width:
+            return None
+        own = self.stage.loops[self.across].strides
+        for i, loop in enumerate(self.stage.loops):
+            turned = any(a == 1 and b not in (0, 1) for a, b in zip(loop.strides[:-1], own, strict=False))
+            if turned and estimate(loop.extent) >= self.width // 2:
+                return i
+        return None
+
+    def in_squares(self, down: int, write: Callable[[Point, Lanes], Values], point: Point) -> None:
+        """Works on one square at a time, and transposes the inputs that need it onto the stack first."""
+        across, side = self.across, self.width
+        assert across is not None
+        loops = self.stage.loops[down].strides[:-1], self.stage.loops[across].strides
+        types = {
+            i: memory_type(self.stage.elements[i].type)
+            for i, (a, b) in enumerate(zip(*loops, strict=False))
+            if a == 1 and b not in (0, 1)
+        }
+        squares = {i: code.stack_memory(type_, side * side) for i, type_ in types.items()}
+
+        def square(row: Int, column: Int) -> None:
+            height, width = ((self.extents[loop] - at).min(side) for loop, at in ((down, row), (across, column)))
+            for i, type_ in types.items():
+                starts = (
+                    self.address(i, {**point, down: row, across: column + (width - 1).min(j)})[0] for j in range(side)
+                )
+                lines = [
+                    code.load(start, code.vector_of(type_, side), code.first_lanes(height, side)) for start in starts
+                ]
+                for j, line in enumerate(code.transposed(lines)):
+                    code.store(line, code.advance(squares[i], j * side, type_))
+
+            def one_row(j: Int) -> None:
+                self.staged = {i: code.advance(squares[i], j * side, type_) for i, type_ in types.items()}
+                write({**point, down: row + j, across: column}, self.frame.lanes(side, code.first_lanes(width, side)))
+                self.staged = {}
+
+            code.repeat(0, height, 1, one_row)
+
+        code.repeat(
+            0,
+            self.extents[down],
+            side,
+            lambda row: code.repeat(0, self.extents[across], side, functools.partial(square, row)),
+        )
 
     def reduce_rows(self, loop: int, summed: Sequence[int], point: Point) -> None:
         extent = self.extents[loop]

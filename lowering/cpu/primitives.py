@@ -14,10 +14,11 @@ from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.kernels import STRIP, Primitive
 
 _MASK_LANES = 64
+_FEW = 64  # Up to this many of the least keys are found without sorting the rest.
 
 
 def _add(a: ir.Value, b: ir.Value) -> ir.Value:
-    return op("arith.addf" if isinstance(a.type, ir.FloatType) else "arith.addi", a, b)
+    return op("arith.addf" if isinstance(code.element_of(a), ir.FloatType) else "arith.addi", a, b)
 
 
 def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Value], list[Int]]:
@@ -32,18 +33,27 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
     strips = (inner + (STRIP - 1)) // STRIP
     wide = ir.F64Type.get() if isinstance(element, ir.FloatType) else element  # A long f32 sum would drift.
 
-    def column(j: Int) -> None:
+    first = tile % strips * STRIP
+
+    def run(lanes: int | None, mask: ir.Value | None) -> None:
+        narrow, summed = code.vector_of(element, lanes), code.vector_of(wide, lanes)
+
         def step(i: Int, totals: Values) -> Values:
-            place = (tile // strips * length + i) * inner + j
-            value = load(advance(source, place, element), element)
-            total = _add(totals[0], value if wide == element else op("arith.extf", value, to=wide))
-            store(total if wide == element else op("arith.truncf", total, to=element), advance(result, place, element))
+            place = (tile // strips * length + i) * inner + first
+            value = load(advance(source, place, element), narrow, mask)
+            total = _add(totals[0], value if wide == element else op("arith.extf", value, to=summed))
+            store(
+                total if wide == element else op("arith.truncf", total, to=narrow),
+                advance(result, place, element),
+                mask,
+            )
             return [total]
 
-        code.fold(0, length, 1, [mlir.constant(0, wide)], step)
+        code.fold(0, length, 1, [mlir.constant(0, summed)], step)
 
-    first = tile % strips * STRIP
-    code.repeat(first, inner.min(first + STRIP), 1, column)
+    code.either(
+        inner > 1, lambda: run(STRIP, code.first_lanes((inner - first).min(STRIP), STRIP)), lambda: run(None, None)
+    )
 
 
 def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
@@ -62,9 +72,44 @@ def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value
 
 
 def _sort(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
-    """A bottom-up merge sort of positions, to and fro between the result and the scratch memory."""
-    (keys, result), (_, length) = _unpack(arguments, 2, 2)
+    (keys, result), (_, length, needed) = _unpack(arguments, 2, 3)
     keys, result = (advance(address, tile * length, element) for address in (keys, result))
+    code.either(
+        needed > _FEW,
+        lambda: _merge_sort(keys, result, length, scratch),
+        lambda: _least_few(keys, result, length, needed),
+    )
+
+
+def _least_few(keys: ir.Value, result: ir.Value, length: Int, needed: Int) -> None:
+    """Insertion into a short sorted list, which most keys never enter."""
+
+    def key_at(rank: Int) -> ir.Value:
+        return code.load_slot(keys, Int(code.load_slot(result, rank, integer())), integer())
+
+    def offer(i: Int, worst: Values) -> Values:
+        key, size = code.load_slot(keys, i, integer()), needed.min(i + 1)
+
+        def shift(back: Int, gap: Values) -> Values:
+            before = size - 2 - back
+            moves = compare("slt", key, key_at(before))
+            with code.when(moves):
+                store(code.load_slot(result, before, integer()), advance(result, before + 1, integer()))
+            return [select(moves, before.ir, gap[0])]
+
+        def insert() -> Values:
+            (gap,) = code.fold(0, size - 1, 1, [(size - 1).ir], shift)
+            store(i.ir, advance(result, Int(gap), integer()))
+            return [key_at(size - 1)]
+
+        return code.choose(op("arith.ori", i < needed, compare("slt", key, worst[0])), insert, worst)
+
+    code.fold(0, length * needed.min(1), 1, [Int(0).ir], offer)
+
+
+def _merge_sort(keys: ir.Value, result: ir.Value, length: Int, scratch: ir.Value) -> None:
+    """Bottom up, to and fro between the result and the scratch memory."""
+    element = integer()
     rounds = Int(64) - Int(op("math.ctlz", (length - 1).max(0).ir))
     is_odd = rounds % 2 > 0
     first, second = select(is_odd, scratch, result), select(is_odd, result, scratch)

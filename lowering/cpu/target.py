@@ -14,12 +14,13 @@ class Cpu:
     vector_bytes: int
     registers: int
     converts_f16: bool
+    scales_vectors: bool = False  # by powers of two, in one instruction
 
 
 X86_64 = (
     Cpu("x86-64", "x86-64", "+sse2", vector_bytes=16, registers=16, converts_f16=False),
     Cpu("x86-64-v3", "x86-64-v3", "+sse2", vector_bytes=32, registers=16, converts_f16=True),
-    Cpu("x86-64-v4", "x86-64-v4", "+sse2", vector_bytes=64, registers=32, converts_f16=True),
+    Cpu("x86-64-v4", "x86-64-v4", "+sse2", vector_bytes=64, registers=32, converts_f16=True, scales_vectors=True),
 )
 AARCH64 = (Cpu("aarch64", "generic", "+neon", vector_bytes=16, registers=32, converts_f16=True),)
 

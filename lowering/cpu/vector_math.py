@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
+from torch_mlir.dialects import llvm
 
 from shapescript.dialect.mlir import constant
 from shapescript.dialect.scalars import compare, op, select
@@ -80,10 +81,15 @@ def _scaled(x: ir.Value, exponent: ir.Value) -> ir.Value:
     return x
 
 
-def exp(x: ir.Value) -> ir.Value:
+def _ldexp(x: ir.Value, exponent: ir.Value) -> ir.Value:
+    return llvm.call_intrinsic(x.type, "llvm.ldexp", [x, exponent], [], [])
+
+
+def exp(x: ir.Value, by_ldexp: bool = False) -> ir.Value:
     vanishes = compare("olt", x, -104)  # These lanes compute exp(0): an underflow is slow on some CPUs.
     exponent, q = _reduced_exp(select(vanishes, 0, _at_most(x, 89)))
-    return select(vanishes, 0, _scaled(_with("addf", q, 1), exponent))
+    fraction = _with("addf", q, 1)
+    return select(vanishes, 0, (_ldexp if by_ldexp else _scaled)(fraction, exponent))
 
 
 def expm1(x: ir.Value) -> ir.Value:
@@ -112,6 +118,27 @@ def log1p(x: ir.Value) -> ir.Value:
     total = _with("addf", x, 1)
     corrected = op("arith.mulf", log(total), op("arith.divf", x, _with("subf", total, 1)))
     return select(op("arith.ori", compare("oeq", total, 1), compare("oeq", x, math.inf)), x, corrected)
+
+
+SINE_LIMIT = 1e5
+
+
+def sine(x: ir.Value, quarter_turns: int) -> ir.Value:
+    """`sin(x + quarter_turns * pi / 2)`, for `x` up to `SINE_LIMIT` in size. It is reduced in f64."""
+    wide, magic = _as("extf", x, ir.F64Type.get()), 1.5 * 2**52
+    shifted = multiply_add(wide, constant(2 / math.pi, wide.type), constant(magic, wide.type))
+    for part in (1.57079632673412561417, 6.07710050650619224932e-11):  # pi / 2, the first part in 33 bits
+        wide = multiply_add(_with("subf", shifted, magic), constant(-part, wide.type), wide)
+    r = _as("truncf", wide, ir.F32Type.get())
+    square = op("arith.mulf", r, r)
+    even, odd = ([(-1) ** (k // 2) / math.factorial(k) for k in range(first, 11, 2)] for first in (0, 1))
+    quadrant = _with("addi", _as("trunci", _as("bitcast", shifted, integer(64)), integer(32)), quarter_turns)
+    size = select(
+        compare("eq", _with("andi", quadrant, 1), 0),
+        op("arith.mulf", r, _polynomial(odd, square)),
+        _polynomial(even, square),
+    )
+    return _float(op("arith.xori", _bits(size), _with("shli", _with("andi", quadrant, 2), 30)))
 
 
 F32_FUNCTIONS: dict[str, Callable[[ir.Value], ir.Value]] = {

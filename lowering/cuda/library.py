@@ -91,7 +91,7 @@ _PRIMITIVES = {
     ),
     # A merge sort. Each round, an element finds its place by a binary search in the neighbouring run.
     "sort": (
-        "keys:i64 result:i64 rows length",
+        "keys:i64 result:i64 rows length needed",
         """
     row, out = keys + tile * length, result + tile * length
     spare = (scratch + tl.program_id(0).to(tl.int64) * scratch_bytes).to(tl.pointer_type(tl.int64))

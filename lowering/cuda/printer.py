@@ -16,8 +16,9 @@ from shapescript.dialect import mlir, scalars, sizes
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda.text import Text, constant, pointer_type, size_text, spell, type_name
 from shapescript.lowering.generics import accumulator_dtype
-from shapescript.lowering.kernels import Kernel, Loop, Stage
+from shapescript.lowering.kernels import Kernel
 from shapescript.lowering.shapes import Layout
+from shapescript.lowering.stages import Loop, Stage
 
 _BLOCK = 1024  # elements in a block, at most
 _REDUCERS = {
@@ -74,6 +75,8 @@ class _Printer:
                 full = self.size(axis.tile)
                 extent = text.let("extent", f"tl.minimum({full}, {self.size(axis.size)} - {position} * {full})")
                 self.symbols |= {axis.position: position, axis.extent: extent}
+            for symbol, (a, b) in kernel.limits.items():
+                self.symbols[symbol] = text.let("limit", f"tl.minimum({self.size(a)}, {self.size(b)})")
             for stage in kernel.stages:
                 (self.product if self.suits_dot(stage) else self.reduction if stage.op.combiner else self.elementwise)(
                     stage
@@ -135,7 +138,8 @@ class _Printer:
     def compute(self, stage: Stage, sides: Sequence[Side]) -> str:
         op = stage.op
         names = {
-            argument: self.load(*self.place(stage, i, sides), argument.type) for i, argument in enumerate(op.arguments)
+            argument: self.load(*self.place(stage, i, sides), argument.type)
+            for i, argument in enumerate(stage.elements)
         }
         positions = {loop.dimension: at for side in sides for loop, at in zip(side.loops, side.positions, strict=True)}
 
@@ -149,7 +153,7 @@ class _Printer:
                     return self.scalars[value]
             return names[value]
 
-        for inner in op.body:
+        for inner in stage.body:
             if inner.name == "linalg.index":
                 names[inner.result] = positions[inner.attributes["dim"].value]
             elif inner.name in ("tensor.extract", "scf.if"):
@@ -200,13 +204,13 @@ class _Printer:
             self.store(stage, text.let("x", f"{result}.to({type_name(element)})[:, None]"), [down], (height, 1))
 
     def suits_dot(self, stage: Stage) -> bool:
-        return stage.op.product is not None and isinstance(stage.op.element, ir.F32Type)
+        return stage.factors is not None and isinstance(stage.op.element, ir.F32Type)
 
     def product(self, stage: Stage) -> None:
-        assert stage.op.product
+        assert stage.factors
         text, (batch, rows, columns), summed = self.text, stage.product_loops(), stage.reductions
-        operands = stage.op.product.left, stage.op.product.right
-        types = [stage.op.arguments[i].type for i in operands]
+        operands = stage.factors
+        types = [stage.elements[i].type for i in operands]
         on_tensor_cores = types[0] == types[1] and types[0].width == 16
         # Full f32 products run on the ordinary cores, where a larger block spills.
         height, width, depth = (

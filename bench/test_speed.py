@@ -1,0 +1,58 @@
+"""Times every workload on every rival, after checking its result. `report.py` turns the times into ratios."""
+
+import ctypes
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from rivals import RIVALS, Unavailable
+from workloads import WORKLOADS
+
+from shapescript import timing
+
+pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=15, warmup=True, warmup_iterations=3)
+timing.keep_freed_memory()
+
+
+@pytest.mark.parametrize("rival", RIVALS)
+@pytest.mark.parametrize("name", WORKLOADS)
+@torch.no_grad()
+def test_workload(benchmark, name, rival):
+    torch.manual_seed(0)
+    workload = WORKLOADS[name]
+    arguments = workload.arguments()
+    try:
+        call = RIVALS[rival](workload, arguments)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    want = workload.eager(*arguments)
+    assert timing.difference(torch.tensor(np.asarray(call())), want) <= 1
+    time.sleep(0.2)  # The last rival's threads stop spinning.
+    benchmark.group = name
+    benchmark.extra_info.update(
+        rival=rival, multiply_adds=workload.multiply_adds, bytes=sum(x.nbytes for x in (*arguments, want))
+    )
+    benchmark(call)
+
+
+@pytest.mark.benchmark(group="peak")
+def test_multiply_add_peak(benchmark, tmp_path):
+    library, flags = (
+        tmp_path / "peak.so",
+        ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"],
+    )
+    subprocess.run(["cc", *flags, Path(__file__).with_name("peak.c"), "-o", library], check=True)
+    function = ctypes.CDLL(str(library)).multiply_add
+    function.restype = ctypes.c_long
+    benchmark.extra_info["multiply_adds"] = benchmark(function, ctypes.c_long(1 << 20), torch.get_num_threads())
+
+
+@pytest.mark.benchmark(group="peak")
+def test_memory_peak(benchmark):
+    """Reads and writes in place, on far more than the caches hold."""
+    x = torch.ones(1 << 27)
+    benchmark.extra_info["bytes"] = 2 * x.nbytes
+    benchmark(x.neg_)

@@ -1,0 +1,147 @@
+"""Finds a loop that a tile can leave early, because a mask made from indices hides the rest of it.
+
+Far enough along the loop, a comparison of indices has one value in the whole tile. If that makes
+what every reduction over the loop takes in its identity, the tail need not be computed at all.
+This is how causal attention skips half its work. As in fused attention elsewhere, a NaN or an
+infinity among the hidden values then no longer reaches the result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+from torch_mlir.dialects import arith
+
+from shapescript.dialect import mlir, sizes
+from shapescript.dialect.sizes import ZERO, Size
+from shapescript.lowering.generics import Generic, loop_symbol
+from shapescript.lowering.grouping import Group, TileAxis
+from shapescript.lowering.shapes import root_of
+
+_STEP = 16  # A shortened loop still fills whole vectors.
+_PEAK = "the maximum along the loop"
+Tail = float | bool | str | None  # what a value is throughout the tail; None if unknown
+
+
+@dataclass(frozen=True)
+class Shortening:
+    loops: TileAxis
+    starts: list[tuple[Generic, Size]]  # where each op's mask turns constant, in terms of its other loops
+
+    def length(self, group: Group, origins: Sequence[Size], extents: Sequence[Size]) -> Size:
+        """How far a tile must go. It is never 0, so that a row that is all hidden still gives NaN."""
+        length = sizes.ONE
+        for op, start in self.starts:
+            ranges = {loop: (ZERO, size) for loop, size in enumerate(op.extents)}
+            ranges |= dict(zip(group.tiled_loops(op), zip(origins, extents, strict=True), strict=True))
+            for loop, (origin, extent) in ranges.items():
+                slope, rest = start.linear(loop_symbol(loop)) or (ZERO, start)
+                start = rest + slope * (origin + extent - 1 if (slope.literal or 0) > 0 else origin)
+            length = sizes.maximum(length, start)
+        return sizes.cdiv(length, _STEP) * _STEP
+
+
+def _settles(op: Generic, compare: ir.OpView, loop: int) -> tuple[bool, Size] | None:
+    """The value that a comparison has from some position of the loop on, and that position."""
+    predicate = arith.CmpIPredicate(compare.attributes["predicate"].value).name
+    a, b = map(op.as_size, compare.operands)
+    if a is None or b is None or not predicate.startswith("s"):
+        return None
+    margin = (a - b if predicate[1] == "g" else b - a) - (predicate[2] == "t")  # It holds where this is at least 0.
+    line = op.as_linear(margin)
+    if not line or any(step.literal is None for step in line[1].values()) or line[1].get(loop) not in (1, -1):
+        return None
+    rest = margin.substitute({loop_symbol(loop): ZERO})
+    return (True, -rest) if line[1][loop] == 1 else (False, rest + 1)
+
+
+def _apply(name: str, operands: Sequence[Tail]) -> Tail:
+    match name.partition(".")[2], *operands:
+        case "select", bool(condition), a, b:
+            return a if condition else b
+        case "xori", bool(a), bool(b):
+            return a != b
+        case ("ori", True, _) | ("ori", _, True):
+            return True
+        case ("andi", False, _) | ("andi", _, False):
+            return False
+        case "extf" | "truncf", a:
+            return a
+        case "exp", a if a == -math.inf:
+            return 0.0
+        case "subf", a, b if a == -math.inf and b == _PEAK:
+            return a
+        case "addf", a, b if -math.inf in (a, b):
+            return -math.inf
+        case "mulf", float(a), float(b):
+            return a * b
+        case ("mulf", 0.0, _) | ("mulf", _, 0.0) | ("divf", 0.0, _):
+            return 0.0
+    return None
+
+
+def _tied_loops(group: Group, outputs: Sequence[Generic], start: Generic, loop: int) -> TileAxis | None:
+    """The loop of each op that runs along the same axis, if they can all be cut short together."""
+    producers, loops, pending = {op.result: op for op in group.ops}, {start: loop}, [start]
+    reads = [
+        (producers[root_of(value)], value, map_, op)
+        for op in group.ops
+        for value, map_ in op.inputs
+        if root_of(value) in producers
+    ]
+    for op in pending:
+        if loops[op] in group.tiled_loops(op) or (op in outputs and loops[op] < op.rank):
+            return None
+        for producer, value, map_, reader in reads:
+            upward, downward = reader is op and loops[op] in map_, producer is op and loops[op] < op.rank
+            if (upward or downward) and value != producer.result:
+                return None
+            for other, tied in (
+                [(producer, map_.index(loops[op]))] if upward else [(reader, map_[loops[op]])] if downward else []
+            ):
+                pending += [other] * (other not in loops)
+                if loops.setdefault(other, tied) != tied:
+                    return None
+    return loops
+
+
+def _try(group: Group, loops: TileAxis) -> Shortening | None:
+    tails: dict[ir.Value, Tail] = {}
+    starts: list[tuple[Generic, Size]] = []
+
+    def tail(value: ir.Value) -> Tail:
+        number = mlir.constant_value(value)
+        return (
+            bool(number)
+            if number is not None and str(value.type) == "i1"
+            else number
+            if isinstance(number, float)
+            else tails.get(value)
+        )
+
+    for op in (op for op in group.ops if op in loops):
+        tails |= {argument: tails.get(value) for argument, (value, _) in zip(op.arguments, op.inputs, strict=True)}
+        for inner in op.body:
+            if inner.name == "arith.cmpi" and (found := _settles(op, inner, loops[op])):
+                tails[inner.result] = found[0]
+                starts.append((op, found[1]))
+            else:
+                tails[inner.result] = _apply(inner.name, [tail(operand) for operand in inner.operands])
+        is_reduced = loops[op] >= op.rank
+        if is_reduced and (op.combiner, tail(op.value)) not in (("add", 0.0), ("max", -math.inf)):
+            return None
+        tails[op.result] = (
+            (_PEAK if op.combiner == "max" else None) if is_reduced else None if op.combiner else tail(op.value)
+        )
+    return Shortening(loops, starts) if starts else None
+
+
+def find_shortening(group: Group, outputs: Sequence[Generic]) -> Shortening | None:
+    for op in group.ops if group.axes else ():
+        for loop in sorted(op.indexed_loops):
+            if (loops := _tied_loops(group, outputs, op, loop)) and (found := _try(group, loops)):
+                return found
+    return None

@@ -1,0 +1,151 @@
+"""Emits a group of ops as one `scf.forall`, with every op once, on a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects import scf
+
+from shapescript.dialect import scalars
+from shapescript.dialect.sizes import ZERO, Size
+from shapescript.lowering.budget import Budget
+from shapescript.lowering.generics import Generic, loop_index, make_generic
+from shapescript.lowering.grouping import Group, TileAxis, source_dimension
+from shapescript.lowering.shapes import Shapes, Window, reassociation, root_of, whole
+from shapescript.lowering.shortening import Shortening, find_shortening
+from shapescript.lowering.tile_sizes import Tile, choose_tiles
+
+
+def _replaced(value: ir.Value, made: Mapping[ir.Value, ir.Value]) -> ir.Value:
+    """`value`, or the same view of what now stands for its root."""
+    if value in made or root_of(value) not in made:
+        return made.get(value, value)
+    source = _replaced(value.owner.operands[0], made)
+    copy = value.owner.operation.clone()
+    copy.operands[0] = source
+    return copy.result
+
+
+class Tiler:
+    """Emits ops on one tile. `origins` and `extents` are the tile's along each tile axis."""
+
+    def __init__(
+        self,
+        shapes: Shapes,
+        axes: Sequence[TileAxis],
+        origins: list[Size],
+        extents: list[Size],
+        made: Mapping[ir.Value, ir.Value],
+    ) -> None:
+        self.shapes, self.axes, self.origins, self.extents, self.made = shapes, axes, origins, extents, made
+        self.tiles: dict[ir.Value, ir.Value] = {}
+
+    def axes_of(self, op: Generic) -> dict[int, int]:
+        return {axis[op]: k for k, axis in enumerate(self.axes) if op in axis}
+
+    def window(self, shape: Sequence[Size], axes: Mapping[int, int]) -> Window:
+        """The tile's part of a tensor, whose dimension `d` lies along tile axis `axes[d]`."""
+        starts = [self.origins[axes[d]] if d in axes else ZERO for d in range(len(shape))]
+        return Window(
+            starts, [self.extents[axes[d]] if d in axes else size for d, size in enumerate(shape)], [1] * len(shape)
+        )
+
+    def operand(self, value: ir.Value, axes: Mapping[int, int]) -> ir.Value:
+        window = self.window(self.shapes.of(value), axes)
+        if root_of(value) not in self.tiles:
+            value = _replaced(value, self.made)
+            return self.shapes.slice(value, window) if axes else value
+        if value in self.tiles:
+            return self.tiles[value]
+        view = value.owner
+        inner = {source: k for d, k in axes.items() if (source := source_dimension(self.shapes, view, d)) is not None}
+        source = self.operand(view.operands[0], inner)
+        if view.name != "tensor.extract_slice":
+            return self.shapes.regrouped(view.name, source, reassociation(view), window.lengths)
+        own = self.shapes.window_of(view)
+        return self.shapes.slice(source, Window(own.starts, window.lengths, own.steps))
+
+    def emit(self, op: Generic) -> None:
+        axes = self.axes_of(op)
+        inputs = [
+            (self.operand(value, {d: axes[loop] for d, loop in enumerate(map_) if loop in axes}), map_)
+            for value, map_ in op.inputs
+        ]
+        origins = {loop: self.shapes.emit(self.origins[k]) for loop, k in axes.items() if loop in op.indexed_loops}
+
+        def index(loop: int) -> ir.Value:
+            return scalars.op("arith.addi", origins[loop], loop_index(loop)) if loop in origins else loop_index(loop)
+
+        with op.op.location:
+            extents = self.window(op.extents, axes).lengths
+            self.tiles[op.result] = make_generic(
+                self.shapes, extents, inputs, op.element, lambda *x: op.replay(x, index), op.rank, op.combiner
+            )
+
+
+def _at_most(shapes: Shapes, bound: Size, value: ir.Value, mark: str, number: int = 0) -> Size:
+    """An extent inside a kernel. The mark tells the kernel reader to take it apart again."""
+    extent = scalars.op("arith.minsi", shapes.emit(bound), value)
+    extent.owner.attributes[mark] = ir.IntegerAttr.get(ir.IndexType.get(), number)
+    return shapes.symbol(extent)
+
+
+def emit_forall(
+    shapes: Shapes,
+    group: Group,
+    tiles: Sequence[Tile],
+    targets: Mapping[Generic, ir.Value],
+    place: Callable[[list[Size], Tiler], Sequence[Window]],
+    made: Mapping[ir.Value, ir.Value] | None = None,
+    shortening: Shortening | None = None,
+) -> list[ir.Value]:
+    """`place` is given the tile's position, and says where in its target each output's tile goes."""
+    counts = [shapes.emit(tile.count) for tile in tiles] or [1]
+    kernel = scf.ForallOp([0] * len(counts), counts, [1] * len(counts), list(targets.values()))
+    kernel.attributes["ss.reason"] = ir.StringAttr.get(group.reason)
+    with ir.InsertionPoint(kernel.body):
+        axes, positions = list(group.axes), [shapes.symbol(value) for value in kernel.induction_variables][: len(tiles)]
+        origins, extents = [position * tile.size for position, tile in zip(positions, tiles, strict=True)], []
+        for origin, size, tile in zip(origins, group.extents, tiles, strict=True):
+            left = scalars.op("arith.subi", shapes.emit(size), shapes.emit(origin))
+            extents.append(_at_most(shapes, tile.size, left, "ss.chain", tile.chain))
+        if shortening:
+            op, loop = next(iter(shortening.loops.items()))
+            length = _at_most(
+                shapes, op.extents[loop], shapes.emit(shortening.length(group, origins, extents)), "ss.limit"
+            )
+            axes, origins, extents = [*axes, shortening.loops], [*origins, ZERO], [*extents, length]
+        tiler = Tiler(shapes, axes, origins, extents, made or {})
+        for op in group.ops:
+            tiler.emit(op)
+        last = kernel.terminator()
+    for op, shared, window in zip(targets, kernel.inner_iter_args, place(positions, tiler), strict=True):
+        with ir.InsertionPoint(last):
+            insert = shapes.windowed("tensor.parallel_insert_slice", [], [tiler.tiles[op.result], shared], window)
+        last.block.append(insert)
+    return list(kernel.results)
+
+
+def emit_kernel(
+    shapes: Shapes,
+    group: Group,
+    outputs: Sequence[Generic],
+    budget: Budget,
+    made: Mapping[ir.Value, ir.Value] | None = None,
+    into: tuple[ir.Value, Window] | None = None,
+) -> list[ir.Value]:
+    """Outputs go to new tensors, or the one output goes `into` a window of an old one."""
+    shortening = find_shortening(group, outputs)
+    tiles = choose_tiles(shapes, group, budget, is_masked=shortening is not None)
+
+    def place(_: object, tiler: Tiler) -> list[Window]:
+        windows = []
+        for op in outputs:
+            inner, outer = tiler.window(op.shape, tiler.axes_of(op)), into[1] if into else whole(op.shape)
+            starts = [a + b * step for a, b, step in zip(outer.starts, inner.starts, outer.steps, strict=True)]
+            windows.append(Window(starts, inner.lengths, outer.steps))
+        return windows
+
+    targets = {op: into[0] if into else shapes.empty(op.shape, op.element) for op in outputs}
+    return emit_forall(shapes, group, tiles, targets, place, made, shortening)

@@ -1,0 +1,157 @@
+"""Programs that should fuse: how many kernels each makes, and its values at awkward sizes on every kind of code."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guarded import guarded
+
+import shapescript
+from shapescript import compiler, modules
+from shapescript.frontend import program
+from shapescript.frontend.source import Source
+from shapescript.runtime.native import supported_cpus
+
+
+def attention(q, k, v):
+    allowed = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril(k.shape[-2] - q.shape[-2])
+    return (q @ k.mT).masked_fill(~allowed, -math.inf).softmax(-1) @ v
+
+
+def pair_sum(r, q):
+    return torch.where((r[:, None] - r[None, :]).abs() < 0.5, q[:, None] * q[None, :], 0).sum()
+
+
+# The number of kernels, the function, its twin, and the shapes of the arguments of each call.
+PROGRAMS = {
+    "chain": (
+        1,
+        "(x: [m d], up: [d h], down: [h d]) -> [m d] = x + gelu(layer_norm(x, over=d) @ up) @ down",
+        lambda x, up, down: x + F.gelu(F.layer_norm(x, x.shape[1:]) @ up) @ down,
+        [[(37, 19), (19, 67), (67, 19)], [(3, 259), (259, 521), (521, 259)], [(301, 259), (259, 521), (521, 259)]],
+    ),
+    "transposed product": (
+        1,
+        "(x: [m k], w: [n k], bias: [n]) -> [m n] = relu(einsum(x, w: m k, n k -> m n) + bias)",
+        lambda x, w, bias: F.linear(x, w, bias).relu(),
+        [[(1, 33), (7, 33), (7,)], [(29, 37), (83, 37), (83,)], [(283, 531), (599, 531), (599,)]],
+    ),
+    "few rows, large weight": (
+        1,
+        "(x: [m k], w: [k n]) -> [m n] = x @ w",
+        torch.mm,
+        [[(1, 1), (1, 1)], [(3, 517), (517, 531)]],
+    ),
+    "long sum of products": (
+        2,
+        "(x: [n 5], y: [n 19]) -> [5 19] = einsum(x, y: n i, n j -> i j)",
+        lambda x, y: x.T @ y,
+        [[(0, 5), (0, 19)], [(701, 5), (701, 19)], [(70001, 5), (70001, 19)]],
+    ),
+    "causal attention": (
+        1,
+        """(q: [b n 8], k: [b m 8], v: [b m 8]) -> [b n 8]:
+    scores = einsum(q, k: b n d, b m d -> b n m) |> masked_fill(!causal[n m], -inf)
+    return softmax(scores, over=m) @ v""",
+        attention,
+        [[(2, n, 8), (2, m, 8), (2, m, 8)] for n, m in ((1, 1), (70, 70), (100, 20), (3, 0), (5, 130), (400, 400))],
+    ),
+    "compaction that is only summed": (
+        2,
+        "(r: [n], q: [n]) -> []:\n    i, j = nonzero(abs(r[:, None] - r[None, :]) < 0.5)\n    return sum(q[i] * q[j])",
+        pair_sum,
+        [[(0,), (0,)], [(37,), (37,)], [(701,), (701,)]],
+    ),
+    "column statistics": (
+        2,
+        "(x: [n d]) -> [d] = mean(x, over=n)",
+        lambda x: x.mean(0),
+        [[(3, 5)], [(300, 67)], [(211, 4099)]],
+    ),
+    "transpose": (
+        1,
+        "(a: [n m], c: [m n]) -> [n m] = a + rearrange(c, m n -> n m)",
+        lambda a, c: a + c.T,
+        [[(1, 2), (2, 1)], [(37, 19), (19, 37)], [(130, 531), (531, 130)]],
+    ),
+    "pooling": (
+        1,
+        "(x: [c 2*h 2*w]) -> [c h w] = reduce(x, c (h 2) (w 2) -> c h w, max)",
+        lambda x: F.max_pool2d(x, 2),
+        [[(3, 6, 38)]],
+    ),
+    "convolution": (
+        1,
+        "(x: [c (h + 2) (w + 2)], f: [o c 3 3]) -> [o h w] = [sum(x[:, i : i + 3, j : j + 3] * f[k]) for k in o, i in h, j in w]",
+        F.conv2d,
+        [[(2, 4, 5), (3, 2, 3, 3)], [(7, 23, 85), (11, 7, 3, 3)]],
+    ),
+    "product by comprehension": (
+        1,
+        "(a: [m k], b: [k n]) -> [m n] = [sum(a[i, :] * b[:, j]) for i in m, j in n]",
+        torch.mm,
+        [[(0, 3), (3, 2)], [(13, 7), (7, 37)]],
+    ),
+    "least few": (3, "(x: [n m]) -> [n 3] = topk(x, 3, over=m)[0]", lambda x: x.topk(3).values, [[(2, 3)], [(3, 300)]]),
+    "joined": (
+        2,
+        "(x: [n a], y: [n b]) -> [n (a + b + 1)] = concat(x, y, over=a) |> pad(1, 0, over=a + b) |> exp",
+        lambda x, y: F.pad(torch.cat([x, y], 1), (1, 0)).exp(),
+        [[(2, 0), (2, 3)], [(3, 37), (3, 19)]],
+    ),
+}
+
+
+def check_values(function, twin, calls):
+    torch.manual_seed(0)
+    for shapes in calls:
+        arguments = [torch.randn(shape) / 4 for shape in shapes]
+        want = twin(*(x.double() for x in arguments)).float()
+        for at_end in (True, False):
+            got = function(*(guarded(x, at_end) for x in arguments))
+            scale = float(want.nan_to_num().abs().max()) if want.numel() else 1
+            torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5 * scale, equal_nan=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_number_of_kernels(name, device):
+    kernels, text, _, _ = PROGRAMS[name]
+    function = program.check(Source("f.ss", f"fn f{text}")).main.functions["f"]
+    assert compiler.show_stage("kernels", [(function, ())], device, "", "").startswith(f"f: {kernels} kernel")
+
+
+@pytest.mark.parametrize("cpu", supported_cpus())
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_values_on_each_cpu(name, cpu, monkeypatch):
+    monkeypatch.setattr(modules, "supported_cpus", lambda: [cpu])
+    _, text, twin, calls = PROGRAMS[name]
+    check_values(shapescript.compile(f"fn f{text}").f, twin, calls)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_values_under_the_interpreter(name):
+    _, text, twin, calls = PROGRAMS[name]
+    small = [shapes for shapes in calls if sum(map(math.prod, shapes)) < 21_000 and shapes != [(701,), (701,)]]
+    assert small
+    check_values(shapescript.compile(f"fn f{text}", backend="cuda-interpreter").f, twin, small)
+
+
+def test_the_same_call_gives_the_same_bits_on_any_number_of_threads():
+    total = shapescript.compile("fn f(x: [n m]) -> ([], [m], [n]) = sum(x), sum(x, over=n), sum(x, over=m)").f
+    x, threads, results = torch.randn(1001, 777), torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 5, 5):
+            torch.set_num_threads(count)
+            results.append(total(x))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(results, [results[0]] * 4, rtol=0, atol=0)
+
+
+def test_a_schedule_sets_the_tiles():
+    function = program.check(Source("f.ss", "@schedule(tile=(m=77))\nfn f(x: [m n]) -> [m n] = x * 2")).main.functions[
+        "f"
+    ]
+    assert "arith.constant 77 : index" in compiler.show_stage("fused", [(function, ())], "cpu", "", "")
