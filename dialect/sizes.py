@@ -255,28 +255,34 @@ def _has_whole_terms(size: Size) -> bool:
 
 
 def _is_whole(size: Size) -> bool:
-    return _has_whole_terms(size.concrete())
+    # Only dims may stay as divisors. `(D - 2) / n` is 0 when `D` is 2, but has no value when `n` is 0.
+    divisors = (atom for monomial, _ in size.terms for atom, power in monomial if power < 0)
+    return all(isinstance(atom, Dim) and atom.value for atom in divisors) and _has_whole_terms(size.concrete())
 
 
 def product(sizes: Iterable[Size]) -> Size:
     return math.prod(sizes, start=ONE)
 
 
-def divide_exactly(size: Size, divisor: Size) -> Size | None:
-    """The quotient, where it is a whole number for every value of the symbols."""
-    if divisor.concrete() == 0:
-        return None
+def _long_division(size: Size, divisor: Size) -> Size | None:
     if len(divisor.terms) == 1:
-        quotient = size * _reciprocal(divisor)
-        return quotient if _is_whole(quotient) else None
-    if divisor.constant is not None:
-        return divide_exactly(size, divisor.concrete())
+        return size * _reciprocal(divisor)
     quotient, rest, leading = ZERO, size, _reciprocal(Size(divisor.terms[:1]))
     for _ in range(4 * len(size.terms) + 4):
         if rest == 0:
-            return quotient if _is_whole(quotient) else None
+            return quotient
         step = Size(rest.terms[:1]) * leading
         quotient, rest = quotient + step, rest - step * divisor
+    return None
+
+
+def divide_exactly(size: Size, divisor: Size) -> Size | None:
+    """The quotient, where it is a whole number for every value of the symbols. It keeps what dims it can."""
+    if divisor.concrete() == 0:
+        return None
+    for above, below in ((size, divisor), (size, divisor.concrete()), (size.concrete(), divisor.concrete())):
+        if (quotient := _long_division(above, below)) is not None and _is_whole(quotient):
+            return quotient
     return None
 
 

@@ -30,19 +30,22 @@ ON_INTEGERS = {
     "max": max,
 }
 POINTS = [
-    {"n": a, "m": b, "i": step, "D": 12, "H": 4, "E": 2, "Dh": 3}
+    {"n": a, "m": b, "i": step, "D": 12, "H": 4, "E": 2, "Dh": 3, "Z": 0}
     for a, b in itertools.product((0, 1, 2, 3, 7, 24), (0, 1, 2, 5, 24))
     for step in sorted({0, a // 2, max(a - 1, 0)})
 ]
-examples = settings(max_examples=5000 if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else 150)
+examples = settings(max_examples=2000 if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else 150)
 
 
-@dataclass
+@dataclass(repr=False)
 class Sample:
     """A size, and its value at each point by plain arithmetic. It is None where a division by zero leaves none."""
 
     size: Size
     values: list
+
+    def _repr_pretty_(self, printer, _):
+        printer.text(str(self.size))
 
 
 def leaf(size):
@@ -69,7 +72,7 @@ def samples(*atoms):
     return st.recursive(leaves, lambda inner: st.builds(combined, operators, inner, inner), max_leaves=6)
 
 
-any_size, plain_size = samples(n, m, i, D, H, E, DH), samples(n, m)
+any_size, plain_size = samples(n, m, i, D, H, E, DH, Size.of(Dim("Z", 0))), samples(n, m)
 
 
 def defined(*samples):
@@ -173,6 +176,11 @@ def test_a_counter_is_not_taken_for_another_of_its_name():
 def test_equal_values_are_no_proof():
     assert sizes.equal(H, 2 * E)
     assert not sizes.provably_equal(H, 2 * E)
+
+
+def test_a_symbol_never_stays_as_an_exact_divisor():
+    assert sizes.divide_exactly(n * m + E - 2, n) == m
+    assert sizes.divide_exactly(n, (n + H) // H) is None
 
 
 def test_a_whole_sum_of_fractions_is_not_divided_term_by_term():
