@@ -103,11 +103,13 @@ class Scope:
         entity = self.module.lookup_size(name)
         return Axis(entity, name.text) if isinstance(entity, Size) else None
 
-    def counter(self, variable: s.Name, bound: Size) -> Symbol:
-        """The counter of a loop or a comprehension."""
+    def counter(self, variable: s.Name, bound: Size, is_element: bool = False) -> Symbol:
+        """The counter of a loop or a comprehension, which `variable` names unless it is a list's element."""
         check_not_reserved(variable)
         if variable.text in (*self.mutable, *self.function.size_parameters):
             raise error("E0503", f"the parameter `{variable.text}` cannot be a loop's variable", variable.span)
+        if is_element:
+            return self.symbol("i", Origin.LOOP, bound)
         if self.fixed_axis(variable):
             message = f"`{variable.text}` is an axis, so it cannot be a loop's variable too"
             raise error("E0206", message, variable.span, help="rename the variable")

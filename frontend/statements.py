@@ -210,15 +210,14 @@ class StatementChecker:
         carried = {name: forget(t) for name, t in known.items() if t is not None and not isinstance(t, Unusable)}
         for name in (name for name, type_ in carried.items() if holds_list(type_)):
             raise error("E0501", f"`{name}` holds a list, and cannot change in a loop", node.span)
-        counter = scope.counter(variable, count)
-        if items:  # The variable is the element, so the counter needs a name of its own.
-            counter = scope.symbol("i", Origin.LOOP, count)
+        counter = scope.counter(variable, count, is_element=items is not None)
         with scope.block("for") as body:
             scope.locals |= carried
-            scope.axes.pop(variable.text, None)
             step = ops.size_value(Size.of(counter), variable.span)
             if items and isinstance(items.type, ListType):
                 step = tree.Element(items.type.element, variable.span, items, Size.of(counter))
+            else:
+                scope.axes.pop(variable.text, None)
             if items or variable.text in assigned:
                 scope.emit(tree.Assign(variable.text, step))
             scope.locals[variable.text] = Unusable() if is_spoilt else step.type

@@ -39,6 +39,11 @@ fn run(x: [b D], model: Model) -> [b D]:
         x = x + model.layers[t].2.bias * model.rate
     return x
 
+fn named_like_an_axis(x: [b D], layers: Linear(D, D)[L]) -> [b D]:
+    for b in layers:
+        x = linear(rearrange(x, b D -> b D), b)
+    return x
+
 fn any_length(x: [b D], layers: Linear(D, D)[n]) -> [b D] = linear(x, layers[n - 1])
 fn build(w: [i o]) -> Linear(i, o) = Linear(weight=w, bias=zeros([o]))
 
