@@ -175,7 +175,7 @@ class _Batcher:
             return x.slice(starts, lengths, steps).regroup([[axis], *([i] * (i != axis) for i in range(x.rank))])
         places: list[int | Value] = [0] * (source in self.batched)
         for i, (start, length, step) in enumerate(zip(starts, lengths, steps, strict=True), 1):
-            is_whole = (start, length, step) == (0, ops.tensor_type(source).shape[i - 1], 1)
+            is_whole = (start, length, step) == (ZERO, ops.tensor_type(source).shape[i - 1], 1)
             places.append(i if is_whole else self.g.iota(length, i, len(shape)) * step + self.each(start, len(shape)))
         return x.gather(places, shape)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shapescript.dialect.sizes import ONE, Size
-from shapescript.dialect.types import DTYPES, Axis, ScalarType, TensorType
+from shapescript.dialect.sizes import ONE, Size, Symbol
+from shapescript.dialect.types import DTYPES, Axis, Index, ScalarType, TensorType
 from shapescript.frontend import builtins, calls, claims, functions, indexing, tree
 from shapescript.frontend import operations as ops
 from shapescript.frontend import syntax as s
@@ -230,17 +230,38 @@ def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s
         element = _comprehension(scope, node, ranges[1:]) if ranges[1:] else check(scope, node.element)
         dtype = dtype_of(element, "a comprehension")
         if isinstance(element.type, ScalarType):
-            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], ()), span)
+            counted = element.type.size.atom if element.type.size is not None else None
+            domain = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
+            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), domain), span)
         if inner := [x for x in symbols_in(element.type) if x == counter or x in defined_symbols(body)]:
             message = f"every element must have one shape, but `{show(element.type)}` depends on `{Size.of(inner[0])}`"
             raise error("E0413", message, node.element.span)
         type_ = TensorType(element.tensor.dtype, (axis, *element.tensor.axes))
         windows = [ops.Window(Size.of(counter), ONE, point=True), *[None] * element.tensor.rank]
         scope.emit(tree.Assign(name, ops.update(tree.Local(type_, span, name), windows, element, span, copy=False)))
+    # A check on outer sizes alone is made once, as it would be for whole tensors, even if there are no elements.
+    own = {counter, *defined_symbols(body)}
+    once = [x for x in body if isinstance(x, tree.Require) and not _depends_on((x.condition, *x.values), own)]
+    scope.statements += once
+    body[:] = [statement for statement in body if not any(statement is check for check in once)]
     ops.require_shape(scope, type_, span)
     scope.emit(tree.Assign(name, ops.fill(ops.literal(0, span), type_, span)))
     scope.emit(tree.For(span, counter, axis.size, {name: type_}, tuple(body), independent=True))
-    return tree.Local(type_, span, name)
+    domain = element.tensor.domain
+    is_outer = not isinstance(domain, Index) or not _depends_on(domain.size, own)
+    return tree.Local(replace(type_, domain=domain if is_outer else None), span, name)
+
+
+def _depends_on(item: object, symbols: set[object]) -> bool:
+    """Whether an expression reads a variable, or one of the symbols."""
+    match item:
+        case tuple():
+            return any(_depends_on(part, symbols) for part in item)
+        case tree.Apply():
+            return _depends_on((*item.operands, *item.options.values()), symbols)
+        case tree.SizeValue(size=size) | (Size() as size):
+            return not symbols.isdisjoint(size.symbols())
+    return isinstance(item, Expr) and not isinstance(item, tree.Literal)
 
 
 def defined_symbols(statements: Sequence[tree.Statement]) -> set[object]:

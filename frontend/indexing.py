@@ -254,6 +254,13 @@ def check_update(scope: Scope, node: s.Subscript, value: Expr, part: Expr) -> Ex
             help = "use `where` or `masked_fill` for a mask, and `scatter_add` for indices"
             raise error("E0412", "an update's target takes only scalars and slices", item.span, help=help)
     windows = _windows(scope, items, value.tensor, clamps=False)
+    with scope.block("trial"):
+        as_read = _windows(scope, items, value.tensor, clamps=True)
+    # Once a slice is known to fit, it is as long as it would be if it were read: `u[1:] = u[:-1]`.
+    shape = part.type.shape if isinstance(part.type, TensorType) else ()
+    for i, (window, read) in enumerate(zip(windows, as_read, strict=True)):
+        if window and read and any(sizes.equal(read.length, size) for size in shape):
+            windows[i] = replace(window, length=read.length)
     target = TensorType(value.tensor.dtype, tuple(ops.window_axes(value.tensor, windows)))
     part = stored_as(scope, part, target.dtype, "this update")
     if isinstance(part.type, ScalarType):

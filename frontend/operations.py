@@ -289,7 +289,7 @@ def _magnitude(g: Builder, size: Size) -> Value:
     """A bound on a size's absolute value, in floating point, where it cannot wrap."""
     total = g.value(0.0)
     for monomial, factor in size.terms:
-        term = g.value(float(abs(factor)))
+        term = g.value(abs(float(factor)))
         for atom, power in monomial:
             if isinstance(atom, sizes.Call):
                 base = _magnitude(g, atom.left).map("max", _magnitude(g, atom.right))

@@ -61,7 +61,8 @@ def source_dimension(shapes: Shapes, view: ir.OpView, dimension: int) -> int | N
         window = shapes.window_of(view)
         return (
             dimension
-            if (window.starts[dimension], window.steps[dimension], result[dimension]) == (0, 1, source[dimension])
+            if (window.starts[dimension], window.steps[dimension], result[dimension])
+            == (sizes.ZERO, 1, source[dimension])
             else None
         )
     groups = reassociation(view)

@@ -8,6 +8,7 @@ producers in its body.
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 
 from torch_mlir import ir
 
@@ -28,6 +29,10 @@ def inline_elementwise(module: ir.Module) -> None:
                 for block in mlir.blocks(op):
                     _Inliner(block).run()
     mlir.clean(module)
+
+
+def _index(map_: Map, loop: int) -> ir.Value:
+    return loop_index(map_[loop])
 
 
 def _moves_only(op: Generic) -> bool:
@@ -123,9 +128,8 @@ class _Inliner:
             values = dict(zip(inputs, elements, strict=True))
             for (op, map_), sources in order.items():
                 with op.op.location:
-                    result = values[op.result, map_] = op.replay(
-                        [values[s] for s in sources], lambda loop, m=map_: loop_index(m[loop])
-                    )  # type: ignore[misc]
+                    result = op.replay([values[source] for source in sources], partial(_index, map_))
+                    values[op.result, map_] = result
             return result
 
         visit(root, tuple(range(len(root.extents))))

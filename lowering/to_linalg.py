@@ -240,7 +240,7 @@ class _Lowering:
     ) -> tuple[Factored, Window, tuple[Factors, ...]]:
         """Gives each axis that is cut a dimension of its own. Returns the window over dimensions, and its axes."""
         cuts = [
-            None if (a, n, s) == (0, product(axis), 1) else (a, n, s)
+            None if (a, n, s) == (ZERO, product(axis), 1) else (a, n, s)
             for axis, a, n, s in zip(x.axes, starts, lengths, steps, strict=True)
         ]
         x = x.refactored((product(axis),) if cut else axis for axis, cut in zip(x.axes, cuts, strict=True))

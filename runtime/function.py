@@ -54,7 +54,8 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.device.type != "cpu" or a.element_size() != b.element_size():
         return True
     same_width = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
-    return bool(np.shares_memory(*(x.detach().view(same_width).numpy() for x in (a, b))))  # Two views may interleave.
+    first, second = (x.detach().view(same_width).numpy() for x in (a, b))
+    return bool(np.shares_memory(first, second))  # Two views may interleave.
 
 
 class Function:

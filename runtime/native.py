@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from shapescript.runtime import _core, errors
-from shapescript.runtime.arguments import BLOCK, TORCH_DTYPES, Checker
+from shapescript.runtime.arguments import BLOCK, TORCH_DTYPES, Checker, evaluate
 from shapescript.runtime.compiled import Compiled
 from shapescript.runtime.errors import ArtifactError, DeviceError, DTypeError, Json
 from shapescript.runtime.externs import call_extern
@@ -164,7 +164,10 @@ class NativeFunction(Function):
             if key not in self._entries:
                 self._entries[key] = self._load(dtypes, leaves)
         run = self._entries[key]
-        if self._is_simple:
+        # An entry is made for lists of certain lengths, and trusts them.
+        if self._is_simple and all(
+            evaluate(leaf.type["size"], {}) is not None for leaf in leaves if "list" in leaf.type
+        ):
             self._latest, self._direct = run, run if self._is_flat else _refuse
         result = run(tuple(leaf.value for leaf in leaves))
         if result is NotImplemented:
@@ -172,11 +175,7 @@ class NativeFunction(Function):
                 errors.ShapeError, self._described["where"], f"the sizes of this call of `{self._name}` overflow"
             )
         results = list(result) if isinstance(result, tuple) else [result]
-        if tracked:
-            results = [
-                _NoGradient.apply(self._name, [x], *tracked)
-                if isinstance(x, torch.Tensor) and x.is_floating_point()
-                else x
-                for x in results
-            ]  # type: ignore[no-untyped-call]
+        for i, x in enumerate(results):
+            if tracked and isinstance(x, torch.Tensor) and x.is_floating_point():
+                results[i] = _NoGradient.apply(self._name, [x], *tracked)  # type: ignore[no-untyped-call]
         return results, [leaf.value for leaf in changed]

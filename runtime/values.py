@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ class Leaf:
     subject: Subject
     path: str
 
-    def fail(self, kind: type[Exception], problem: str) -> NoReturn:
+    def fail(self, kind: builtins.type[Exception], problem: str) -> NoReturn:
         raise_at(kind, self.subject.where, f"{self.subject.before}`{self.path}`{self.subject.after} {problem}")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from torch_mlir import ir
 from torch_mlir.dialects import func, llvm, scf
@@ -13,6 +14,8 @@ from shapescript.dialect.scalars import op
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.types import DType
 from shapescript.lowering.shapes import element_bytes
+
+Value: TypeAlias = ir.Value  # for use where `Int.ir` hides the module
 
 
 def integer(bits: int = 64) -> ir.Type:
@@ -76,10 +79,10 @@ class Int:
     def max(self, other: Int | int) -> Int:
         return self._apply("arith.maxsi", max, other)
 
-    def __lt__(self, other: Int | int) -> ir.Value:
+    def __lt__(self, other: Int | int) -> Value:
         return scalars.compare("slt", self.ir, Int(other).ir)
 
-    def __gt__(self, other: Int | int) -> ir.Value:
+    def __gt__(self, other: Int | int) -> Value:
         return Int(other) < self
 
 
@@ -110,7 +113,7 @@ Values = Sequence[ir.Value]
 def fold(
     start: Int | int,
     stop: Int | int,
-    step: int,
+    step: Int | int,
     initial: Values,
     body: Callable[[Int, Values], Values],
     unroll: bool = True,

@@ -35,7 +35,7 @@ def memory_type(type_: ir.Type) -> ir.Type:
 def calls_libm(inner: ir.OpView) -> bool:
     """Whether an op may become a call for each lane."""
     if not inner.name.startswith("math.") or inner.name in _IN_HARDWARE:
-        return inner.name == "arith.remf"
+        return bool(inner.name == "arith.remf")
     return inner.name not in vector_math.F32_FUNCTIONS or not isinstance(inner.result.type, ir.F32Type)
 
 

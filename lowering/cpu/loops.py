@@ -23,6 +23,7 @@ from shapescript.lowering.stages import Stage
 
 Point = Mapping[int, Int]  # the position along each loop, by the loop's number
 _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.
+_BAND, _MOST_BANDS = 2, 128  # Bands grow rather than multiply, so that a long sum stays accurate.
 _SHORT = 16  # registers
 _ROWS = 4  # Short reductions go this many at a time, and share the shuffles that finish them.
 
@@ -109,7 +110,8 @@ class LoopNest:
     def accumulate(self, total: ir.Value, point: Point, lanes: Lanes) -> ir.Value:
         multiply = mlir.defined_by(self.op.value, "arith.mulf") if self.op.combiner == "add" else None
         if multiply is not None and multiply.operation.block == self.op.block:
-            result = code.multiply_add(*self.compute(point, lanes, list(multiply.operands)), total)
+            a, b = self.compute(point, lanes, list(multiply.operands))
+            result = code.multiply_add(a, b, total)
         else:
             result = self.combine(total, *self.compute(point, lanes, [self.op.value]))
         return result if lanes.mask is None else scalars.select(lanes.mask, result, total)
@@ -211,6 +213,8 @@ class LoopNest:
 
         if (down := self.turning_loop()) is not None:
             self.nest([i for i in parallel if i != down], {}, functools.partial(self.in_squares, down, write))
+        elif across is not None and self.sums_down_columns(across, summed):
+            self.nest(parallel, {}, functools.partial(self.in_bands, summed[0]))
         elif across is None or not self.stage.loops[across].is_reduction:
             self.nest(parallel, {}, row)
         else:
@@ -231,6 +235,35 @@ class LoopNest:
             together()
         else:
             code.either(extent < short, together, one_by_one)
+
+    def sums_down_columns(self, across: int, summed: Sequence[int]) -> bool:
+        if self.stage.loops[across].is_reduction or len(summed) != 1:
+            return False
+        return (
+            estimate(self.stage.loops[summed[0]].extent) > 4 * _BAND
+            and estimate(self.stage.loops[across].extent) > self.width * self.unroll
+        )
+
+    def in_bands(self, down: int, point: Point) -> None:
+        """Reduces a few whole rows at a time into the result, so that memory is read nearly in order."""
+        across, extent = self.across, self.extents[down]
+        height = (extent // _MOST_BANDS).max(_BAND)
+        assert across is not None
+
+        def band(first: Int, column: Int, lanes: Lanes, _: Values) -> Values:
+            place = {**point, across: column}
+
+            def step(row: Int, sums: Values) -> Values:
+                return [self.accumulate(sums[0], {**place, down: row}, lanes)]
+
+            def with_earlier() -> Values:
+                return [self.combine(lanes.load(*self.address(-1, place), self.op.element).value, total)]
+
+            (total,) = code.fold(first, extent.min(first + height), 1, [self.identity(lanes.count)], step)
+            lanes.store(code.choose(first > 0, with_earlier, [total])[0], *self.address(-1, place))
+            return []
+
+        code.repeat(0, extent.max(1), height, lambda first: self.sweep([], functools.partial(band, first), self.unroll))
 
     def turning_loop(self) -> int | None:
         """The loop along which an input is contiguous, if it is not along the lanes, as in a transpose."""

@@ -6,7 +6,7 @@ import os
 import runpy
 import tempfile
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -56,7 +56,7 @@ def compile_kernels(
         raise ToolError("building for CUDA needs the `triton` package, which runs on Linux") from None
     with tempfile.TemporaryDirectory() as folder, knobs.compilation.scope(), ThreadPoolExecutor(os.cpu_count()) as pool:
         knobs.compilation.disable_line_info = True  # It would put this folder's path into the cubins.
-        jobs = {}
+        jobs: dict[tuple[TritonKernel, str], Future[Cubin]] = {}
         for i, kernel in enumerate(dict.fromkeys(kernels)):
             path = Path(folder, f"kernel{i}.py")  # Triton reads a function's source from its file.
             path.write_text(kernel.source)

@@ -60,7 +60,7 @@ def constant(value: float, type_: ir.Type, shape: Sequence[int] = ()) -> str:
     if not isinstance(type_, ir.FloatType):
         return f"tl.full({list(shape)}, {int(value) & 1 if str(type_) == 'i1' else int(value)}, {type_name(type_)})"
     if type_.width <= 32 and math.isfinite(value) and value:
-        return f"tl.full({list(shape)}, {value!r}, tl.float32)" + f".to({type_name(type_)})" * (type_.width < 32)
+        return f"tl.full({list(shape)}, {value!r}, tl.float32)" + f".to({type_name(type_)})" * bool(type_.width < 32)
     # Triton reads a literal as f32, and has no spelling for infinities, NaN or a negative zero.
     bits, (code, width) = (
         (struct.pack("<d", value), ("q", 64)) if type_.width == 64 else (struct.pack("<f", value), ("i", 32))
@@ -68,7 +68,7 @@ def constant(value: float, type_: ir.Type, shape: Sequence[int] = ()) -> str:
     text = (
         f"tl.full({list(shape)}, {struct.unpack('<' + code, bits)[0]}, tl.int{width}).to(tl.float{width}, bitcast=True)"
     )
-    return text + f".to({type_name(type_)})" * (type_.width < 32)
+    return text + f".to({type_name(type_)})" * bool(type_.width < 32)
 
 
 def spell(op: ir.OpView, operands: Sequence[str]) -> str:

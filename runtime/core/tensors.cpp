@@ -61,7 +61,7 @@ Torch::Torch() {
   requires_grad_ = checked(PyUnicode_InternFromString("requires_grad"));
   is_grad_enabled_ = torch.attr("is_grad_enabled");
   get_num_threads_ = torch.attr("get_num_threads");
-  empty_ = torch.attr("empty");
+  empty_ = torch.attr("empty_strided");
   cpu_ = torch.attr("device")("cpu");
   keywords_ =
       nb::make_tuple(checked(PyUnicode_InternFromString("dtype")), checked(PyUnicode_InternFromString("device")));
@@ -106,11 +106,16 @@ bool Torch::is_grad_enabled() const { return checked(PyObject_CallNoArgs(is_grad
 int Torch::threads() const { return PyLong_AsLong(checked(PyObject_CallNoArgs(get_num_threads_.ptr())).ptr()); }
 
 nb::object Torch::empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const {
-  nb::object sizes = checked(PyTuple_New(rank));
-  for (int64_t i = 0; i < rank; i++)
+  // PyTorch parses `empty_strided(sizes, strides)` faster than any spelling of `empty`.
+  nb::object sizes = checked(PyTuple_New(rank)), strides = checked(PyTuple_New(rank));
+  uint64_t stride = 1;
+  for (int64_t i = rank - 1; i >= 0; i--) {
     PyTuple_SET_ITEM(sizes.ptr(), i, checked(PyLong_FromLongLong(shape[i])).release().ptr());
-  PyObject* arguments[] = {sizes.ptr(), dtypes_[dtype].ptr(), cpu_.ptr()};
-  nb::object result = checked(PyObject_Vectorcall(empty_.ptr(), arguments, 1, keywords_.ptr()));
+    PyTuple_SET_ITEM(strides.ptr(), i, checked(PyLong_FromLongLong(stride)).release().ptr());
+    stride *= shape[i] ? shape[i] : 1;
+  }
+  PyObject* arguments[] = {sizes.ptr(), strides.ptr(), dtypes_[dtype].ptr(), cpu_.ptr()};
+  nb::object result = checked(PyObject_Vectorcall(empty_.ptr(), arguments, 2, keywords_.ptr()));
   DLTensor tensor;
   if (reinterpret_cast<PyObject*>(Py_TYPE(result.ptr())) != tensor_type_.ptr()) {
     throw std::runtime_error("compiled code cannot run while PyTorch makes tensors of another class");

@@ -1,5 +1,7 @@
 #include "workspace.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <vector>
@@ -8,6 +10,7 @@ namespace ss::workspace {
 namespace {
 
 constexpr size_t kAlignment = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kMostKept = size_t{128} << 20;
 
 struct Block {
@@ -61,8 +64,11 @@ void* allocate(const void* owner, size_t bytes) {
     return best->memory;
   }
   pool.trim(kMostKept);
-  void* memory = std::aligned_alloc(kAlignment, bytes);
-  if (memory) pool.blocks.push_back({memory, bytes, owner});
+  const bool is_large = bytes >= 16 * kHugePage;  // and so a multiple of a huge page
+  void* memory = std::aligned_alloc(is_large ? kHugePage : kAlignment, bytes);
+  if (!memory) return nullptr;
+  if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);  // Otherwise page faults can cost more than the kernel.
+  pool.blocks.push_back({memory, bytes, owner});
   return memory;
 }
 
