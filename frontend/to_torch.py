@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shapescript.dialect.sizes import Dim, Size, Symbol
-from shapescript.dialect.types import DType, Range, ScalarType
+from shapescript.dialect.types import DType, Kind, Range, ScalarType
 from shapescript.frontend import tree
 from shapescript.frontend.functions import Definition
 from shapescript.frontend.interface import describe_extern, describe_module, describe_site
@@ -150,6 +150,7 @@ class _FunctionWriter:
             text = spelling.format(*operands, **options)
         elif expr.operation.on_numbers:
             text = expr.operation.on_numbers.format(*operands, **options)
+            text = f"_ss.wrapped({_bare(text)})" if expr.type.kind is Kind.INT else text
         else:
             text = spelling.format(*(f"_ss.number({operand})" for operand in operands), **options) + ".item()"
         if len(text) < 100:

@@ -142,6 +142,11 @@ def number(value: Any) -> Any:
     )
 
 
+def wrapped(value: int) -> int:
+    """Python's ints grow without limit, and the language's have 64 bits."""
+    return (value + 2**63) % 2**64 - 2**63
+
+
 def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
     """Unlike `torch.full`, it rounds a float that is too large to infinity."""
     return torch.full(tuple(shape), number(value).to(dtype).item(), dtype=dtype, device=device())

@@ -177,6 +177,8 @@ def reduction(p):
         *[f"{function}({x}, over={p.axis(x)})"] * 3,
         f"{function}({x}, over=({p.axis(x)}, {p.axis(x)}))",
     )
+    if function == "prod":  # A huge factor would magnify the rounding in whatever it is later multiplied by.
+        return f"{text} % 11"
     return text if function in ("max", "min") else p.rounded(text)
 
 

@@ -46,9 +46,9 @@ def test_the_programs_check(page):
                 assert found[i + 1] == ("text", "", f"{diagnostics[0]}\n")
 
 
-@pytest.mark.parametrize("name", ["tutorial.md", "language.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/language.md"])
 def test_the_python_runs(name):
-    page, variables = ROOT / "docs" / name, {}
+    page, variables = ROOT / name, {}
     for language, label, text in blocks(page):
         if language == "ss":
             save(label, text)

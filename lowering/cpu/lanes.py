@@ -33,10 +33,9 @@ def memory_type(type_: ir.Type) -> ir.Type:
 
 
 def calls_libm(inner: ir.OpView) -> bool:
-    """Whether an op may become a call for each lane."""
-    if not inner.name.startswith("math.") or inner.name in _IN_HARDWARE:
-        return bool(inner.name == "arith.remf")
-    return inner.name not in vector_math.F32_FUNCTIONS or not isinstance(inner.result.type, ir.F32Type)
+    """Whether an op is always a call for each lane."""
+    is_function = inner.name.startswith("math.") and inner.name not in _IN_HARDWARE
+    return bool(inner.name == "arith.remf" or (is_function and not isinstance(inner.result.type, ir.F32Type)))
 
 
 def extreme(function: str, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -172,23 +171,25 @@ class Lanes:
             return extreme(name[6:9], *(values[::-1] if is_known else values))
         if name == "arith.fptosi":  # After a failed check any value may come, and must not be poison.
             return op("llvm.freeze", op(name, *values, to=vector_of(result, lanes)))
-        if name in ("math.sin", "math.cos") and lanes and result.width == 32:
-            near = vector_math.sine(values[0], quarter_turns=int(name == "math.cos"))
-            is_far = compare("ogt", op("math.absf", values[0]), vector_math.SINE_LIMIT)
-            any_far = compare("ne", op("llvm.bitcast", is_far, to=integer(lanes)), 0)
-            return code.choose(
-                any_far, lambda: [select(is_far, self._each_lane(f"{name[5:]}f", values, lanes), near)], [near]
-            )[0]
-        if name.startswith("math.") and calls_libm(inner):
-            return self._each_lane(
-                name.removeprefix("math.").replace("powf", "pow") + "f" * (result.width == 32), values, lanes
-            )
-        if name == "math.exp":
-            return vector_math.exp(values[0], by_ldexp=self.cpu.scales_vectors)
-        if name in vector_math.F32_FUNCTIONS:
-            return vector_math.F32_FUNCTIONS[name](values[0])
+        if name.startswith("math.") and name not in _IN_HARDWARE:
+            return self._function(name, values, lanes)
         attributes = {"predicate": inner.attributes["predicate"]} if "predicate" in inner.attributes else {}
         return mlir.create(name, [vector_of(held_type(result), lanes)], values, 0, **attributes).result
+
+    def _function(self, name: str, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
+        is_f32 = isinstance(code.element_of(values[0]), ir.F32Type)
+        in_libm = name.removeprefix("math.").replace("powf", "pow") + "f" * is_f32
+        if is_f32 and name == "math.exp":
+            return vector_math.exp(values[0], by_ldexp=self.cpu.scales_vectors)
+        if is_f32 and name in vector_math.F32_FUNCTIONS:
+            return vector_math.F32_FUNCTIONS[name](values[0])
+        if not is_f32 or lanes is None:
+            return self._each_lane(in_libm, values, lanes)
+        result, is_beyond = vector_math.PARTIAL_F32_FUNCTIONS[name](*values)
+        any_beyond = compare("ne", op("llvm.bitcast", is_beyond, to=integer(lanes)), 0)
+        return code.choose(
+            any_beyond, lambda: [select(is_beyond, self._each_lane(in_libm, values, lanes), result)], [result]
+        )[0]
 
     def _each_lane(self, function: str, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
         if lanes is None:

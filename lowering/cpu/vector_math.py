@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
@@ -18,6 +19,7 @@ from shapescript.lowering.cpu.code import integer, lanes_of, multiply_add, vecto
 
 _LN2_HIGH = 0.693359375  # so few bits that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_ROOT_HALF = 0x3F3504F3  # the bits of sqrt(1/2)
 _EXP = (0.5, 0.166665767, 0.0416664643, 0.00836322707, 0.00139337132)  # (exp(r) - 1 - r) / r^2
 _ERF = (
     (1.12837899, 0.289362669, 0.0638024956, 0.00746424589, 0.000271480385),
@@ -97,15 +99,21 @@ def expm1(x: ir.Value) -> ir.Value:
     return select(compare("eq", exponent, 0), q, _with("subf", _scaled(_with("addf", q, 1), exponent), 1))
 
 
-def log(x: ir.Value) -> ir.Value:
+def _reduced_log(x: ir.Value, element: ir.Type, terms: int) -> tuple[ir.Value, ir.Value]:
+    """`(n, log(m))` in the type `element`, such that a positive and finite `x` is `2^n * m`."""
     is_subnormal = compare("olt", x, 2.0**-126)
-    bits = _with("subi", _bits(select(is_subnormal, _with("mulf", x, 2.0**23), x)), 0x3F3504F3)  # the bits of sqrt(1/2)
-    exponent = _as("sitofp", _with("shrsi", bits, 23), ir.F32Type.get())
-    exponent = select(is_subnormal, _with("subf", exponent, 23), exponent)
-    m = _float(_with("addi", _with("andi", bits, 0x7FFFFF), 0x3F3504F3))
-    # log(m) = 2 atanh(s), and s is small enough for five terms of that series.
+    bits = _with("subi", _bits(select(is_subnormal, _with("mulf", x, 2.0**23), x)), _ROOT_HALF)
+    exponent = _as("sitofp", _with("shrsi", bits, 23), element)
+    m = _float(_with("addi", _with("andi", bits, 0x7FFFFF), _ROOT_HALF))
+    m = m if element.width == 32 else _as("extf", m, element)
+    # log(m) = 2 atanh(s), and s is small, so that series converges quickly.
     s = op("arith.divf", _with("subf", m, 1), _with("addf", m, 1))
-    series = op("arith.mulf", s, _polynomial([2 / k for k in (1, 3, 5, 7, 9)], op("arith.mulf", s, s)))
+    series = op("arith.mulf", s, _polynomial([2 / (2 * k + 1) for k in range(terms)], op("arith.mulf", s, s)))
+    return select(is_subnormal, _with("subf", exponent, 23), exponent), series
+
+
+def log(x: ir.Value) -> ir.Value:
+    exponent, series = _reduced_log(x, ir.F32Type.get(), terms=5)
     result = multiply_add(
         exponent, constant(_LN2_HIGH, x.type), multiply_add(exponent, constant(_LN2_LOW, x.type), series)
     )
@@ -120,11 +128,20 @@ def log1p(x: ir.Value) -> ir.Value:
     return select(op("arith.ori", compare("oeq", total, 1), compare("oeq", x, math.inf)), x, corrected)
 
 
-SINE_LIMIT = 1e5
+def _power(x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The logarithm is taken in f64, as the exponential magnifies its error."""
+    exponent, series = _reduced_log(x, ir.F64Type.get(), terms=7)
+    logarithm = multiply_add(exponent, constant(math.log(2), series.type), series)
+    wide = op("arith.mulf", _as("extf", y, ir.F64Type.get()), logarithm)
+    high = _as("truncf", wide, ir.F32Type.get())
+    low = _as("truncf", op("arith.subf", wide, _as("extf", high, ir.F64Type.get())), ir.F32Type.get())
+    is_odd = op("arith.ori", compare("ule", x, 0), compare("uge", op("math.absf", high), 87))
+    result = exp(high)
+    return multiply_add(result, low, result), op("arith.ori", is_odd, compare("oeq", x, math.inf))
 
 
-def sine(x: ir.Value, quarter_turns: int) -> ir.Value:
-    """`sin(x + quarter_turns * pi / 2)`, for `x` up to `SINE_LIMIT` in size. It is reduced in f64."""
+def _sine(quarter_turns: int, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """`sin(x + quarter_turns * pi / 2)`. It is reduced in f64."""
     wide, magic = _as("extf", x, ir.F64Type.get()), 1.5 * 2**52
     shifted = multiply_add(wide, constant(2 / math.pi, wide.type), constant(magic, wide.type))
     for part in (1.57079632673412561417, 6.07710050650619224932e-11):  # pi / 2, the first part in 33 bits
@@ -138,9 +155,16 @@ def sine(x: ir.Value, quarter_turns: int) -> ir.Value:
         op("arith.mulf", r, _polynomial(odd, square)),
         _polynomial(even, square),
     )
-    return _float(op("arith.xori", _bits(size), _with("shli", _with("andi", quadrant, 2), 30)))
+    result = _float(op("arith.xori", _bits(size), _with("shli", _with("andi", quadrant, 2), 30)))
+    return result, compare("ogt", op("math.absf", x), 1e5)
 
 
+# Each gives its result, and the lanes that are beyond it and must go to libm.
+PARTIAL_F32_FUNCTIONS: dict[str, Callable[..., tuple[ir.Value, ir.Value]]] = {
+    "math.sin": partial(_sine, 0),
+    "math.cos": partial(_sine, 1),
+    "math.powf": _power,
+}
 F32_FUNCTIONS: dict[str, Callable[[ir.Value], ir.Value]] = {
     "math.exp": exp,
     "math.expm1": expm1,

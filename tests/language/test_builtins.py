@@ -131,6 +131,12 @@ def test_functions_are_accurate_and_right_at_the_edges(backend, dtype):
         )
 
 
+def test_powers_are_accurate(backend):
+    power = shapescript.compile("fn f(a: [n], b: [m]) -> [n m] = a[:, None] ** b[None, :]", backend=backend).f
+    a, b = torch.logspace(-6, 6, 77), torch.linspace(-6, 6, 131)
+    torch.testing.assert_close(power(a, b), (a.double()[:, None] ** b.double()).float(), rtol=4e-7, atol=0)
+
+
 def test_powers_at_the_edges(backend):
     power = shapescript.compile("fn f(a: [n], b: [m]) -> [n m] = a[:, None] ** b[None, :]", backend=backend).f
     torch.testing.assert_close(power(EDGES, EDGES), (EDGES.double()[:, None] ** EDGES.double()).float(), equal_nan=True)

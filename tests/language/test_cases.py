@@ -112,6 +112,10 @@ def test_narrow_integers_wrap_at_every_step(f):
     assert not below and halved == 22 and total == 250
 
 
+def test_scalar_integers_wrap_too(f):
+    assert f("(a: int) -> int = a * a * a + 1")(2**21) == 1 - 2**63
+
+
 def test_a_scalar_that_does_not_fit(f):
     with pytest.raises(DomainError, match="300 does not fit in u8"):
         f("(x: u8[n], k: int) -> u8[n] = x + k")(torch.tensor([6], dtype=torch.uint8), 300)

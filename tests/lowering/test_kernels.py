@@ -1,6 +1,7 @@
 """Programs that should fuse: how many kernels each makes, and its values at awkward sizes on every kind of code."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import shapescript
 from shapescript import compiler, modules
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
+from shapescript.lowering.cpu import target
 from shapescript.runtime.native import supported_cpus
 
 
@@ -128,6 +130,16 @@ def test_values_on_each_cpu(name, cpu, monkeypatch):
     monkeypatch.setattr(modules, "supported_cpus", lambda: [cpu])
     _, text, twin, calls = PROGRAMS[name]
     check_values(shapescript.compile(f"fn f{text}").f, twin, calls)
+
+
+@pytest.mark.parametrize("name", ["chain", "transposed product", "causal attention", "transpose"])
+def test_values_with_the_registers_of_neon(name, monkeypatch):
+    """LLVM here can make code only for this machine, so NEON's vector width and register count are tried on it."""
+    own, (neon,) = target.family()[supported_cpus()[0]], target.AARCH64
+    mixed = replace(own, vector_bytes=neon.vector_bytes, registers=neon.registers, scales_vectors=neon.scales_vectors)
+    monkeypatch.setattr(target, "family", lambda: {own.name: mixed})
+    _, text, twin, calls = PROGRAMS[name]
+    check_values(shapescript.compile(f"fn f{text}", name="neon").f, twin, calls)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
