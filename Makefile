@@ -28,6 +28,7 @@ fuzz: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pytest -q bench --benchmark-json build/bench.json
 	$(BIN)/python bench/report.py build/bench.json
+	$(BIN)/python bench/costs.py
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they get a tree of links.
 lint: $(INSTALLED)

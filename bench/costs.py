@@ -67,7 +67,7 @@ def main() -> None:
         workload = WORKLOADS[name]
         function, small = getattr(shapescript.load(workload.source), workload.function), workload.arguments()
         large = [torch.cat([x] * 10, axis) for x, axis in zip(small, axes, strict=False)] + small[len(axes) :]
-        before, after = compare_speed([partial(function, *small), partial(function, *large)], rounds=1)
+        before, after = compare_speed([partial(function, *small), partial(function, *large)], rounds=3)
         print(f"{name} on ten times the rows: {after / before:.1f} times the time, for {work} times the work")
 
 

@@ -38,18 +38,18 @@ def draw(speedups: dict[str, dict[str, float]], path: str) -> None:
 
 def main() -> None:
     run = json.loads(Path(sys.argv[1]).read_text())
-    peaks, times, needs = {}, defaultdict(dict), {}
+    peaks, speedups, times, needs = {}, defaultdict(dict), {}, {}
     for entry in run["benchmarks"]:
         if entry["group"] == "peak":
             peaks |= {unit: amount / entry["stats"]["min"] for unit, amount in entry["extra_info"].items()}
-        else:
-            times[entry["group"]][entry["extra_info"]["rival"]] = entry["stats"]["median"]
-            needs[entry["group"]] = entry["extra_info"]
-    speedups = {name: {rival: row["eager"] / time for rival, time in row.items()} for name, row in times.items()}
+        elif (rival := entry["extra_info"]["rival"]) in COLUMNS:
+            speedups[entry["group"]][rival] = entry["extra_info"]["speedup"]
+            if rival == "ShapeScript":
+                times[entry["group"]], needs[entry["group"]] = entry["stats"]["median"], entry["extra_info"]
     print(f"Peaks: {peaks['multiply_adds'] / 1e9:.0f} G multiply-adds/s, {peaks['bytes'] / 1e9:.0f} GB/s\n")
     print(f"| Workload | Time, µs | Share of peak | {' | '.join(COLUMNS)} |\n|---|{'--:|' * (2 + len(COLUMNS))}")
     for name, row in speedups.items():
-        ours = times[name]["ShapeScript"]
+        ours = times[name]
         share, unit = max((needs[name][unit] / ours / peak, unit) for unit, peak in peaks.items())
         bound = f"{share:.0%} {'memory' if unit == 'bytes' else 'FMA'}" if share > 0.05 else ""
         best = max(row.values())

@@ -1,4 +1,4 @@
-"""Times every workload on every rival, after checking its result. `report.py` turns the times into ratios."""
+"""Times every workload on every rival, after checking its result. `report.py` makes the table."""
 
 import ctypes
 import subprocess
@@ -13,7 +13,7 @@ from workloads import WORKLOADS
 
 from shapescript import timing
 
-pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=15, warmup=True, warmup_iterations=3)
+pytestmark = pytest.mark.benchmark(max_time=0.2, min_rounds=7, warmup=True, warmup_iterations=3)
 timing.keep_freed_memory()
 
 
@@ -30,7 +30,10 @@ def test_workload(benchmark, name, rival):
         pytest.skip(str(reason))
     want = workload.eager(*arguments)
     assert timing.difference(torch.tensor(np.asarray(call())), want) <= 1
-    time.sleep(0.2)  # The last rival's threads stop spinning.
+    if rival != "eager":  # The machine's speed drifts, so a ratio is taken from turns that alternate.
+        own, eager = timing.compare_speed([call, RIVALS["eager"](workload, arguments)], rounds=5)
+        benchmark.extra_info["speedup"] = eager / own
+        time.sleep(0.05)
     benchmark.group = name
     benchmark.extra_info.update(
         rival=rival, multiply_adds=workload.multiply_adds, bytes=sum(x.nbytes for x in (*arguments, want))

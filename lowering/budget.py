@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Budget:
-    tile_bytes: int  # what a tile should touch, so that it stays in the nearest cache
+    tile_bytes: int  # what a tile should touch, so that it stays in a core's own cache
     unit_bytes: int  # the most scratch memory that the smallest possible tile may need
     product_rows: int  # enough rows to pay for reading a large operand
     masked_rows: int
@@ -17,7 +17,7 @@ class Budget:
 
 
 CPU = Budget(
-    tile_bytes=24 << 10,
+    tile_bytes=96 << 10,
     unit_bytes=256 << 10,
     product_rows=264,
     masked_rows=72,

@@ -37,6 +37,7 @@ def compare_speed(calls: Sequence[Callable[[], object]], rounds: int = 7) -> lis
     """Each call's median time in seconds. They take turns, so a busy moment slows all alike."""
 
     def burst(call: Callable[[], object]) -> float:
+        time.sleep(0.05)  # The last call's threads stop spinning.
         times, end = list[float](), time.perf_counter() + 0.1
         while len(times) < 3 or time.perf_counter() < end:
             start = time.perf_counter()

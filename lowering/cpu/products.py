@@ -80,7 +80,7 @@ class _Routine:
             # Each element is used only a few times, so memory sets the pace: read a few whole rows side by side.
             is_streamed = scalars.op("arith.andi", self.rows < 5, size > _STREAMED)
             step = (
-                Int(scalars.select(is_streamed, _SHALLOW, step.ir)) if (self.depth.known or _DEPTH) >= _DEPTH else step
+                Int(scalars.select(is_streamed, _SHALLOW, step.ir)) if (self.depth.known or _DEPTH) > _SHALLOW else step
             )
         # An empty sum still takes one block, which writes the zeros.
         code.repeat(0, self.depth.max(1), step, lambda first: self.block(first, (self.depth - first).min(step)))

@@ -108,7 +108,10 @@ void Call::launch(int64_t kernel, const int64_t* arguments, int64_t count, int64
   const int threads = tiles > 1 && static_cast<uint64_t>(work) >= kWorthThreads ? threads_ : 1;
   const int64_t share[] = {scratch_bytes / kCacheLine + 2, kCacheLine, threads};
   char* scratch = scratch_bytes ? static_cast<char*>(allocate(share, 3)) : nullptr;
-  run_tiles(reinterpret_cast<Kernel>(kernel), arguments, tiles, threads, scratch, scratch ? share[0] * kCacheLine : 0);
+  // Each long kernel starts where the last one ended, on data that is still in cache.
+  backwards_ ^= threads > 1 && tiles > 64;
+  run_tiles(reinterpret_cast<Kernel>(kernel), arguments, tiles, threads, backwards_ && tiles > 64, scratch,
+            scratch ? share[0] * kCacheLine : 0);
   if (scratch) release(scratch);
 }
 

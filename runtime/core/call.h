@@ -48,6 +48,7 @@ class Call {
   std::jmp_buf failed_;
   PyThreadState* released_ = nullptr;
   uint64_t work_with_gil_ = 0;
+  bool backwards_ = true;
   std::vector<nb::object> results_, kept_;
   std::vector<int64_t> received_;  // in reverse order
 };

@@ -32,7 +32,7 @@ const OpenMp& open_mp() {
 
 struct alignas(64) Share {
   std::atomic<int64_t> next;
-  int64_t end;
+  int64_t begin, end;
 };
 
 struct Job {
@@ -41,6 +41,7 @@ struct Job {
   char* scratch;
   int64_t scratch_bytes, chunk;
   int threads;
+  bool backwards;
   Share* shares;
 };
 
@@ -51,7 +52,9 @@ void work(void* erased) {
   for (int i = 0; i < job.threads; i++) {
     Share& share = job.shares[(self + i) % job.threads];
     for (int64_t first; (first = share.next.fetch_add(job.chunk, std::memory_order_relaxed)) < share.end;) {
-      job.kernel(job.arguments, first, std::min(first + job.chunk, share.end), job.scratch + self * job.scratch_bytes);
+      const int64_t count = std::min(job.chunk, share.end - first);
+      const int64_t start = job.backwards ? share.begin + share.end - first - count : first;
+      job.kernel(job.arguments, start, start + count, job.scratch + self * job.scratch_bytes);
     }
   }
 }
@@ -62,15 +65,17 @@ int usable_threads(int wanted) {
   return has_forked || !open_mp().parallel || !open_mp().thread_number ? 1 : std::clamp(wanted, 1, kMostThreads);
 }
 
-void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, char* scratch,
+void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, bool backwards, char* scratch,
                int64_t scratch_bytes) {
   if (threads == 1) return kernel(arguments, 0, tiles, scratch);
   Share shares[kMostThreads];
   for (int i = 0; i < threads; i++) {
-    shares[i].next.store(tiles * i / threads, std::memory_order_relaxed);
+    shares[i].begin = tiles * i / threads;
+    shares[i].next.store(shares[i].begin, std::memory_order_relaxed);
     shares[i].end = tiles * (i + 1) / threads;
   }
-  Job job{kernel, arguments, scratch, scratch_bytes, std::max<int64_t>(tiles / (threads * 32), 1), threads, shares};
+  Job job{kernel,  arguments, scratch, scratch_bytes, std::max<int64_t>(tiles / (threads * 32), 1),
+          threads, backwards, shares};
   open_mp().parallel(work, &job, threads, 0);
 }
 

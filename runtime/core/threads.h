@@ -8,8 +8,8 @@ namespace ss {
 // How many of `wanted` threads can be used: one if there is no pool, or after `fork`, when it would hang.
 int usable_threads(int wanted);
 
-// Thread `i` gets the memory at `scratch + i * scratch_bytes`.
-void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, char* scratch,
+// Thread `i` gets the memory at `scratch + i * scratch_bytes`. With `backwards`, each starts at its last tile.
+void run_tiles(Kernel kernel, const int64_t* arguments, int64_t tiles, int threads, bool backwards, char* scratch,
                int64_t scratch_bytes);
 
 }  // namespace ss
