@@ -32,7 +32,7 @@ def draw(speedups: dict[str, dict[str, float]], path: str) -> None:
     axes.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
-    axes.legend(loc="lower right")
+    axes.legend(loc="upper left")
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
 
 

@@ -63,8 +63,10 @@ class _Planner:
 
     def run(self) -> None:
         stores = [op for op in self.body.operations if intrinsics.name_of(op) == "store"]
-        self.block(self.body, {root_of(op.operands[1]) for op in stores})
         last = mlir.terminator(self.body)
+        for op in stores:  # Every view that a result or a store needs must come before the first of them.
+            op.move_before(last)
+        self.block(self.body, {root_of(op.operands[1]) for op in stores})
         with ir.InsertionPoint(stores[0] if stores else last), last.location:
             self.place_results(last)
             # Every source is made safe before any argument is overwritten, as arguments may swap.

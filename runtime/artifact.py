@@ -65,7 +65,7 @@ def write(artifact: Artifact, path: Path) -> None:
     try:
         with zipfile.ZipFile(draft, "w") as archive:
             for name, data in {_MANIFEST: json.dumps(manifest).encode(), **files}.items():
-                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)  # with no date, so builds repeat
+                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import platformdirs
 
-from shapescript.runtime import artifact
+from shapescript.runtime import abi, artifact
 from shapescript.runtime.compiled import Compiled
 from shapescript.runtime.errors import ArtifactError
 from shapescript.runtime.settings import Checks
@@ -36,7 +36,7 @@ def _compiler_digest() -> str:
 
 def remember(inputs: object, key: artifact.Key, build: Callable[[], Compiled]) -> Compiled:
     """`inputs` is everything that the code depends on besides `key`, as JSON."""
-    identity = json.dumps([inputs, key, _compiler_digest(), artifact.FORMAT], sort_keys=True)
+    identity = json.dumps([inputs, key, _compiler_digest(), artifact.FORMAT, abi.VERSION], sort_keys=True)
     path = folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.ssx"
     with contextlib.suppress(OSError, ArtifactError, KeyError):
         return artifact.read(path).code[key]

@@ -204,6 +204,17 @@ def test_mut_through_calls_and_swaps(module):
     assert m.drain(a).tolist() == [5, 1, 1] and not a.any()
 
 
+def test_mut_with_results_and_values_that_are_views(module):
+    source = """
+fn f(mut a: [n m], mut b: [n*m]) -> [1 n m]:
+    old = a
+    a, b = rearrange(b, (n m) -> n m), rearrange(a, n m -> (n m))
+    return old[None]
+"""
+    a, b = torch.zeros(2, 3), torch.ones(6)
+    assert torch.equal(module(source).f(a, b), torch.zeros(1, 2, 3)) and a.all() and not b.any()
+
+
 def test_mut_may_not_overlap(module):
     swap, x = module(CACHE).swap, torch.arange(4.0)
     with pytest.raises(ShapeError, match="shares memory with `b`"):
