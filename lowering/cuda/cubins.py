@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import os
+import importlib
+import itertools
+import multiprocessing
 import runpy
 import tempfile
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,17 +32,21 @@ class Cubin:
     shared_bytes: int
 
 
-def _compile(function: object, kernel: TritonKernel, architecture: str) -> Cubin:
+def _compile(kernel: TritonKernel, architecture: str) -> Cubin:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    source = ASTSource(function, dict(zip(function.arg_names, kernel.parameters, strict=True)))  # type: ignore[attr-defined]
+    triton.knobs.compilation.disable_line_info = True  # It would put a temporary path into the cubin.
     # Fusing multiplies into adds would let two computations of one value differ, which `argmax` cannot bear.
     options = {"num_warps": _WARPS, "num_stages": 2, "enable_fp_fusion": False}
-    compiled = triton.compile(
-        source, target=GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32), options=options
-    )
+    target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.py")  # Triton reads a function's source from its file.
+        path.write_text(kernel.source)
+        function = runpy.run_path(str(path))["kernel"]
+        source = ASTSource(function, dict(zip(function.arg_names, kernel.parameters, strict=True)))
+        compiled = triton.compile(source, target=target, options=options)
     if compiled.metadata.shared > _SHARED_BYTES or compiled.metadata.global_scratch_size:
         raise ToolError(f"a kernel needs more memory than {architecture} gives a block")
     return Cubin(compiled.asm["cubin"], compiled.asm["ptx"], 32 * _WARPS, compiled.metadata.shared)
@@ -51,15 +57,10 @@ def compile_kernels(
 ) -> dict[tuple[TritonKernel, str], Cubin]:
     """Compiles each distinct kernel once for each architecture, on all cores."""
     try:
-        from triton import knobs
+        importlib.import_module("triton")  # once, before the workers fork
     except ImportError:
         raise ToolError("building for CUDA needs the `triton` package, which runs on Linux") from None
-    with tempfile.TemporaryDirectory() as folder, knobs.compilation.scope(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        knobs.compilation.disable_line_info = True  # It would put this folder's path into the cubins.
-        jobs: dict[tuple[TritonKernel, str], Future[Cubin]] = {}
-        for i, kernel in enumerate(dict.fromkeys(kernels)):
-            path = Path(folder, f"kernel{i}.py")  # Triton reads a function's source from its file.
-            path.write_text(kernel.source)
-            function = runpy.run_path(str(path))["kernel"]
-            jobs |= {(kernel, name): pool.submit(_compile, function, kernel, name) for name in architectures}
+    # Not threads: Triton parses Python, which CPython 3.11 cannot do on two at once.
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+        jobs = {key: pool.submit(_compile, *key) for key in itertools.product(dict.fromkeys(kernels), architectures)}
         return {key: job.result() for key, job in jobs.items()}
