@@ -282,7 +282,7 @@ def making(p):
 
 @template(2)
 def attention(p):
-    x, y = p.pick(FLOAT, rank=2), p.pick(FLOAT, rank=2)
+    x, y = p.pick(FLOAT, exact=True, rank=2), p.pick(FLOAT, exact=True, rank=2)
     (*batch, n, d), m = p.labels(x), f"{p.new}m"
     batch = " ".join(batch)
     mask = p.one(
