@@ -231,8 +231,8 @@ def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s
         dtype = dtype_of(element, "a comprehension")
         if isinstance(element.type, ScalarType):
             counted = element.type.size.atom if element.type.size is not None else None
-            domain = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
-            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), domain), span)
+            steps = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
+            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), steps), span)
         if inner := [x for x in symbols_in(element.type) if x == counter or x in defined_symbols(body)]:
             message = f"every element must have one shape, but `{show(element.type)}` depends on `{Size.of(inner[0])}`"
             raise error("E0413", message, node.element.span)
