@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 LINKS := build/links/shapescript
 PARTS := dialect frontend lowering runtime
 
-.PHONY: install demo test fuzz lint bench clean
+.PHONY: install demo test test-models fuzz lint bench clean
 
 install: $(INSTALLED)
 
@@ -22,6 +22,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto
 
+# Downloads the published weights, about 1.2 GB.
+test-models: $(INSTALLED)
+	$(BIN)/pytest -q tests/models/published.py
+
 fuzz: $(INSTALLED)
 	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties
 
@@ -35,7 +39,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf $(LINKS) && mkdir -p $(LINKS)
-	ln -s $(abspath $(wildcard shapescript/*.py) $(PARTS)) $(LINKS)
+	ln -s $(abspath $(wildcard shapescript/*) $(PARTS)) $(LINKS)
 	cd $(dir $(LINKS)) && $(abspath $(BIN))/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p shapescript
 	cd $(dir $(LINKS)) && PYTHONPATH=.:$$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])') \
 		$(abspath $(BIN))/python -S $(abspath $(BIN))/lint-imports --no-cache --config $(abspath pyproject.toml)
