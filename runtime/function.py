@@ -13,7 +13,7 @@ import torch
 
 from shapescript.runtime.arguments import BLOCK, TORCH_DTYPES, Checker
 from shapescript.runtime.errors import DTypeError, Json, ShapeError
-from shapescript.runtime.values import Leaf, Subject, as_object, flatten, leaf_types, nest, struct_class
+from shapescript.runtime.values import Leaf, StructType, Subject, as_object, flatten, leaf_types, nest
 
 
 def _python_signature(parameters: Sequence[Json]) -> inspect.Signature:
@@ -183,10 +183,6 @@ def attributes(interface: Json) -> dict[str, Any]:
     def convert(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return (
-            TORCH_DTYPES[value["dtype"]]
-            if value["kind"] == "dtype"
-            else struct_class(value["name"], tuple(value["fields"]))
-        )
+        return TORCH_DTYPES[value["dtype"]] if value["kind"] == "dtype" else StructType(value)
 
     return {name: convert(value) for name, value in interface["values"].items()}

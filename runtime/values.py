@@ -39,6 +39,10 @@ def members(type_: Json) -> list[Json]:
 def _field(whole: Leaf, name: str) -> Any:
     value = whole.value
     try:
+        # A `torch.nn.Module`'s own tables come first, as a field may be called `float` or `type` like its methods.
+        for table in ("_parameters", "_modules", "_buffers"):
+            if name in getattr(value, "__dict__", {}).get(table, ()):
+                return vars(value)[table][name]
         if isinstance(value, Mapping):
             return value[int(name) if name.isdecimal() and name not in value else name]
         return value[int(name)] if name.isdecimal() and isinstance(value, Sequence) else getattr(value, name)
@@ -106,6 +110,25 @@ def nest(type_: Json, values: Iterator[Any], make_struct: Callable[[Json, list[A
 
 class Struct(SimpleNamespace):
     """A struct's value in Python."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_object, ({"name": type(self).__name__, "fields": tuple(vars(self))}, list(vars(self).values()))
+
+
+class StructType:
+    """A module's struct: it makes values, and tells weights their keys and shapes."""
+
+    def __init__(self, described: Json) -> None:
+        self.described, self.__name__, self.__doc__ = described, described["name"], described["doc"]
+
+    def __repr__(self) -> str:
+        return f"<shapescript struct {self.described['text']}>"
+
+    def __call__(self, /, *values: Any, **named: Any) -> Struct:
+        return struct_class(self.__name__, tuple(self.described["fields"]))(*values, **named)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, struct_class(self.__name__, tuple(self.described["fields"])))
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """ShapeScript: a tensor language with named, proved shapes, compiled to fused kernels for PyTorch."""
 
-from shapescript.api import compile, install, load, synchronize
+from shapescript.api import compile, init_weights, install, load, load_metadata, load_weights, save_weights, synchronize
 from shapescript.frontend.diagnostics import CompileError
 from shapescript.runtime.errors import ArtifactError, DeviceError, DomainError, DTypeError, ShapeError
 
@@ -12,7 +12,11 @@ __all__ = [
     "DomainError",
     "ShapeError",
     "compile",
+    "init_weights",
     "install",
     "load",
+    "load_metadata",
+    "load_weights",
+    "save_weights",
     "synchronize",
 ]

@@ -6,9 +6,10 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from shapescript.runtime.settings import Checks
 
@@ -110,3 +111,31 @@ def synchronize() -> None:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) -> Any:
+    """A `torch.nn.Module` with the struct's fields. `make(key, shape)` gives each one's value."""
+    from shapescript.runtime import weights
+
+    return weights.init_weights(struct, make)
+
+
+def save_weights(path: str | os.PathLike[str], value: object, struct: object, metadata: object = None) -> None:
+    """Checks `value` against the struct, and writes it as safetensors, whole or not at all. `metadata` is any JSON."""
+    from shapescript.runtime import weights
+
+    weights.save_weights(Path(path), value, struct, metadata)
+
+
+def load_weights(path: str | os.PathLike[str], struct: object, device: object = "cpu") -> Any:
+    """A `torch.nn.Module` with the struct's fields, from a safetensors file. Keys that the struct lacks are ignored."""
+    from shapescript.runtime import weights
+
+    return weights.load_weights(Path(path), struct, device)
+
+
+def load_metadata(path: str | os.PathLike[str]) -> Any:
+    """The metadata that `save_weights` was given. For another writer's file, its table of strings."""
+    from shapescript.runtime import weights
+
+    return weights.load_metadata(Path(path))
