@@ -22,6 +22,7 @@ from shapescript.dialect.types import (
     ScalarType,
     TensorType,
 )
+from shapescript.frontend import limits
 from shapescript.frontend import syntax as s
 from shapescript.frontend.diagnostics import Failure, count, error, unknown
 from shapescript.frontend.parse_expressions import PATTERN_CALLS, SIZE_CALLS, TYPE_CALLS
@@ -31,7 +32,6 @@ from shapescript.frontend.types import ListType, StructType, TupleType, Type
 if TYPE_CHECKING:
     from shapescript.frontend.program import Module
 
-MAX_RANK = 24
 RESERVED = frozenset((*DTYPES, *PATTERN_CALLS, *TYPE_CALLS, "causal"))
 _SCALARS = {"int": Kind.INT, "float": Kind.FLOAT, "bool": Kind.BOOL}
 
@@ -47,12 +47,6 @@ def check_distinct(names: Iterable[s.Name], what: str) -> None:
         if name.text in seen:
             raise error("E0202", f"the {what} `{name.text}` is given twice", name.span, (seen[name.text], "first here"))
         seen[name.text] = name.span
-
-
-def check_magnitude(size: Size, span: Span) -> Size:
-    if any(not -(2**63) <= factor < 2**63 for _, factor in size.concrete().terms):
-        raise error("E0304", f"`{size}` does not fit in 64 bits", span)
-    return size
 
 
 @contextmanager
@@ -83,7 +77,9 @@ class Struct:
         check_distinct(parameters, "size")
         check_distinct((name for name, _ in fields), "field")
         axes = {p.text: Axis(size, p.text) for p, size in zip(parameters, arguments, strict=True)}
-        members = tuple(Annotations(self.module, axes).type(node) for _, node in fields)
+        members = limits.members(
+            (Annotations(self.module, axes).type(node) for _, node in fields), self.syntax.name.span
+        )
         names = tuple(name.text for name, _ in fields)
         return StructType(self.syntax.name.text, str(self.syntax.span), tuple(arguments), names, members)
 
@@ -195,8 +191,8 @@ class Annotations:
         return Axis(size, node.text if isinstance(node, s.Name) else None)
 
     def shape(self, nodes: Sequence[s.Node]) -> tuple[Axis, ...]:
-        if len(nodes) > MAX_RANK:
-            raise error("E0105", f"a tensor has at most {MAX_RANK} axes", nodes[MAX_RANK].span)
+        if len(nodes) > limits.RANK.most:
+            raise limits.RANK.exceeded(nodes[limits.RANK.most].span)
         if len(dots := [node for node in nodes if isinstance(node, s.Dots)]) > 1:
             raise error("E0306", "a shape can have only one `...`", dots[1].span)
         return tuple(self.axis(node) for node in nodes)
@@ -279,7 +275,7 @@ class Annotations:
     def type(self, node: s.Node) -> Type:
         """A whole type, with the default dtype."""
         if isinstance(node, s.Tuple):
-            return TupleType(tuple(self.type(item) for item in node.items))
+            return TupleType(limits.members(map(self.type, node.items), node.span))
         assert isinstance(node, s.Type)
         if self.is_tensor(node):
             written = self.written(node)
@@ -305,7 +301,7 @@ def combine(operator: str, left: Size, right: Size, span: Span) -> Size:
     if operator in ("/", "//", "%", "cdiv") and right.constant == 0:
         raise error("E0402", "this size divides by zero", span)
     if operator != "/":
-        return check_magnitude(sizes.CALLS[operator](left, right), span)
+        return limits.check_size(sizes.CALLS[operator](left, right), span)
     if (quotient := sizes.divide_exactly(left, right)) is None:
         known = left.constant is not None and right.constant is not None
         message = f"`{left}` is not {'' if known else 'known to be '}a multiple of `{right}`"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 from shapescript.frontend.source import Span
 
 Label = tuple[Span, str]
+_MOST_SPELLINGS = 1000  # that a misspelt name is compared with
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,9 @@ def error(
 
 def unknown(code: str, message: str, span: Span, known: Iterable[str], help: str | None = None) -> Failure:
     """An error about the name at `span`, with the likeliest right spelling."""
-    names = [name for name in known if name != span.text and not name.startswith("%")]
+    names = [
+        name for name in itertools.islice(known, _MOST_SPELLINGS) if name != span.text and not name.startswith("%")
+    ]
     close = [name for name in names if name.lower() == span.text.lower()]
     close += difflib.get_close_matches(span.text, names, n=1, cutoff=0.7)
     if close:

@@ -7,24 +7,21 @@ from dataclasses import replace
 
 from shapescript.dialect.sizes import ONE, Size, Symbol
 from shapescript.dialect.types import DTYPES, Axis, Index, ScalarType, TensorType
-from shapescript.frontend import builtins, calls, claims, functions, indexing, tree
+from shapescript.frontend import builtins, calls, claims, functions, indexing, limits, tree
 from shapescript.frontend import operations as ops
 from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import MAX_RANK, Struct, check_distinct, check_magnitude
+from shapescript.frontend.annotations import Struct, check_distinct
 from shapescript.frontend.axes import describe
 from shapescript.frontend.diagnostics import Failure, error, unknown
 from shapescript.frontend.promotion import TENSOR_DTYPES, dtype_of
 from shapescript.frontend.scope import Checked, Scope, unwrapped
 from shapescript.frontend.tree import Expr
-from shapescript.frontend.types import StructType, TupleType, parts, show, sizes_in, symbols_in
+from shapescript.frontend.types import StructType, TupleType, show, symbols_in
 
 
 def check(scope: Scope, node: s.Node) -> Expr:
     value = _check(scope, node)
-    if any(isinstance(part, TensorType) and part.rank > MAX_RANK for part in parts(value.type)):
-        raise error("E0105", f"a tensor has at most {MAX_RANK} axes", node.span)
-    for size in sizes_in(value.type):
-        check_magnitude(size, node.span)
+    limits.check_type(value.type, node.span)
     return value if isinstance(node, s.Pipe | Checked) else replace(value, span=node.span)
 
 
@@ -61,7 +58,9 @@ def _check(scope: Scope, node: s.Node) -> Expr:
             return _field(node, check(scope, source))
         case s.Tuple(span, items):
             members = scope.each(lambda item: check(scope, item), items)
-            return tree.Group(TupleType(tuple(member.type for member in members)), span, tuple(members))
+            return tree.Group(
+                TupleType(limits.members((member.type for member in members), span)), span, tuple(members)
+            )
         case s.Comprehension():
             check_distinct((name for name, _ in node.ranges), "variable")
             return _comprehension(scope, node, node.ranges)

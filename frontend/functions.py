@@ -6,6 +6,7 @@ a dtype that it does not know. Sizes stay symbolic throughout.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from shapescript.dialect.sizes import Origin, Size, Symbol
 from shapescript.dialect.types import BLOCK, Axis, DType, Index, Kind, ScalarType, TensorType
-from shapescript.frontend import statements, tree
+from shapescript.frontend import limits, statements, tree
 from shapescript.frontend import syntax as s
 from shapescript.frontend.annotations import Annotations, check_distinct, check_not_reserved
 from shapescript.frontend.claims import check_domain
@@ -21,7 +22,7 @@ from shapescript.frontend.constants import evaluate_constant
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error, unknown
 from shapescript.frontend.matching import members, solvable
 from shapescript.frontend.operations import literal
-from shapescript.frontend.scope import Scope
+from shapescript.frontend.scope import Scope, Unusable
 from shapescript.frontend.source import Span
 from shapescript.frontend.types import (
     NOTHING,
@@ -42,8 +43,6 @@ if TYPE_CHECKING:
 _FLOATS = (DType.F32, DType.F64, DType.F16, DType.BF16)
 _INTS = (DType.I64, DType.I32, DType.I16, DType.I8, DType.U8)
 _ADMITTED = {None: _FLOATS + _INTS, "float": _FLOATS, "int": _INTS}
-_MAX_VARIABLES = 3
-_MAX_EXTERN_LEAVES = 32
 
 
 class Definition:
@@ -54,19 +53,29 @@ class Definition:
         self.variables: dict[str, tuple[DType, ...]] = {}
         self._signatures: dict[tuple[DType, ...], tuple[tree.Signature, dict[str, Axis]]] = {}
         self._instances: dict[tuple[DType, ...], tree.Function] = {}
+        self._doubtful: set[str] = set()  # names that the wrong parts of the signature may have meant to bind
+
+    @property
+    def default_dtypes(self) -> tuple[DType, ...]:
+        return tuple(dtypes[0] for dtypes in self.variables.values())
+
+    def declare(self) -> None:
+        syntax = self.syntax
+        if isinstance(syntax.result, s.Unparsed):
+            raise Failure
         check_distinct((p.name for p in syntax.parameters), "parameter")
         check_distinct((name for name, _ in syntax.variables), "dtype variable")
         for name, kind in syntax.variables:
             check_not_reserved(name)
             if kind and kind.text not in _ADMITTED:
                 raise error("E0306", "a dtype variable is narrowed by `float` or `int`", kind.span)
-            if len(self.variables) == _MAX_VARIABLES:
-                raise error("E0105", f"a function has at most {_MAX_VARIABLES} dtype variables", name.span)
+            limits.DTYPE_VARIABLES.check(len(self.variables) + 1, name.span)
             self.variables[name.text] = _ADMITTED[kind.text if kind else None]
-        self.default_dtypes = tuple(dtypes[0] for dtypes in self.variables.values())
         self.signature()
 
     def report(self, diagnostic: Diagnostic | None, dtypes: Mapping[str, DType]) -> None:
+        if diagnostic and diagnostic.span.text in self._doubtful:
+            return
         if diagnostic and tuple(dtypes.values()) != self.default_dtypes:
             when = "this is when " + " and ".join(f"`{name}` is `{dtype}`" for name, dtype in dtypes.items())
             diagnostic = replace(diagnostic, note=f"{diagnostic.note}; {when}" if diagnostic.note else when)
@@ -143,12 +152,15 @@ class Definition:
         if self.syntax.extern is not None:
             if BLOCK in generics or any(holds_list(p.type) for p in parameters):
                 raise error("E0306", "an `extern` cannot take `...` or a list", self.syntax.name.span)
-            if sum(isinstance(part, Leaf) for p in parameters for part in parts(p.type)) > _MAX_EXTERN_LEAVES:
-                raise error("E0105", f"an `extern` takes at most {_MAX_EXTERN_LEAVES} values", self.syntax.name.span)
+            leaves = sum(isinstance(part, Leaf) for p in parameters for part in parts(p.type))
+            limits.EXTERN_VALUES.check(leaves, self.syntax.name.span)
             if "." not in self.syntax.extern or not all(part.isidentifier() for part in self.syntax.extern.split(".")):
                 raise error(
                     "E0204", f'"{self.syntax.extern}" is not like "package.module.function"', self.syntax.name.span
                 )
+        return tree.Signature(tuple(parameters), generics, self._result(axes, dtypes)), axes
+
+    def _result(self, axes: Mapping[str, Axis], dtypes: Mapping[str, DType]) -> Type:
         result: Type = NOTHING
         if written := self.syntax.result:
             result = Annotations(self.module, dict(axes), dtypes, fresh=lambda name: Symbol(name, Origin.FRESH)).type(
@@ -161,7 +173,35 @@ class Definition:
             ]
             used = [*symbols_in(result), *(symbol for size in domains for symbol in size.symbols())]
             _check_readable([result], [x for x in used if x.origin is Origin.FRESH], written.span, "the result")
-        return tree.Signature(tuple(parameters), generics, result), axes
+        return result
+
+    def check_despite_signature(self) -> None:
+        """Reports the body's own errors. Nothing is said of a name that the signature's errors leave in doubt."""
+        dtypes = dict(zip(self.variables, self.default_dtypes, strict=True))
+        annotations, known = Annotations(self.module, dtypes=dtypes, invents=True), dict[str, Type]()
+        for node in self.syntax.parameters:
+            with contextlib.suppress(Failure):  # It has been reported.
+                known[node.name.text] = self._parameter(annotations, node).type
+        wrong = [p for p in self.syntax.parameters if p.name.text not in known]
+        axes = annotations.axes
+        if wrong or isinstance(self.syntax.result, s.Unparsed):
+            axes["..."] = Axis(Size.of(BLOCK))
+        scope, result = Scope(self, dtypes, axes), None
+
+        def doubt(*nodes: object) -> None:
+            names = {node.text for node in s.walk(nodes) if isinstance(node, s.Name)}
+            names.update(*(node.names for node in nodes if isinstance(node, s.Unparsed)))
+            self._doubtful |= names - {*axes, *known, *dtypes, *self.module.items}
+
+        doubt(wrong, self.syntax.variables)
+        try:
+            result = None if isinstance(self.syntax.result, s.Unparsed) else self._result(axes, dtypes)
+        except Failure as failure:
+            self.report(failure.diagnostic, dtypes)
+        doubt(self.syntax.result if result is None else ())
+        scope.locals = {name: type_ for name, type_ in known.items() if name not in self.size_parameters}
+        scope.locals |= dict.fromkeys([*self._doubtful, *(p.name.text for p in wrong)], Unusable())
+        statements.StatementChecker(scope, result).block(self.syntax.body)
 
     def tile_size(self, node: s.Node) -> int:
         if (size := Annotations(self.module).size(node).constant or 0) < 1:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from shapescript.frontend import limits
 from shapescript.frontend import syntax as s
 from shapescript.frontend.diagnostics import Failure, error
 from shapescript.frontend.lexer import KEYWORDS, Token
 from shapescript.frontend.source import Span
 
 T = TypeVar("T")
-MAX_NESTING = 64
 PATTERN_CALLS = ("rearrange", "reduce", "repeat", "einsum", "split")
 TYPE_CALLS = ("zeros", "ones", "full")
 SIZE_CALLS = ("cdiv", "min", "max")
@@ -56,6 +56,8 @@ def _as_call(owner: s.Node, method: s.Name) -> str:
 
 class ExpressionParser:
     def __init__(self, tokens: list[Token]) -> None:
+        if len(tokens) > limits.TOKENS.most:
+            raise limits.TOKENS.exceeded(tokens[0].span)
         last = tokens[-1].span
         self.tokens = [*tokens, Token("end", Span(last.source, last.end, last.end))]
         self.at = 0
@@ -109,9 +111,7 @@ class ExpressionParser:
     @contextmanager
     def nested(self) -> Iterator[None]:
         self.depth += 1
-        if self.depth > MAX_NESTING:
-            message = f"this is nested more than {MAX_NESTING} deep"
-            raise error("E0105", message, self.peek().span, help="give a part of it a name")
+        limits.NESTING.check(self.depth, self.peek().span)
         yield
         self.depth -= 1
 

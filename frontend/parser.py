@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 
+from shapescript.frontend import limits
 from shapescript.frontend import syntax as s
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error
 from shapescript.frontend.lexer import KEYWORDS, Line, lex
-from shapescript.frontend.parse_expressions import MAX_NESTING, ExpressionParser
-from shapescript.frontend.source import Source
+from shapescript.frontend.parse_expressions import ExpressionParser
+from shapescript.frontend.source import Source, Span
 
 
-def parse(source: Source, diagnostics: list[Diagnostic]) -> list[s.Node]:
-    return list(_Parser(diagnostics).items(lex(source)))
+def parse(source: Source, report: Callable[[Diagnostic], None]) -> list[s.Node]:
+    if len(source.text) > limits.CHARACTERS.most:
+        raise limits.CHARACTERS.exceeded(Span(source, 0, 0))
+    return list(_Parser(report).items(lex(source)))
 
 
 def _bound_names(line: Line) -> Iterator[str]:
@@ -27,19 +31,20 @@ def _bound_names(line: Line) -> Iterator[str]:
 
 
 class _Parser:
-    def __init__(self, diagnostics: list[Diagnostic]) -> None:
-        self.diagnostics = diagnostics
+    def __init__(self, on_error: Callable[[Diagnostic], None]) -> None:
+        self.on_error = on_error
         self.depth = 0
 
     def report(self, failure: Failure) -> None:
         if failure.diagnostic:
-            self.diagnostics.append(failure.diagnostic)
+            self.on_error(failure.diagnostic)
 
     def items(self, lines: list[Line]) -> Iterator[s.Node]:
         schedule, doc = None, None
         for line in lines:
-            p, doc = ExpressionParser(line.tokens), line.doc or doc
+            doc = line.doc or doc
             try:
+                p = ExpressionParser(line.tokens)
                 if p.accept("@"):
                     schedule = self.decorator(p, line, is_last=line is lines[-1])
                     continue
@@ -48,12 +53,19 @@ class _Parser:
                 yield self.item(p, line, doc, schedule)
             except Failure as failure:
                 self.report(failure)
-                names = [token.text for token in line.tokens if token.kind == "name"]
-                yield s.Unparsed(
-                    line.span,
-                    tuple(names if line.tokens[0].kind == "from" else names[: 1 + (line.tokens[0].kind == "name")]),
-                )
+                yield self.salvaged(line, doc)
             schedule, doc = None, None
+
+    def salvaged(self, line: Line, doc: str | None) -> s.Node:
+        """What is left of an item with a syntax error: its names, and a function's body."""
+        kinds, names = [token.kind for token in line.tokens], [t.text for t in line.tokens if t.kind == "name"]
+        if kinds[:2] == ["fn", "name"] and kinds[-1] == ":" and line.block:
+            with contextlib.suppress(Failure):
+                name, body = s.Name(line.tokens[1].span, names[0]), self.block(ExpressionParser(line.tokens[-1:]), line)
+                return s.Function(
+                    line.span, name, doc, (), (), s.Unparsed(line.span, tuple(names[1:])), body, None, None
+                )
+        return s.Unparsed(line.span, tuple(names if kinds[0] == "from" else names[: 1 + (kinds[0] == "name")]))
 
     def decorator(self, p: ExpressionParser, line: Line, is_last: bool) -> s.Call:
         def setting() -> s.Argument:
@@ -161,10 +173,9 @@ class _Parser:
         if p.sees(":") and p.peek(1).kind != "end":
             p.take()
             return (self.simple_statement(p, line),)
-        lines, statements = self.opened(p, line)[::-1], list[s.Node]()
+        lines, statements, depth = self.opened(p, line)[::-1], list[s.Node](), self.depth
         while lines:
-            first = lines[-1]
-            self.depth += 1
+            first, self.depth = lines[-1], depth + 1
             try:
                 statements.append(self.statement(lines))
             except Failure as failure:
@@ -173,15 +184,14 @@ class _Parser:
                 while lines and lines[-1].tokens[0].kind in ("else", "elif"):
                     names += _bound_names(lines.pop())
                 statements.append(s.Unparsed(first.span, tuple(names)))
-            self.depth -= 1
+        self.depth = depth
         return tuple(statements)
 
     def statement(self, lines: list[Line], opener: str = "if") -> s.Node:
         """Takes one statement from the end of `lines`, which are in reverse order."""
         line = lines.pop()
         p = ExpressionParser(line.tokens)
-        if self.depth > MAX_NESTING:
-            raise error("E0105", f"this is nested more than {MAX_NESTING} deep", line.span)
+        limits.NESTING.check(self.depth, line.span)
         if p.accept("for"):
             variable, _, over = p.name(), p.expect("in"), p.expression()
             return s.For(line.span, variable, over, self.block(p, line))
@@ -190,6 +200,7 @@ class _Parser:
         condition, otherwise = p.expression(), tuple[s.Node, ...]()
         then = self.block(p, line)
         if lines and lines[-1].tokens[0].kind == "elif":
+            self.depth += 1  # It is an `if` inside an `else`.
             otherwise = (self.statement(lines, "elif"),)
         elif lines and lines[-1].tokens[0].kind == "else":
             other = lines.pop()

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from shapescript.dialect.recursion import deep_recursion
 from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DTYPES, RANGES, DType, Range
+from shapescript.frontend import limits
 from shapescript.frontend import syntax as s
 from shapescript.frontend.annotations import Annotations, ShapeAlias, Struct, check_not_reserved
+from shapescript.frontend.call_graph import CallGraph
 from shapescript.frontend.constants import evaluate_constant
 from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure, error, unknown
 from shapescript.frontend.functions import Definition
 from shapescript.frontend.parser import parse
-from shapescript.frontend.source import Source, Span, decode
+from shapescript.frontend.reading import read_source
+from shapescript.frontend.source import Source, Span
 
 DEVICES = ("cpu", "cuda")
 Entity = Size | ShapeAlias | DType | Range | Struct | Definition | bool | int | float
@@ -27,14 +30,21 @@ class DefineError(ValueError):
     """An override names nothing that can be overridden, or has the wrong kind of value."""
 
 
+class _TooManyErrors(Exception):
+    pass
+
+
 @dataclass
 class Program:
     """One compilation: a file, what it imports, and the overrides."""
 
     defines: Mapping[str, object]
+    read: Callable[[str | Path], Source]
     diagnostics: list[Diagnostic] = field(default_factory=list)
     modules: dict[str, Module] = field(default_factory=dict)
     used_defines: set[str] = field(default_factory=set)
+    _reported: set[tuple[str, Span]] = field(default_factory=set)
+    _errors: int = 0
 
     @property
     def main(self) -> Module:
@@ -42,10 +52,16 @@ class Program:
 
     def report(self, diagnostic: Diagnostic | None) -> None:
         """A function is checked once for each dtype, but one fault is reported once."""
-        if diagnostic and not any((d.code, d.span) == (diagnostic.code, diagnostic.span) for d in self.diagnostics):
-            self.diagnostics.append(diagnostic)
+        if diagnostic is None or (diagnostic.code, diagnostic.span) in self._reported:
+            return
+        self._reported.add((diagnostic.code, diagnostic.span))
+        self._errors += diagnostic.severity == "error"
+        if self._errors > limits.ERRORS.most:
+            self.diagnostics.append(Diagnostic("E0105", str(limits.ERRORS), diagnostic.span))
+            raise _TooManyErrors
+        self.diagnostics.append(diagnostic)
 
-    @contextmanager
+    @contextlib.contextmanager
     def recovering(self, span: Span) -> Iterator[None]:
         try:
             yield
@@ -64,18 +80,19 @@ class Module:
         self.items: dict[str, s.Item | tuple[Module, s.Name] | None] = {}  # None for one that is broken
         self.entities: dict[str, Entity | None] = {}
         self.resolving: list[str] = []
+        self.undeclared: list[Definition] = []  # functions whose signatures are wrong
         self.is_loading = True
+        self.nodes = parse(source, program.report)
         program.modules[os.path.abspath(source.path)] = self
-        nodes = parse(source, program.diagnostics)
-        for node in nodes:
+        for node in self.nodes:
             with program.recovering(node.span):
-                self._collect(node, nodes)
+                self._collect(node)
         self.is_loading = False
 
-    def _collect(self, node: s.Node, nodes: list[s.Node]) -> None:
+    def _collect(self, node: s.Node) -> None:
         match node:
             case s.Devices(span, names):
-                if any(isinstance(other, s.Devices) for other in nodes[: nodes.index(node)]):
+                if next(other for other in self.nodes if isinstance(other, s.Devices)) is not node:
                     raise error("E0202", "the devices are declared twice", span)
                 for name in names:
                     if name.text not in DEVICES:
@@ -109,8 +126,9 @@ class Module:
             if known.is_loading:
                 raise error("E0203", f"`{name.text}` imports this file in turn", name.span)
             return known
+        limits.FILES.check(len(self.program.modules) + 1, name.span)
         try:
-            return Module(self.program, read_source(path))
+            return Module(self.program, self.program.read(path))
         except OSError as problem:
             raise error("E0204", f"cannot read `{path}`: {problem.strerror}", name.span) from None
 
@@ -166,8 +184,17 @@ class Module:
             case s.Struct():
                 return self._struct(item)
             case s.Function():
-                return Definition(self, item)
+                return self._function(item)
         return None
+
+    def _function(self, item: s.Function) -> Definition:
+        function = Definition(self, item)
+        try:
+            function.declare()
+        except Failure:
+            self.undeclared.append(function)
+            raise
+        return function
 
     def _struct(self, item: s.Struct) -> Struct:
         generics = [Size.of(Symbol(p.text)) for p in item.parameters]
@@ -191,7 +218,9 @@ class Module:
             size = Size.of(int(str(value)))
         if size.constant is None or not 0 <= size.constant < 2**62:
             raise error("E0402", f"`{name}` comes out as {size.concrete()}, which is not a size", item.value.span)
-        return Size.of(Dim(name, size.constant, None if isinstance(item.value, s.Literal) else size))
+        # Expanding it here, once, keeps a chain of dims from being expanded anew along every path through it.
+        definition = None if isinstance(item.value, s.Literal) else limits.check_size(size.expanded(), item.value.span)
+        return Size.of(Dim(name, size.constant, definition))
 
     def _dtype(self, item: s.Definition) -> DType:
         written = Annotations(self).written(item.value)
@@ -215,6 +244,9 @@ class Module:
                     entity = self.lookup(name)
                     if isinstance(entity, Definition) and entity.module is self:
                         entity.check()
+        for function in self.undeclared:
+            with self.program.recovering(function.syntax.name.span):
+                function.check_despite_signature()
 
 
 def parse_dtype(name: str, value: object) -> DType:
@@ -224,50 +256,22 @@ def parse_dtype(name: str, value: object) -> DType:
     return spellings[str(value)]
 
 
-def read_source(path: str | Path) -> Source:
-    data = Path(path).read_bytes()
-    try:
-        source = Source(str(path), decode(data))
-        at = source.text.find("\0")  # UTF-32, and UTF-16 with no mark, decode without an error.
-    except UnicodeDecodeError:
-        source = Source(str(path), data.decode("utf-8", "replace"))
-        at = source.text.find("\ufffd")
-    if at < 0:
-        return source
-    raise error("E0001", "this file is not UTF-8 text", Span(source, at, at + 1), help="save it as UTF-8")
-
-
-def _report_recursion(program: Program) -> None:
-    done: set[Definition] = set()
-
-    def visit(path: list[Definition]) -> None:
-        for callee, span in path[-1].callees.items():
-            if callee in path:
-                chain = " -> ".join(f.name for f in [*path[path.index(callee) :], callee])
-                program.report(
-                    Diagnostic("E0203", f"`{callee.name}` calls itself", span, note=chain, help="use a `for` loop")
-                )
-            elif callee not in done:
-                visit([*path, callee])
-        done.add(path[-1])
-
-    for module in program.modules.values():
-        for function in module.functions.values():
-            with program.recovering(function.syntax.name.span):
-                visit([function])
-
-
-def analyse(source: Source | str | Path, defines: Mapping[str, object] | None = None) -> Program:
+@deep_recursion()
+def analyse(
+    source: Source | str | Path,
+    defines: Mapping[str, object] | None = None,
+    read: Callable[[str | Path], Source] = read_source,
+) -> Program:
     """Checks a file or a text, and gathers its diagnostics in the order of their positions."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), 4000))  # A long pipeline is a deep tree.
-    program = Program(dict(defines or {}))
-    try:
-        Module(program, source if isinstance(source, Source) else read_source(source))
-    except Failure as failure:
-        program.report(failure.diagnostic)
-    for module in list(program.modules.values()):
-        module.check()
-    _report_recursion(program)
+    program = Program(dict(defines or {}), read)
+    with contextlib.suppress(_TooManyErrors):
+        try:
+            Module(program, source if isinstance(source, Source) else read(source))
+        except Failure as failure:
+            program.report(failure.diagnostic)
+        for module in list(program.modules.values()):
+            module.check()
+        CallGraph(program).check()
     program.diagnostics.sort(key=lambda d: (d.span.source.path, d.span.start))
     return program
 

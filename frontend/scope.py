@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Dim, Origin, Size, Symbol
 from shapescript.dialect.types import Axis, DType, ScalarType
+from shapescript.frontend import limits, tree
 from shapescript.frontend import syntax as s
-from shapescript.frontend import tree
 from shapescript.frontend.annotations import Annotations, check_not_reserved
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error
 from shapescript.frontend.source import Span
@@ -58,6 +58,7 @@ class Scope:
         self.is_conditional = False  # whether some steps of the enclosing loops may not get here
         self.axis_names: set[str] = set(axes)
         self._symbol_names = set(axes)
+        self._symbol_numbers: dict[str, Iterator[int]] = {}
         self._temporaries = count(1)
 
     def report(self, diagnostic: Diagnostic | None) -> None:
@@ -92,7 +93,8 @@ class Scope:
 
     def symbol(self, hint: str, origin: Origin = Origin.FRESH, bound: Size | None = None) -> Symbol:
         """A size equal to no other, with a name that no other has."""
-        name = next(n for n in (hint + (str(i) if i > 1 else "") for i in count(1)) if n not in self._symbol_names)
+        names = (hint + (str(i) if i > 1 else "") for i in self._symbol_numbers.setdefault(hint, count(1)))
+        name = next(name for name in names if name not in self._symbol_names)
         self._symbol_names.add(name)
         return Symbol(name, origin, bound)
 
@@ -106,6 +108,7 @@ class Scope:
     def counter(self, variable: s.Name, bound: Size, is_element: bool = False) -> Symbol:
         """The counter of a loop or a comprehension, which `variable` names unless it is a list's element."""
         check_not_reserved(variable)
+        limits.LOOPS.check(1 + sum(kind != "if" for kind in self.enclosing), variable.span)
         if variable.text in (*self.mutable, *self.function.size_parameters):
             raise error("E0503", f"the parameter `{variable.text}` cannot be a loop's variable", variable.span)
         if is_element:

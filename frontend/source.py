@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import codecs
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
-
-
-def decode(data: bytes) -> str:
-    """UTF-8, or UTF-16 with a byte order mark."""
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
 
 
 class Source:
@@ -24,7 +19,7 @@ class Source:
 
     @cached_property
     def _starts(self) -> list[int]:
-        return [0, *(i + 1 for i, character in enumerate(self.text) if character == "\n")]
+        return [0, *itertools.accumulate(len(line) + 1 for line in self.lines[:-1])]
 
     def position(self, offset: int) -> tuple[int, int]:
         """The line and the column, both from 1."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 
 from shapescript.dialect.sizes import ZERO, Origin, Size
 from shapescript.dialect.types import Kind, ScalarType, TensorType
@@ -20,29 +19,17 @@ from shapescript.frontend.source import Span
 from shapescript.frontend.types import NOTHING, ListType, Type, forget, holds_list, show, symbols_in
 
 
-def _nodes(value: object) -> Iterator[s.Node]:
-    """Every syntax node in `value`."""
-    pending = [value]
-    for item in pending:
-        if isinstance(item, tuple | list):
-            pending += item
-        elif isinstance(item, s.Node | s.Argument):
-            pending += [getattr(item, field.name) for field in fields(item)]
-            if isinstance(item, s.Node):
-                yield item
-
-
 def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
     """The names that statements may give new values, through `mut` arguments too."""
     names: list[str] = []
-    nodes = list(_nodes(statements))
-    stages = [node.stage for node in nodes if isinstance(node, s.Pipe)]
+    nodes = list(s.walk(statements))
+    stages = {id(node.stage) for node in nodes if isinstance(node, s.Pipe)}
     for node in nodes:
         if isinstance(node, s.Assign):
             names += places.assigned_names(node.target)
         elif isinstance(node, s.Unparsed):
             names += node.names
-        elif isinstance(node, s.Pipe) or (isinstance(node, s.Call) and not any(node is stage for stage in stages)):
+        elif isinstance(node, s.Pipe) or (isinstance(node, s.Call) and id(node) not in stages):
             call = expressions.with_piped(node.stage, node.value) if isinstance(node, s.Pipe) else node
             callee = None
             with contextlib.suppress(Failure):  # It is reported where the call is checked.
@@ -58,17 +45,20 @@ def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
 def _new_axes(scope: Scope, statement: s.Node) -> list[str]:
     """The names that a statement's patterns and claims would have been the first to bind."""
     names: list[str] = []
-    for node in _nodes(statement):
+    for node in s.walk(statement):
         match node:
             case s.Group(_, factors):
                 names += [factor.text for factor in factors if isinstance(factor, s.Name)]
             case s.Fresh(_, name) | s.NamedAxis(_, s.Name(_, name)):
                 names.append(name)
-    return [name for name in names if name not in (*scope.locals, *scope.axes, *scope.module.items)]
+    return [
+        name for name in names if not any(name in known for known in (scope.locals, scope.axes, scope.module.items))
+    ]
 
 
 class StatementChecker:
-    def __init__(self, scope: Scope, result: Type) -> None:
+    def __init__(self, scope: Scope, result: Type | None) -> None:
+        """`result` is None if the signature's is wrong."""
         self.scope, self.result = scope, result
         self.is_spoilt = False  # whether a statement failed, after which a missing `return` may only follow from that
         self.loops: list[tuple[Span, dict[str, Type]]] = []
@@ -144,6 +134,8 @@ class StatementChecker:
                 node.span,
                 help="keep the value in a variable, and `break`",
             )
+        if self.result is None:
+            return
         if declared is None and value.type != NOTHING:
             name = scope.function.syntax.name
             raise error(
@@ -221,7 +213,7 @@ class StatementChecker:
             if items or variable.text in assigned:
                 scope.emit(tree.Assign(variable.text, step))
             scope.locals[variable.text] = Unusable() if is_spoilt else step.type
-            scope.is_conditional |= any(isinstance(inner, s.Break) for inner in _nodes(node.body))
+            scope.is_conditional |= any(isinstance(inner, s.Break) for inner in s.walk(node.body))
             self.loops.append((node.span, carried))
             if self.block(node.body):
                 self.go_round()

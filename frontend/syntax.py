@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shapescript.frontend.source import Span
@@ -237,3 +238,15 @@ class Function(Item):
     body: tuple[Node, ...]
     extern: str | None
     schedule: Call | None
+
+
+def walk(value: object) -> Iterator[Node]:
+    """Every node in `value`, the outermost first."""
+    pending = [value]
+    for item in pending:
+        if isinstance(item, tuple | list):
+            pending += item
+        elif isinstance(item, Node | Argument | Parameter):
+            pending += vars(item).values()
+            if isinstance(item, Node):
+                yield item

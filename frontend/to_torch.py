@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from shapescript.dialect.recursion import deep_recursion
 from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DType, Kind, Range, ScalarType
 from shapescript.frontend import tree
@@ -261,6 +262,7 @@ class _ModuleWriter:
         return self.names((function, dtypes), "_".join(["", function.name, *map(str, dtypes)]))
 
 
+@deep_recursion()
 def write(module: Module, **settings: object) -> str:
     """A Python module. It ends by exporting, for each function, one that checks its arguments first."""
     writer, pieces, table = _ModuleWriter(module), [], dict[str, list[str]]()

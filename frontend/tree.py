@@ -7,7 +7,7 @@ broadcast is explicit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -171,6 +171,11 @@ class Return:
 
 
 Statement = Assign | Define | Require | CheckValues | Call | For | If | Break | Return
+
+
+def exits(statements: Sequence[Statement]) -> bool:
+    """Whether a block may be left early. A `break` inside an inner loop leaves only that."""
+    return any(isinstance(s, Break | Return) or (isinstance(s, If) and exits(s.then + s.otherwise)) for s in statements)
 
 
 @dataclass(frozen=True)

@@ -48,17 +48,3 @@ def test_only_what_is_not_proved_is_checked(expression, checks):
     program = analyse(Source("f.ss", f"fn f(u: [n], ids: Index(n)[m], K: size):\n    unused = {expression}"))
     assert program.diagnostics == []
     assert len(list(run_time_checks(program.main.functions["f"].instance(()).body))) == checks
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "(" * 65 + "x" + ")" * 65,
-        "-" * 65 + "x",
-        "x" + " + x" * 5000,
-        "x" + "[None]" * 24,
-    ],
-    ids=["brackets", "signs", "sum", "rank"],
-)
-def test_a_limit_is_a_diagnostic(body):
-    assert [d.code for d in analyse(Source("f.ss", f"fn f(x: [n]) -> [n] = {body}")).diagnostics] == ["E0105"]

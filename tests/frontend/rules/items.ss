@@ -38,9 +38,9 @@ fn mean(x: [n]) -> []:
     var = sum(x)
     return var
 fn split(x: [n]) = x  # E0205
-fn reserved(zeros: [n]) = x  # E0205
+fn reserved(zeros: [n]) -> int = 1  # E0205
 
-fn twice(x: [n], x: [n]) = x  # E0202
+fn twice(x: [n], x: [n]) -> [n] = x  # E0202
 fn untyped(x) = x  # E0306
 fn shapeless(x: f16) = x  # E0306
 fn out_of_order(x: Unit f16[n]) = x  # E0306
@@ -50,8 +50,8 @@ fn two_blocks(x: [... ...]) = x  # E0306
 fn block_from_nowhere(x: [n]) -> [...] = x  # E0306
 fn unbound_result(x: [n]) -> [m] = x  # E0201
 fn float_axis(x: [EPS]) = x  # E0402
-fn unreadable(x: [(n + m)], y: [n]) = x  # E0413
-fn only_in_a_domain(x: Index(v)[n]) = x  # E0413
+fn unreadable(x: [(n + m)], y: [n]) -> [n] = y  # E0413
+fn only_in_a_domain(x: Index(v)[n]) -> i64[n] = x  # E0413
 fn affine(x: [(2*g + 1)], y: [g*g]) -> [g] = x[:g]
 fn named_like_a_dim(x: [Early=3], y: [Early]) -> [4] = y
 fn defaults(x: Narrow Angle[n], eps = EPS, steps = 3, on = true, rate: float = 1, K: size = 2) -> float = eps * steps
@@ -63,7 +63,7 @@ fn generic[T, I: int](x: T[n], ids: I[m]) -> T[m] = x[ids] + zeros(T[m])
 fn floats_only[T](x: T[n]) -> T[n] = x / 2  # E0303
 fn narrowed[T: float](x: T[n]) -> T[n] = x / 2
 fn not_narrowed[T: bool](x: T[n]) = x  # E0306
-fn unused_variable[T](x: [n]) = x  # E0306
+fn unused_variable[T](x: [n]) -> [n] = x  # E0306
 
 extern fn power(x: [b n]) -> NonNeg[b (n // 2 + 1)] = "signal.power"
 extern fn peaks(x: [n]) -> Index(n)[?k] = "signal.peaks"
