@@ -11,10 +11,13 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NOMINSIZE
   runtime/core/arguments.cpp
   runtime/core/call.cpp
+  runtime/core/driver.cpp
+  runtime/core/gpu.cpp
   runtime/core/library.cpp
   runtime/core/module.cpp
-  runtime/core/tensors.cpp
+  runtime/core/numpy_tensors.cpp
   runtime/core/threads.cpp
+  runtime/core/torch_tensors.cpp
   runtime/core/workspace.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})

@@ -17,13 +17,14 @@ from shapescript.lowering.cpu.backend import CpuBackend
 from shapescript.lowering.cpu.code import Unit
 from shapescript.lowering.cpu.library import to_llvm
 from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.cuda.backend import CudaBackend, TritonKernel
+from shapescript.lowering.cuda.backend import CudaBackend
 from shapescript.lowering.fuse import fuse
 from shapescript.lowering.grouping import source_lines
 from shapescript.lowering.host import HostProgram
 from shapescript.lowering.inline import inline_elementwise
 from shapescript.lowering.split_reductions import split_reductions
 from shapescript.lowering.to_linalg import lower_to_linalg
+from shapescript.runtime.abi import TritonKernel
 
 MLIR_STAGES = ("ss", "linalg", "fused", "buffers")
 _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}

@@ -5,9 +5,26 @@ A host program is `void host(Call *call, const Services *table, const int64_t *s
 `leaves` holds each argument's address or value. A service that fails does not return.
 """
 
+from dataclasses import dataclass
+
 VERSION = 1
-SERVICES = ("allocate", "release", "result", "give", "launch", "read", "fail", "call_extern", "receive")
+SERVICES = ("allocate", "release", "result", "give", "launch", "read", "fail", "call_extern", "receive", "offers")
 DTYPES = ("f64", "f32", "f16", "bf16", "i64", "i32", "i16", "i8", "u8", "bool")
 HOST_SYMBOL = "ss_host"
-# A CUDA status record: the failed check's number plus one, then the values for its message.
+# A CUDA status record: the failed check's number plus one, its function's number, then the values for its message.
 STATUS_SLOTS = 32
+# A launcher passes these after a CUDA kernel's own arguments. Each program has `scratch_bytes` of `scratch`.
+LAUNCH_PARAMETERS = {"scratch": "*i8", "scratch_bytes": "i64", "tiles": "i64", "status": "*i64", "owner": "i64"}
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    """A Python module that defines `kernel`, and what compiling and launching that function takes."""
+
+    source: str
+    parameters: tuple[str, ...]  # their types; each takes 8 bytes
+    multiples: tuple[int, ...]  # for each parameter, a number that divides it
+    warps: int = 4
+    stages: int = 2  # how many steps of a loop are in flight
+    is_tf32: bool = False
+    is_optional: bool = False  # The host has another plan to fall back on.

@@ -44,7 +44,7 @@ def write(artifact: Artifact, path: Path) -> None:
 
     def kernel(k: CudaKernel) -> Json:
         architectures = {name: device_code(code) for name, code in k.architectures.items()}
-        return {"source": stored(k.source, "py"), "parameters": k.parameters, "architectures": architectures}
+        return vars(k.triton) | {"source": stored(k.triton.source, "py"), "architectures": architectures}
 
     entries = [
         {"function": name, "dtypes": dtypes, "device": device, "sites": code.sites, "externs": code.externs}
@@ -84,8 +84,10 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
         )
 
     def kernel(entry: Json) -> CudaKernel:
-        architectures = {name: device_code(code) for name, code in entry["architectures"].items()}
-        return CudaKernel(content(entry["source"]).decode(), tuple(entry["parameters"]), architectures)
+        architectures = {name: device_code(code) for name, code in entry.pop("architectures").items()}
+        fields: Json = {name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()}
+        fields["source"] = content(entry["source"]).decode()
+        return CudaKernel(abi.TritonKernel(**fields), architectures)
 
     manifest = json.loads(archive.read(_MANIFEST))
     if manifest["format"] > FORMAT or manifest["abi"] > abi.VERSION:

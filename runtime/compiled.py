@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from shapescript.runtime.abi import TritonKernel
 from shapescript.runtime.errors import Json
 
 
@@ -17,8 +18,8 @@ class DeviceCode:
 
 @dataclass(frozen=True)
 class CudaKernel:
-    source: str  # a Triton module that defines `kernel`
-    parameters: tuple[str, ...]
+    triton: TritonKernel
+    # An optional kernel has no code where it does not fit. In the cache, every kernel's is stored apart.
     architectures: dict[str, DeviceCode] = field(default_factory=dict)
 
 

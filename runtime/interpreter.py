@@ -20,7 +20,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter, jit
 
-from shapescript.runtime.abi import STATUS_SLOTS
+from shapescript.runtime.abi import STATUS_SLOTS, TritonKernel
 from shapescript.runtime.compiled import CudaKernel
 
 _lock = threading.RLock()
@@ -58,6 +58,13 @@ def _binary_typed(builder: Any, *arguments: Any) -> Any:
     return _Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
+def _reduce_at_once(reduction: Any, inputs: Any) -> Any:
+    """The interpreter would call the combining function once for each element."""
+    function: Any = {"_greater": np.max, "_lesser": np.min, "_multiply": np.prod}[reduction.combine_fn.fn.__name__]
+    (tensor,) = inputs
+    return [reduction.to_tensor(function(tensor.handle.data, axis=reduction.axis), tensor.dtype)]
+
+
 def _call_interpreted(function: Any, *arguments: Any, **keywords: Any) -> Any:
     return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
 
@@ -74,6 +81,7 @@ def _interpreting() -> Iterator[None]:
         for owner, name, replacement in (
             (jit.JITFunction, "__call__", _call_interpreted),
             (interpreter, "_patch_lang_tensor", patch_with_index),
+            (interpreter.ReduceOps, "generic_reduce", _reduce_at_once),
             (_Builder, "binary_op", _binary_typed),
             (_Builder, "cast_impl", _cast_exactly),
             (_Builder, "create_dot", lambda self, a, b, *rest: _dot(self, _widened(a), _widened(b), *rest)),
@@ -91,6 +99,17 @@ def _argument(kind: str, value: int) -> Any:
     )
 
 
+def interpret(kernel: TritonKernel, arguments: Sequence[int], programs: int) -> None:
+    if any(value % multiple for value, multiple in zip(arguments, kernel.multiples, strict=True)):
+        raise RuntimeError("a kernel was given arguments that are not aligned as it was promised")
+    function = _load(kernel.source)
+    with _interpreting():
+        interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+        for program in range(programs):
+            interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+            function(*(_argument(kind, value) for kind, value in zip(kernel.parameters, arguments, strict=True)))
+
+
 class Interpreter:
     """A launcher for the core. As on a GPU, a failed value check stops nothing until someone waits."""
 
@@ -103,18 +122,14 @@ class Interpreter:
     def status(self) -> Any:
         return vars(self.local).setdefault("status", np.zeros(STATUS_SLOTS, np.int64))
 
-    def launch(self, number: int, arguments: list[int], tiles: int, scratch_bytes: int) -> None:
-        kernel, programs = self.kernels[number], min(tiles, self.workers)
-        function, scratch = _load(kernel.source), np.empty(programs * scratch_bytes // 8 + 1, np.int64)
-        values = [*arguments, scratch.ctypes.data, scratch_bytes, tiles, self.status.ctypes.data]
-        with _interpreting():
-            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
-            for program in range(programs):
-                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
-                function(*(_argument(kind, value) for kind, value in zip(kernel.parameters, values, strict=True)))
+    def offers(self, number: int) -> bool:
+        return not self.kernels[number].triton.is_tf32  # It has no such rounding, and PyTorch on a CPU uses none.
 
-    def wait(self) -> None:
-        site, *values = self.status.tolist()
+    def launch(self, number: int, arguments: list[int], programs: int) -> None:
+        interpret(self.kernels[number].triton, [*arguments, self.status.ctypes.data, 0], programs)
+
+    def settle(self) -> None:
+        site, _, *values = self.status.tolist()
         if site:
             self.status[0] = 0
             self.fail(site - 1, values)

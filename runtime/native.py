@@ -8,21 +8,25 @@ import math
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from shapescript.runtime import _core, errors
 from shapescript.runtime.arguments import BLOCK, TORCH_DTYPES, Checker, evaluate
 from shapescript.runtime.compiled import Compiled
-from shapescript.runtime.errors import ArtifactError, DeviceError, DTypeError, Json
+from shapescript.runtime.errors import ArtifactError, DTypeError, Json
 from shapescript.runtime.externs import call_extern
 from shapescript.runtime.function import Function
 from shapescript.runtime.values import Leaf, leaf_types
 
+if TYPE_CHECKING:
+    from shapescript.runtime.cuda import Assembler
+
 # Gives a function's code, for its dtype variables' dtypes and a device.
 Provider = Callable[[tuple[str, ...], str], Compiled]
 Run = Callable[[tuple[Any, ...]], Any]
+Copy = Callable[[int, int, int], object]  # like `memmove`
 _BLOCK_AXIS = {"value": [[BLOCK]], "solves": [BLOCK, 1, 0]}
 
 
@@ -48,21 +52,25 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
-def _from_slots(type_: Json, slots: Iterator[int]) -> Any:
+def _from_slots(type_: Json, slots: Iterator[int], device: str, copy: Copy) -> Any:
     """A tensor is copied, because the extern may keep it or change it."""
     first = next(slots)
     if type_["kind"] != "tensor":
         return _as_float(first) if type_["kind"] == "float" else bool(first) if type_["kind"] == "bool" else first
     shape = [next(slots) for _ in type_["axes"]]
-    tensor = torch.empty(shape, dtype=TORCH_DTYPES[type_["dtype"]], device="cpu")
-    ctypes.memmove(tensor.data_ptr(), first, math.prod(shape) * tensor.element_size())
+    tensor = torch.empty(shape, dtype=TORCH_DTYPES[type_["dtype"]], device=device)
+    copy(tensor.data_ptr(), first, math.prod(shape) * tensor.element_size())
     return tensor
 
 
-def _call_extern(externs: Sequence[Json], number: int, values: Sequence[int]) -> tuple[list[int], object]:
+def _call_extern(
+    externs: Sequence[Json], device: str, copy: Copy, number: int, values: Sequence[int]
+) -> tuple[list[int], object]:
     described, slots = externs[number], iter(values)
-    arguments = [_from_slots(leaf, slots) for p in described["parameters"] for leaf in leaf_types(p["type"])]
-    sizes, results = call_extern(described, arguments, torch.device("cpu"))
+    arguments = [
+        _from_slots(leaf, slots, device, copy) for p in described["parameters"] for leaf in leaf_types(p["type"])
+    ]
+    sizes, results = call_extern(described, arguments, torch.device(device))
     kept = [_plain(value).clone() if isinstance(value, torch.Tensor) else value for value in results]
     bits = [
         x.data_ptr()
@@ -98,11 +106,18 @@ class NativeFunction(Function):
     """With `interpreted`, it runs the CUDA kernels on CPU tensors."""
 
     def __init__(
-        self, described: Json, devices: Sequence[str], provider: Provider, value_checks: bool, interpreted: bool
+        self,
+        described: Json,
+        devices: Sequence[str],
+        provider: Provider,
+        value_checks: bool,
+        interpreted: bool,
+        assemble: Assembler | None = None,
     ) -> None:
         super().__init__(described, ["cpu"] if interpreted else devices)
         self._provider, self._value_checks, self._interpreted = provider, value_checks, interpreted
-        self._entries: dict[tuple[tuple[str, ...], tuple[int, ...]], Run] = {}
+        self._assemble_kernel = assemble
+        self._entries: dict[tuple[str, tuple[str, ...], tuple[int, ...]], Run] = {}
         self._lock = threading.RLock()
         # The core can take a call by itself unless something must be reshaped or written back.
         self._is_simple = BLOCK not in described["generics"] and not any("mutable" in p for p in self._parameters)
@@ -120,17 +135,25 @@ class NativeFunction(Function):
             return self._assemble(result if isinstance(result, tuple) else [result])
         return self._checked_call(groups)
 
-    def _load(self, dtypes: dict[str, str], leaves: Sequence[Leaf]) -> Run:
-        code = self._provider(tuple(dtypes.values()), "cuda" if self._interpreted else "cpu")
+    def _load(self, device: str, dtypes: dict[str, str], leaves: Sequence[Leaf]) -> Run:
+        code = self._provider(tuple(dtypes.values()), "cuda" if self._interpreted or device != "cpu" else "cpu")
         cpu = next((name for name in supported_cpus() if name in code.libraries), None)
         if cpu is None:
             problem = f"`{self._name}` was built for {', '.join(code.libraries)}, and this CPU runs {', '.join(supported_cpus())}"
             errors.raise_at(ArtifactError, self._described["where"], problem)
-        fail, launcher = functools.partial(_fail, code.sites), None
+        fail = functools.partial(_fail, code.sites)
+        launcher: object = None
+        copy: Copy = ctypes.memmove
         if self._interpreted:
             from shapescript.runtime.interpreter import Interpreter
 
             launcher = Interpreter(code.kernels, fail)
+        elif device != "cpu":
+            from shapescript.runtime import cuda
+
+            card, where = cuda.card_of(device), self._described["where"]
+            launcher = gpu = cuda.launcher(code.kernels, card, self._assemble_kernel, where, fail)
+            copy = gpu.copy
         types = [
             leaf.type
             | {"dtype": dtypes.get(leaf.type.get("variable", ""), leaf.type["dtype"])}
@@ -139,9 +162,9 @@ class NativeFunction(Function):
             else leaf.type
             for leaf in leaves
         ]
-        call = functools.partial(_call_extern, code.externs)
+        call = functools.partial(_call_extern, code.externs, device, copy)
         run: Run = _core.Entry(
-            code.libraries[cpu], types, self._described["generics"], self._value_checks, fail, call, launcher
+            code.libraries[cpu], types, self._described["generics"], self._value_checks, fail, call, launcher, device
         ).run
         return run
 
@@ -151,18 +174,16 @@ class NativeFunction(Function):
         tensors = [leaf for leaf in leaves if leaf.type["kind"] == "tensor"]
         tracked = [leaf.value for leaf in tensors if leaf.value.requires_grad and torch.is_grad_enabled()]
         for leaf in tensors:
-            if leaf.value.device.type != "cpu":
-                leaf.fail(
-                    DeviceError, f'is on {leaf.value.device}, where kernels cannot be launched yet; use backend="torch"'
-                )
             if type(leaf.value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
                 leaf.fail(DTypeError, f"is a {type(leaf.value).__name__}, whose memory compiled code cannot read")
             leaf.value = _plain(leaf.value)
         dtypes = {name: checker.dtypes[name] for name in self._described["variables"]}
-        key = tuple(dtypes.values()), tuple(leaf.value for leaf in leaves if "list" in leaf.type)
+        # A function that takes no tensor runs on the CPU if it may.
+        device = str(checker.device or ("cpu" if "cpu" in self._devices else f"cuda:{torch.cuda.current_device()}"))
+        key = device, tuple(dtypes.values()), tuple(leaf.value for leaf in leaves if "list" in leaf.type)
         with self._lock:
             if key not in self._entries:
-                self._entries[key] = self._load(dtypes, leaves)
+                self._entries[key] = self._load(device, dtypes, leaves)
         run = self._entries[key]
         # An entry is made for lists of certain lengths, and trusts them.
         if self._is_simple and all(

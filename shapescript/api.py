@@ -104,13 +104,13 @@ def install(checks: str = "always", value_checks: str = "debug", backend: str = 
 
 
 def synchronize() -> None:
-    """Waits for the GPU, and raises the error of a value check that has failed there.
+    """Waits for the GPUs that compiled code has used, and raises the error of a value check that has failed there.
 
     On the CPU and under the interpreter, a call raises its own errors before it returns.
     """
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    from shapescript.runtime import _core
+
+    _core.synchronize()
 
 
 def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) -> Any:

@@ -14,7 +14,6 @@ from shapescript.frontend.diagnostics import count
 from shapescript.frontend.functions import Definition
 from shapescript.lowering import pipeline
 from shapescript.lowering.cpu import library, target
-from shapescript.lowering.cuda.backend import TritonKernel
 from shapescript.lowering.cuda.cubins import compile_kernels
 from shapescript.runtime.artifact import Key
 from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode
@@ -33,7 +32,7 @@ def compile_and_count(
         module = _lowered(function, dtypes, device)
         variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
         code = variants[cpus[0]]
-        kernels = [CudaKernel(kernel.source, kernel.parameters) for kernel in code.kernels]
+        kernels = [CudaKernel(kernel) for kernel in code.kernels]
         compiled = Compiled(
             {cpu: library.link(each.module) for cpu, each in variants.items()}, code.sites, code.externs, kernels
         )
@@ -45,17 +44,12 @@ def compile_function(function: Definition, dtypes: Sequence[str], device: str, c
 
 
 def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> dict[Key, Compiled]:
-    sources = [
-        TritonKernel(kernel.source, kernel.parameters) for compiled in code.values() for kernel in compiled.kernels
-    ]
+    sources = [kernel.triton for compiled in code.values() for kernel in compiled.kernels]
     cubins = compile_kernels(sources, architectures) if sources else {}
 
     def completed(kernel: CudaKernel) -> CudaKernel:
-        own = {name: cubins[TritonKernel(kernel.source, kernel.parameters), name] for name in architectures}
-        return replace(
-            kernel,
-            architectures={name: DeviceCode(c.binary, c.ptx, c.threads, c.shared_bytes) for name, c in own.items()},
-        )
+        own = {name: DeviceCode(**vars(cubin)) for name in architectures if (cubin := cubins[kernel.triton, name])}
+        return replace(kernel, architectures=own)
 
     return {key: replace(compiled, kernels=list(map(completed, compiled.kernels))) for key, compiled in code.items()}
 
@@ -101,4 +95,4 @@ def show_stage(
     if stage == "triton":
         return "\n".join(f"# {title}\n{kernel.source}" for title, kernel in kernels)
     cubins = compile_kernels((kernel for _, kernel in kernels), [architecture])
-    return "\n".join(f"// {title}\n{cubins[kernel, architecture].ptx}" for title, kernel in kernels)
+    return "\n".join(f"// {title}\n{cubin.ptx}" for title, kernel in kernels if (cubin := cubins[kernel, architecture]))

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapescript.runtime import artifact, errors
-from shapescript.runtime.compiled import Compiled
+from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.function import attributes
 from shapescript.runtime.native import NativeFunction, supported_cpus
@@ -18,6 +18,8 @@ from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
     from shapescript.frontend.source import Source
+    from shapescript.runtime.abi import TritonKernel
+    from shapescript.runtime.cuda import Assembler
 
 
 def _fill(
@@ -26,15 +28,30 @@ def _fill(
     provide: Callable[[str, tuple[str, ...], str], Compiled],
     checks: Checks,
     backend: str,
+    assemble: Assembler | None = None,
 ) -> ModuleType:
     errors.register_sources(interface["sources"])
     vars(module).update(attributes(interface))
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
         vars(module)[name] = NativeFunction(
-            described, interface["devices"], provider, checks.values, backend == "cuda-interpreter"
+            described, interface["devices"], provider, checks.values, backend == "cuda-interpreter", assemble
         )
     return module
+
+
+def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
+    """A plan is compiled for the GPU only once a call wants it."""
+    from shapescript import cache
+
+    def build() -> Compiled:
+        from shapescript.lowering.cuda.cubins import compile_kernel
+
+        cubin = compile_kernel(kernel, architecture)
+        return Compiled({}, [], [], [CudaKernel(kernel, {architecture: DeviceCode(**vars(cubin))} if cubin else {})])
+
+    stored = cache.remember(vars(kernel), ("kernel", (), architecture), build)
+    return stored.kernels[0].architectures.get(architecture)
 
 
 def fill_from_source(
@@ -65,7 +82,7 @@ def fill_from_source(
         cpu, overrides = supported_cpus()[0], {key: str(value) for key, value in checked.defines.items()}
         return cache.remember([interface["sources"], overrides, cpu], (name, dtypes, device), build)
 
-    return _fill(module, interface, provide, checks, backend)
+    return _fill(module, interface, provide, checks, backend, _assemble)
 
 
 def fill_from_artifact(

@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torch_mlir import ir
 
 from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.library import functions_for, print_primitive, print_report
 from shapescript.lowering.cuda.printer import print_kernel
 from shapescript.lowering.kernels import Kernel, Primitive, Report
-
-# The launcher passes these after a kernel's own arguments. Each program has `scratch_bytes` of `scratch`.
-_LAUNCH_PARAMETERS = {"scratch": "*i8", "scratch_bytes": "i64", "tiles": "i64", "status": "*i64"}
-
-
-@dataclass(frozen=True)
-class TritonKernel:
-    """A Python module that defines `kernel`, and the type of each of that function's parameters."""
-
-    source: str
-    parameters: tuple[str, ...]
+from shapescript.runtime.abi import LAUNCH_PARAMETERS, TritonKernel
 
 
 class CudaBackend:
@@ -34,7 +22,11 @@ class CudaBackend:
             parameters, lines = print_kernel(kernel)
         else:
             parameters, lines = print_primitive(kernel) if isinstance(kernel, Primitive) else print_report(kernel)
-        parameters |= _LAUNCH_PARAMETERS
+        parameters |= LAUNCH_PARAMETERS
         main = "\n".join(["@triton.jit", f"def kernel({', '.join(parameters)}):", *lines])
         source = "\n\n\n".join(["import triton\nimport triton.language as tl", *functions_for(main), main]) + "\n"
-        return Int(self.kernels.setdefault(TritonKernel(source, tuple(parameters.values())), len(self.kernels))).ir
+        return Int(
+            self.kernels.setdefault(
+                TritonKernel(source, tuple(parameters.values()), (1,) * len(parameters)), len(self.kernels)
+            )
+        ).ir

@@ -153,12 +153,15 @@ def print_primitive(primitive: Primitive) -> tuple[dict[str, str], list[str]]:
 
 def print_report(report: Report) -> tuple[dict[str, str], list[str]]:
     values = {f"value{i}": "*i64" if in_memory else "i64" for i, in_memory in enumerate(report.in_memory)}
-    lines = ["if (tl.load(holds) == 0) & (tl.load(status) == 0):"]
-    lines += [
-        f"    tl.store(status + {i}, {f'tl.load({name})' if kind == '*i64' else name})"
-        for i, (name, kind) in enumerate(values.items(), 1)
+    # The host reads the record at any time, so its first slot is -1 until the rest is written.
+    stored = ["owner", *(f"tl.load({name})" if kind == "*i64" else name for name, kind in values.items())]
+    lines = [
+        "if tl.load(holds) == 0:",
+        '    if tl.atomic_cas(status, site * 0, site * 0 - 1, scope="sys") == 0:',
+        *(f"        tl.store(status + {slot}, {value})" for slot, value in enumerate(stored, 1)),
+        "        tl.debug_barrier()",
+        '        tl.atomic_xchg(status, site + 1, sem="release", scope="sys")',
     ]
-    lines += ["    tl.store(status, site + 1)"]
     return {"site": "i64", "holds": "*i8", **values}, _indented("\n".join(lines))
 
 

@@ -26,12 +26,17 @@ struct Services {
   void (*call_extern)(Call*, int64_t callee, const int64_t* values, int64_t count);
   // The next of the values that the last extern returned.
   int64_t (*receive)(Call*);
+  // Whether this GPU has code for a kernel, and may run it. A plan that ptxas has dropped is not on offer.
+  int64_t (*offers)(Call*, int64_t kernel);
 };
 
 using Host = void (*)(Call*, const Services*, const int64_t* settings, const int64_t* leaves);
 using Kernel = void (*)(const int64_t* arguments, int64_t first_tile, int64_t end_tile, void* scratch);
 
 enum DType : int { kF64, kF32, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool, kDTypeCount };
+
+// A CUDA status record: the failed check's number plus one, its function's number, then the values for its message.
+constexpr int kStatusSlots = 32;
 
 // The settings are these, then the generic sizes.
 enum Setting : int { kValueChecks, kWorkers, kFirstGeneric };

@@ -68,20 +68,19 @@ bool Signature::has_value(const Extent& extent, const int64_t* generics, int64_t
   return top[-1] == value;
 }
 
-bool Signature::accepts(PyObject* const* arguments, int64_t* generics, int64_t* slots) const {
-  const Torch& torch = Torch::get();
-  const bool tracks_gradients = torch.is_grad_enabled();
+bool Signature::accepts(const Tensors& tensors, PyObject* const* arguments, int64_t* generics, int64_t* slots) const {
+  const bool tracks_gradients = tensors.is_grad_enabled();
   Slots found(extent_count_);
   int64_t* next = found.data();
   for (size_t i = 0; i < leaves_.size(); i++) {
     const Leaf& leaf = leaves_[i];
     PyObject* argument = arguments[i];
     if (leaf.kind == 't') {
-      const auto view = torch.view(argument, leaf.dtype);
-      if (!view || view->rank != static_cast<int>(leaf.extents.size())) return false;
-      if (tracks_gradients && torch.requires_grad(argument)) return false;
-      slots[i] = reinterpret_cast<int64_t>(view->data);
-      next = std::copy_n(view->shape, view->rank, next);
+      void* data;
+      if (!tensors.view(argument, leaf.dtype, leaf.extents.size(), &data, next)) return false;
+      if (tracks_gradients && tensors.requires_grad(argument)) return false;
+      slots[i] = reinterpret_cast<int64_t>(data);
+      next += leaf.extents.size();
     } else if (leaf.kind == 'f') {
       if (!PyFloat_CheckExact(argument)) return false;
       const double number = PyFloat_AS_DOUBLE(argument);

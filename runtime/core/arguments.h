@@ -15,7 +15,7 @@ class Signature {
   size_t leaf_count() const { return leaves_.size(); }
   size_t generic_count() const { return generic_count_; }
   // Fills in each generic size, and each leaf's address or value.
-  bool accepts(PyObject* const* arguments, int64_t* generics, int64_t* slots) const;
+  bool accepts(const Tensors& tensors, PyObject* const* arguments, int64_t* generics, int64_t* slots) const;
 
  private:
   struct Token {

@@ -13,12 +13,8 @@ namespace {
 constexpr uint64_t kWorthThreads = 200'000;
 constexpr uint64_t kWorthReleasingGil = 4'000'000;
 constexpr int64_t kCacheLine = 64;
-
-nb::list to_list(const int64_t* values, int64_t count) {
-  nb::list list;
-  for (int64_t i = 0; i < count; i++) list.append(values[i]);
-  return list;
-}
+// A kernel with scratch memory runs about as many programs as are resident at once, and fewer if they need much.
+constexpr int64_t kProgramsPerWorker = 8, kMostDeviceScratch = int64_t{256} << 20;
 
 }  // namespace
 
@@ -40,17 +36,27 @@ struct Call::Service<Method> {
   }
 };
 
-Call::~Call() { workspace::release_all(this); }
+Call::Call(const Environment& environment, int workers)
+    : environment_(environment),
+      launcher_(environment.launcher),
+      workers_(workers),
+      stream_(launcher_ ? launcher_->enter() : nullptr) {}
+
+Call::~Call() {
+  workspace::release_all(this);
+  if (launcher_) launcher_->leave();
+}
 
 std::vector<nb::object> Call::run(Host host, const int64_t* settings, const int64_t* leaves) {
-  static constexpr Services services = {
-      Service<&Call::allocate>::call, Service<&Call::release>::call,     Service<&Call::result>::call,
-      Service<&Call::give>::call,     Service<&Call::launch>::call,      Service<&Call::read>::call,
-      Service<&Call::fail>::call,     Service<&Call::call_extern>::call, Service<&Call::receive>::call};
+  static constexpr Services services = {Service<&Call::allocate>::call, Service<&Call::release>::call,
+                                        Service<&Call::result>::call,   Service<&Call::give>::call,
+                                        Service<&Call::launch>::call,   Service<&Call::read>::call,
+                                        Service<&Call::fail>::call,     Service<&Call::call_extern>::call,
+                                        Service<&Call::receive>::call,  Service<&Call::offers>::call};
   if (setjmp(failed_)) throw nb::python_error();
   host(this, &services, settings, leaves);
   hold_gil();
-  wait();
+  if (launcher_) launcher_->settle();
   return std::move(results_);
 }
 
@@ -60,22 +66,29 @@ void Call::hold_gil() {
   work_with_gil_ = 0;
 }
 
-// Raises the error of a check that has failed on the device, which comes before any later one.
-void Call::wait() {
-  if (!callbacks_.launcher.is_none()) callbacks_.launcher.attr("wait")();
-}
-
 void* Call::allocate(const int64_t* factors, int64_t count) {
   int64_t bytes = std::find(factors, factors + count, 0) == factors + count;
   for (int64_t i = 0; i < count; i++) {
     if (factors[i] < 0 || __builtin_mul_overflow(bytes, factors[i], &bytes)) throw std::bad_alloc();
   }
-  void* memory = workspace::allocate(this, bytes);
+  void* memory;
+  if (launcher_) {
+    nb::object tensor = environment_.tensors->empty(kU8, &bytes, 1, &memory);
+    on_device_.emplace_back(memory, std::move(tensor));
+    return memory;
+  }
+  memory = workspace::allocate(this, bytes);
   if (!memory) throw std::bad_alloc();
   return memory;
 }
 
-void Call::release(void* memory) { workspace::release(this, memory); }
+// Kernels may still be using device memory, but PyTorch gives it only to later work on the same stream.
+void Call::release(void* memory) {
+  if (!launcher_) return workspace::release(this, memory);
+  const auto found =
+      std::find_if(on_device_.begin(), on_device_.end(), [&](const auto& x) { return x.first == memory; });
+  if (found != on_device_.end()) on_device_.erase(found);
+}
 
 void Call::set_result(int64_t index, nb::object value) {
   results_.resize(std::max<size_t>(results_.size(), index + 1));
@@ -85,7 +98,7 @@ void Call::set_result(int64_t index, nb::object value) {
 void* Call::result(int64_t index, int64_t dtype, const int64_t* shape, int64_t rank) {
   hold_gil();
   void* data;
-  set_result(index, Torch::get().empty(static_cast<DType>(dtype), shape, rank, &data));
+  set_result(index, environment_.tensors->empty(static_cast<DType>(dtype), shape, rank, &data));
   return data;
 }
 
@@ -99,13 +112,10 @@ void Call::give(int64_t index, int64_t dtype, int64_t bits) {
 void Call::launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes,
                   int64_t work) {
   if (tiles <= 0) return;
-  if (!callbacks_.launcher.is_none()) {
-    callbacks_.launcher.attr("launch")(kernel, to_list(arguments, count), tiles, scratch_bytes);
-    return;
-  }
+  if (launcher_) return launch_on_device(kernel, arguments, count, tiles, scratch_bytes);
   // Every launch counts for something, so that a long loop of tiny kernels lets go of the GIL too.
   if (!released_ && (work_with_gil_ += work + 2000) > kWorthReleasingGil) released_ = PyEval_SaveThread();
-  const int threads = tiles > 1 && static_cast<uint64_t>(work) >= kWorthThreads ? threads_ : 1;
+  const int threads = tiles > 1 && static_cast<uint64_t>(work) >= kWorthThreads ? workers_ : 1;
   const int64_t share[] = {scratch_bytes / kCacheLine + 2, kCacheLine, threads};
   char* scratch = scratch_bytes ? static_cast<char*>(allocate(share, 3)) : nullptr;
   // Each long kernel starts where the last one ended, on data that is still in cache.
@@ -115,24 +125,45 @@ void Call::launch(int64_t kernel, const int64_t* arguments, int64_t count, int64
   if (scratch) release(scratch);
 }
 
+void Call::launch_on_device(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles,
+                            int64_t scratch_bytes) {
+  int64_t programs = std::min<int64_t>(tiles, INT32_MAX);
+  void* scratch = nullptr;
+  if (scratch_bytes) {
+    programs =
+        std::min(programs, std::clamp<int64_t>(kMostDeviceScratch / scratch_bytes, 1, workers_ * kProgramsPerWorker));
+    const int64_t share[] = {scratch_bytes, programs};
+    scratch = allocate(share, 2);
+  }
+  std::vector<int64_t> values(arguments, arguments + count);
+  values.insert(values.end(), {reinterpret_cast<int64_t>(scratch), scratch_bytes, tiles});
+  launcher_->launch(kernel, std::move(values), programs, stream_);
+  if (scratch) release(scratch);
+}
+
+int64_t Call::offers(int64_t kernel) { return launcher_->offers(kernel); }
+
 int64_t Call::read(const void* address, int64_t bytes) {
-  wait();
   int64_t bits = 0;
-  std::memcpy(&bits, address, bytes);
+  if (launcher_) {
+    launcher_->read(&bits, address, bytes, stream_);
+  } else {
+    std::memcpy(&bits, address, bytes);
+  }
   return bits;
 }
 
 void Call::fail(int64_t site, const int64_t* values, int64_t count) {
   hold_gil();
-  wait();
-  callbacks_.fail(site, to_list(values, count));
+  if (launcher_) launcher_->settle();
+  environment_.fail(site, to_list(values, count));
   throw std::runtime_error("a failed check raised no error");
 }
 
 void Call::call_extern(int64_t callee, const int64_t* values, int64_t count) {
   hold_gil();
-  wait();
-  const nb::object reply = callbacks_.call_extern(callee, to_list(values, count));
+  if (launcher_) launcher_->settle();
+  const nb::object reply = environment_.call_extern(callee, to_list(values, count));
   received_.clear();
   for (nb::handle value : nb::object(reply[0])) received_.insert(received_.begin(), nb::cast<int64_t>(value));
   kept_.push_back(reply[1]);

@@ -4,20 +4,22 @@
 #include <csetjmp>
 #include <vector>
 
+#include "launcher.h"
 #include "tensors.h"
 
 namespace ss {
 
-// The Python side of a compiled function.
-struct Callbacks {
+// What a compiled function reaches the outside through.
+struct Environment {
+  std::unique_ptr<Tensors> tensors;
+  Launcher* launcher;      // null for CPU kernels
   nb::object fail;         // (site, values): raises
   nb::object call_extern;  // (callee, values): gives the values to receive, and an object that keeps them alive
-  nb::object launcher;     // None for CPU kernels; otherwise it has `launch` and `wait`
 };
 
 class Call {
  public:
-  Call(const Callbacks& callbacks, int threads) : callbacks_(callbacks), threads_(threads) {}
+  Call(const Environment& environment, int workers);
   ~Call();
 
   // The results, in order.
@@ -38,19 +40,23 @@ class Call {
   void fail(int64_t site, const int64_t* values, int64_t count);
   void call_extern(int64_t callee, const int64_t* values, int64_t count);
   int64_t receive();
+  int64_t offers(int64_t kernel);
 
   void hold_gil();
-  void wait();
+  void launch_on_device(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes);
   void set_result(int64_t index, nb::object value);
 
-  const Callbacks& callbacks_;
-  const int threads_;
+  const Environment& environment_;
+  Launcher* const launcher_;
+  const int workers_;
+  void* const stream_;
   std::jmp_buf failed_;
   PyThreadState* released_ = nullptr;
   uint64_t work_with_gil_ = 0;
   bool backwards_ = true;
   std::vector<nb::object> results_, kept_;
-  std::vector<int64_t> received_;  // in reverse order
+  std::vector<std::pair<void*, nb::object>> on_device_;  // intermediates, as tensors from PyTorch's allocator
+  std::vector<int64_t> received_;                        // in reverse order
 };
 
 }  // namespace ss

@@ -1,9 +1,10 @@
-// Reads and makes PyTorch tensors, through DLPack's exchange table and the Python API.
+// Reads a call's tensors and makes its results, for one array library and one device.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
-#include <optional>
+#include <memory>
+#include <string>
 
 #include "abi.h"
 
@@ -11,30 +12,33 @@ namespace ss {
 
 namespace nb = nanobind;
 
-// Borrowed from a tensor, and valid while that is not changed.
-struct TensorView {
-  void* data;
-  const int64_t* shape;
-  int rank;
-};
-
-class Torch {
+class Tensors {
  public:
-  static const Torch& get();
+  virtual ~Tensors() = default;
 
-  // Nothing, unless `object` is an ordinary, contiguous CPU tensor of `dtype` whose memory exists.
-  std::optional<TensorView> view(PyObject* object, DType dtype) const;
-  bool requires_grad(PyObject* tensor) const;
-  bool is_grad_enabled() const;
-  int threads() const;
-  nb::object empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const;
-
- private:
-  Torch();
-  struct Exchange;
-  const Exchange* exchange_;
-  nb::object tensor_type_, parameter_type_, is_neg_, untyped_storage_, nbytes_, storage_offset_, requires_grad_;
-  nb::object is_grad_enabled_, get_num_threads_, empty_, cpu_, keywords_, dtypes_[kDTypeCount];
+  // Gives the address and the shape. False unless `object` is an ordinary, contiguous tensor of this dtype and rank,
+  // on this device, whose memory exists.
+  virtual bool view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const = 0;
+  virtual nb::object empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const = 0;
+  virtual int threads() const = 0;
+  virtual bool is_grad_enabled() const { return false; }
+  virtual bool requires_grad(PyObject*) const { return false; }
 };
+
+// `device` is as `torch.device` takes it, with an index if it is a GPU.
+std::unique_ptr<Tensors> torch_tensors(const std::string& device);
+// NumPy has no bf16, so such an array holds the bits as uint16.
+std::unique_ptr<Tensors> numpy_tensors();
+
+inline nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+inline nb::list to_list(const int64_t* values, int64_t count) {
+  nb::list list;
+  for (int64_t i = 0; i < count; i++) list.append(values[i]);
+  return list;
+}
 
 }  // namespace ss

@@ -16,10 +16,13 @@ bool has_forked = false;
 struct OpenMp {
   void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags) = nullptr;
   int (*thread_number)() = nullptr;
+  int (*most_threads)() = nullptr;
 
   OpenMp() {
     void* library = dlopen("libgomp.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (!library && !dlsym(RTLD_DEFAULT, "GOMP_parallel")) library = dlopen("libgomp.so.1", RTLD_LAZY);
     if (!library) library = RTLD_DEFAULT;
+    most_threads = reinterpret_cast<decltype(most_threads)>(dlsym(library, "omp_get_max_threads"));
     parallel = reinterpret_cast<decltype(parallel)>(dlsym(library, "GOMP_parallel"));
     thread_number = reinterpret_cast<decltype(thread_number)>(dlsym(library, "omp_get_thread_num"));
   }
@@ -60,6 +63,8 @@ void work(void* erased) {
 }
 
 }  // namespace
+
+int default_threads() { return open_mp().most_threads ? open_mp().most_threads() : 1; }
 
 int usable_threads(int wanted) {
   return has_forked || !open_mp().parallel || !open_mp().thread_number ? 1 : std::clamp(wanted, 1, kMostThreads);

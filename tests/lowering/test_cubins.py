@@ -39,5 +39,5 @@ def test_kernels_compile(function, dtypes):
         assert built.cubin.startswith(b"\x7fELF") and "trap;" not in built.ptx
         # Every argument is one 8-byte slot, and Triton adds two scratch pointers of its own.
         assert re.findall(r"\.param \.(\w+)", built.ptx.partition(".entry")[2].partition(")")[0]) == ["u64"] * (
-            len(kernel.parameters) + 2
+            len(kernel.triton.parameters) + 2
         )

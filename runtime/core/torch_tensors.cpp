@@ -1,6 +1,8 @@
-#include "tensors.h"
-
+// PyTorch's tensors, through DLPack's exchange table and the Python API.
+#include <algorithm>
 #include <stdexcept>
+
+#include "tensors.h"
 
 namespace ss {
 namespace {
@@ -15,7 +17,7 @@ struct DLTensor {
   uint64_t byte_offset;
 };
 
-constexpr int kCpuDevice = 1;
+constexpr int kCpuDevice = 1, kCudaDevice = 2;
 constexpr struct {
   const char* name;
   uint8_t code, bits;
@@ -23,30 +25,35 @@ constexpr struct {
                           {"int64", 0, 64},   {"int32", 0, 32},   {"int16", 0, 16},   {"int8", 0, 8},
                           {"uint8", 1, 8},    {"bool", 6, 8}};
 
-nb::object checked(PyObject* result) {
-  if (!result) throw nb::python_error();
-  return nb::steal(result);
-}
-
 nb::object call(const nb::object& function, PyObject* argument) {
   return checked(PyObject_CallOneArg(function.ptr(), argument));
 }
 
-}  // namespace
-
 // DLPack's `DLPackExchangeAPI`, version 1.
-struct Torch::Exchange {
+struct Exchange {
   uint32_t major, minor;
   void *previous, *allocate, *export_owned, *import_owned;
   int (*borrow)(void* object, DLTensor* out);
 };
 
-const Torch& Torch::get() {
-  static const Torch* instance = new Torch();  // Never freed: Python may be gone by then.
-  return *instance;
-}
+class Torch final : public Tensors {
+ public:
+  explicit Torch(const std::string& device);
 
-Torch::Torch() {
+  bool view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const override;
+  nb::object empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const override;
+  int threads() const override;
+  bool is_grad_enabled() const override;
+  bool requires_grad(PyObject* tensor) const override;
+
+ private:
+  const Exchange* exchange_;
+  int gpu_;  // -1 for the CPU
+  nb::object tensor_type_, parameter_type_, is_neg_, untyped_storage_, nbytes_, storage_offset_, requires_grad_;
+  nb::object is_grad_enabled_, get_num_threads_, empty_, device_, keywords_, dtypes_[kDTypeCount];
+};
+
+Torch::Torch(const std::string& device) {
   nb::object torch = nb::module_::import_("torch");
   tensor_type_ = torch.attr("Tensor");
   nb::object capsule = tensor_type_.attr("__dlpack_c_exchange_api__");
@@ -62,39 +69,42 @@ Torch::Torch() {
   is_grad_enabled_ = torch.attr("is_grad_enabled");
   get_num_threads_ = torch.attr("get_num_threads");
   empty_ = torch.attr("empty_strided");
-  cpu_ = torch.attr("device")("cpu");
+  device_ = torch.attr("device")(device.c_str());
+  gpu_ = device == "cpu" ? -1 : nb::cast<int>(device_.attr("index"));
   keywords_ =
       nb::make_tuple(checked(PyUnicode_InternFromString("dtype")), checked(PyUnicode_InternFromString("device")));
   for (int i = 0; i < kDTypeCount; i++) dtypes_[i] = torch.attr(kDTypes[i].name);
 }
 
-std::optional<TensorView> Torch::view(PyObject* object, DType dtype) const {
+bool Torch::view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const {
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if (type != tensor_type_.ptr() && type != parameter_type_.ptr()) return {};
+  if (type != tensor_type_.ptr() && type != parameter_type_.ptr()) return false;
   DLTensor tensor;
   if (exchange_->borrow(object, &tensor) != 0) {
     PyErr_Clear();
-    return {};
+    return false;
   }
-  if (tensor.device_type != kCpuDevice || tensor.code != kDTypes[dtype].code || tensor.bits != kDTypes[dtype].bits) {
-    return {};
-  }
+  const bool is_here =
+      gpu_ < 0 ? tensor.device_type == kCpuDevice : tensor.device_type == kCudaDevice && tensor.device_id == gpu_;
+  if (!is_here || tensor.rank != rank || tensor.code != kDTypes[dtype].code || tensor.bits != kDTypes[dtype].bits)
+    return false;
   int64_t count = 1;
   bool is_dense = true;
   for (int i = tensor.rank - 1; i >= 0; i--) {
     is_dense &= !tensor.strides || tensor.shape[i] == 1 || tensor.strides[i] == count;
     count = static_cast<int64_t>(static_cast<uint64_t>(count) * tensor.shape[i]);
   }
-  char* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  *data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  std::copy_n(tensor.shape, rank, shape);
   if (count > 0) {
     // DLPack ignores the negative bit, and whether the storage still covers the tensor.
     const int width = tensor.bits / 8;
-    if (!is_dense || !tensor.data || reinterpret_cast<uintptr_t>(data) % width) return {};
-    if (call(is_neg_, object).ptr() == Py_True) return {};
+    if (!is_dense || !tensor.data || reinterpret_cast<uintptr_t>(*data) % width) return false;
+    if (call(is_neg_, object).ptr() == Py_True) return false;
     const int64_t room = PyLong_AsLongLong(call(nbytes_, call(untyped_storage_, object).ptr()).ptr()) / width;
-    if (room < count + PyLong_AsLongLong(call(storage_offset_, object).ptr())) return {};
+    if (room < count + PyLong_AsLongLong(call(storage_offset_, object).ptr())) return false;
   }
-  return TensorView{data, tensor.shape, tensor.rank};
+  return true;
 }
 
 bool Torch::requires_grad(PyObject* tensor) const {
@@ -114,7 +124,7 @@ nb::object Torch::empty(DType dtype, const int64_t* shape, int64_t rank, void** 
     PyTuple_SET_ITEM(strides.ptr(), i, checked(PyLong_FromLongLong(stride)).release().ptr());
     stride *= shape[i] ? shape[i] : 1;
   }
-  PyObject* arguments[] = {sizes.ptr(), strides.ptr(), dtypes_[dtype].ptr(), cpu_.ptr()};
+  PyObject* arguments[] = {sizes.ptr(), strides.ptr(), dtypes_[dtype].ptr(), device_.ptr()};
   nb::object result = checked(PyObject_Vectorcall(empty_.ptr(), arguments, 2, keywords_.ptr()));
   DLTensor tensor;
   if (reinterpret_cast<PyObject*>(Py_TYPE(result.ptr())) != tensor_type_.ptr()) {
@@ -124,5 +134,9 @@ nb::object Torch::empty(DType dtype, const int64_t* shape, int64_t rank, void** 
   *data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   return result;
 }
+
+}  // namespace
+
+std::unique_ptr<Tensors> torch_tensors(const std::string& device) { return std::make_unique<Torch>(device); }
 
 }  // namespace ss

@@ -1,0 +1,60 @@
+// The CUDA driver, and the status record through which kernels report a failed value check.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "driver_api.h"
+#include "tensors.h"
+
+// Calls the driver, and throws unless it succeeds.
+#define SS_CUDA(driver, name, ...) (driver).check(#name, (driver).api.name(__VA_ARGS__))
+
+namespace ss {
+
+class Driver {
+ public:
+  // A driver is never closed, as kernels and CUDA graphs may outlive the functions that launched them.
+  static Driver& open(const std::string& path);
+  // Raises the error of a check that has failed on a GPU, once. It never waits.
+  static void raise_failed_check() {
+    for (Driver* driver : opened()) driver->poll();
+  }
+  // Waits for every GPU that has been used, and then does the same.
+  static void synchronize();
+
+  void check(const char* name, int status) const;
+  int attribute(int ordinal, int which) const;
+  // The primary context, which is the one that PyTorch uses.
+  CUctx_st* context(int ordinal);
+  // A context must be current.
+  int64_t* status_record();
+  // Gives the number by which a function's kernels name `fail` in the status record.
+  int64_t enrol(nb::object fail);
+
+  cu::Api api;
+
+ private:
+  explicit Driver(const std::string& path);
+  static std::vector<Driver*>& opened();
+  void poll();
+
+  std::string path_;
+  std::map<int, CUctx_st*> contexts_;
+  int64_t* status_ = nullptr;
+  std::vector<nb::object> failers_;
+};
+
+// Makes a GPU's context current, and allows the calls that a capture of a CUDA graph would otherwise refuse.
+class SetUpScope {
+ public:
+  SetUpScope(Driver& driver, int ordinal);
+  SetUpScope(const SetUpScope&) = delete;
+  ~SetUpScope();
+
+ private:
+  Driver& driver_;
+  int capture_mode_ = cu::kRelaxedCapture;
+};
+
+}  // namespace ss

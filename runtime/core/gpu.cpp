@@ -1,0 +1,88 @@
+#include "gpu.h"
+
+#include <stdexcept>
+
+namespace ss {
+namespace {
+
+constexpr unsigned kSharedBytesWithoutAsking = 48 << 10;
+// Triton ends every parameter list with two pointers to memory of its own, which these kernels do not use.
+constexpr int kTritonParameters = 2;
+
+}  // namespace
+
+Gpu::Gpu(Driver& driver, int ordinal, nb::object kernels, nb::object fail)
+    : driver_(driver),
+      ordinal_(ordinal),
+      multiprocessors_(driver.attribute(ordinal, cu::kMultiprocessors)),
+      context_(driver.context(ordinal)),
+      kernels_(kernels),
+      stream_(kernels.attr("stream")),
+      allows_tf32_(kernels.attr("allows_tf32")) {
+  const SetUpScope scope(driver, ordinal);
+  status_ = driver.status_record();
+  number_ = driver.enrol(std::move(fail));
+}
+
+CUstream_st* Gpu::stream() const { return reinterpret_cast<CUstream_st*>(nb::cast<uintptr_t>(stream_())); }
+
+void* Gpu::enter() {
+  CUstream_st* current = stream();
+  SS_CUDA(driver_, cuCtxPushCurrent_v2, context_);
+  return current;
+}
+
+// This can fail only once the context is lost, which the next call reports.
+void Gpu::leave() noexcept { driver_.api.cuCtxPopCurrent_v2(nullptr); }
+
+const std::optional<Gpu::Loaded>& Gpu::loaded(int64_t kernel) {
+  if (const auto found = loaded_.find(kernel); found != loaded_.end()) return found->second;
+  const nb::object code = kernels_.attr("image")(kernel);
+  if (code.is_none()) return loaded_[kernel];
+  Loaded result{nullptr, nb::cast<unsigned>(code.attr("threads")), nb::cast<unsigned>(code.attr("shared_bytes")),
+                nb::cast<size_t>(code.attr("parameters"))};
+  const nb::bytes image = nb::cast<nb::bytes>(code.attr("content"));  // It ends in a 0, as PTX must.
+  const SetUpScope scope(driver_, ordinal_);
+  CUmod_st* module;
+  SS_CUDA(driver_, cuModuleLoadData, &module, image.c_str());
+  SS_CUDA(driver_, cuModuleGetFunction, &result.function, module, "kernel");
+  if (result.shared_bytes > kSharedBytesWithoutAsking) {
+    SS_CUDA(driver_, cuFuncSetAttribute, result.function, cu::kDynamicSharedBytes, result.shared_bytes);
+  }
+  return loaded_[kernel] = result;
+}
+
+bool Gpu::offers(int64_t kernel) {
+  auto known = is_tf32_.find(kernel);
+  if (known == is_tf32_.end()) known = is_tf32_.emplace(kernel, nb::cast<bool>(kernels_.attr("is_tf32")(kernel))).first;
+  return (!known->second || nb::cast<bool>(allows_tf32_())) && loaded(kernel);
+}
+
+void Gpu::launch(int64_t kernel, std::vector<int64_t> arguments, int64_t programs, void* stream) {
+  const auto& code = loaded(kernel);
+  arguments.insert(arguments.end(), {reinterpret_cast<int64_t>(status_), number_});
+  if (!code || code->parameters != arguments.size())
+    throw std::runtime_error("a kernel does not match its host program");
+  arguments.resize(arguments.size() + kTritonParameters);
+  std::vector<void*> addresses;
+  addresses.reserve(arguments.size());
+  for (int64_t& argument : arguments) addresses.push_back(&argument);
+  SS_CUDA(driver_, cuLaunchKernel, code->function, programs, 1, 1, code->threads, 1, 1, code->shared_bytes,
+          static_cast<CUstream_st*>(stream), addresses.data(), nullptr);
+}
+
+void Gpu::read(void* into, const void* address, int64_t bytes, void* stream) {
+  {
+    const nb::gil_scoped_release release;
+    SS_CUDA(driver_, cuMemcpyDtoHAsync_v2, into, reinterpret_cast<uintptr_t>(address), bytes,
+            static_cast<CUstream_st*>(stream));
+    SS_CUDA(driver_, cuStreamSynchronize, static_cast<CUstream_st*>(stream));
+  }
+  Driver::raise_failed_check();
+}
+
+void Gpu::copy(uint64_t into, uint64_t address, size_t bytes) {
+  if (bytes) SS_CUDA(driver_, cuMemcpyDtoDAsync_v2, into, address, bytes, stream());
+}
+
+}  // namespace ss
