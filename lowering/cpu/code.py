@@ -108,6 +108,7 @@ def evaluate(size: Size, symbols: Mapping[Symbol, Int]) -> Int:
 
 
 Values = Sequence[ir.Value]
+Step = Callable[[Int, Values], Values]
 
 
 def fold(
@@ -115,7 +116,7 @@ def fold(
     stop: Int | int,
     step: Int | int,
     initial: Values,
-    body: Callable[[Int, Values], Values],
+    body: Step,
     unroll: bool = True,
 ) -> Values:
     start, stop, step = Int(start), Int(stop), Int(step)
@@ -202,6 +203,12 @@ def store(value: ir.Value, address: ir.Value, mask: ir.Value | None = None) -> N
         mlir.create(name, [], [value, address, mask], alignment=_alignment(value.type, 32))
 
 
+def prefetch(address: ir.Value) -> None:
+    """Asks for a line to be brought to the second-level cache. It need not exist."""
+    read, locality, data = (ir.IntegerAttr.get(integer(32), number) for number in (0, 2, 1))
+    mlir.create("llvm.intr.prefetch", [], [address], rw=read, hint=locality, cache=data)
+
+
 def load_slot(slots: ir.Value, position: Int | int, type_: ir.Type) -> ir.Value:
     """Arguments travel in 8-byte slots. A bool is 0 or 1."""
     address = advance(slots, position, integer())
@@ -241,10 +248,27 @@ def transposed(rows: Values) -> Values:
     return rows
 
 
+def across(vectors: Values, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
+    """A vector whose lane `i` combines all lanes of `vectors[i]`. They number a power of two, up to their lanes."""
+    span = lanes_of(vectors[0]) or 1
+    # Each one holds `span` lanes. Every round halves that, and packs two vectors into one while there are two.
+    while span > 1:
+        pairs = list(zip(vectors[::2], vectors[1::2] or vectors, strict=True))
+        count = (lanes_of(vectors[0]) or 1) * min(len(vectors), 2)
+        span //= 2
+        halves = [[i for i in range(count) if i // span % 2 == half] for half in (0, 1)]
+        vectors = [combine(*(shuffle(a, b, half) for half in halves)) for a, b in pairs]
+    return vectors[0]
+
+
 def lane(vector: ir.Value, position: int) -> ir.Value:
     return mlir.create(
         "vector.extract", [element_of(vector)], [vector], static_position=mlir.integers([position])
     ).result
+
+
+def add(a: ir.Value, b: ir.Value) -> ir.Value:
+    return op("arith.addf" if isinstance(element_of(a), ir.FloatType) else "arith.addi", a, b)
 
 
 def multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
@@ -276,9 +300,13 @@ class Unit:
         self.names: dict[object, str] = {}
 
     @contextmanager
-    def function(self, name: str, inputs: Sequence[ir.Type], public: bool = False) -> Iterator[list[ir.Value]]:
+    def function(
+        self, name: str, inputs: Sequence[ir.Type], public: bool = False, features: Sequence[str] = ()
+    ) -> Iterator[list[ir.Value]]:
         with ir.InsertionPoint(self.module.body):
             function = func.FuncOp(name, (list(inputs), []))
+        if features:
+            function.attributes["ss.features"] = ir.StringAttr.get(",".join(features))
         if not public:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
             function.attributes["no_inline"] = ir.UnitAttr.get()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import subprocess
@@ -24,9 +25,9 @@ def to_llvm(module: ir.Module, cpu: Cpu) -> None:
     for function in module.body.operations:
         if function.operation.name == "llvm.func" and mlir.blocks(function):
             function.attributes["target_cpu"] = ir.StringAttr.get(cpu.llvm_cpu)
-            function.attributes["target_features"] = ir.Attribute.parse(
-                f'#llvm.target_features<["{cpu.base_feature}"]>'
-            )
+            own = function.attributes["ss.features"].value.split(",") if "ss.features" in function.attributes else []
+            features = json.dumps([cpu.base_feature, *own])
+            function.attributes["target_features"] = ir.Attribute.parse(f"#llvm.target_features<{features}>")
 
 
 def _run(candidates: list[str], purpose: str, *arguments: str | Path) -> str:

@@ -338,16 +338,7 @@ class LoopNest:
 
             return self.sweep(totals, step, unroll)
 
-        totals, span = (
-            list(self.reduce(summed, {}, [self.identity(self.register)] * len(points), innermost)),
-            self.register,
-        )
-        # Each row holds `span` lanes. Every round halves that, and packs two vectors into one while there are two.
-        while span > 1:
-            pairs = list(zip(totals[::2], totals[1::2] or totals, strict=True))
-            count = (code.lanes_of(totals[0]) or 1) * min(len(totals), 2)
-            span //= 2
-            halves = [[i for i in range(count) if i // span % 2 == half] for half in (0, 1)]
-            totals = [self.combine(*(code.shuffle(a, b, half) for half in halves)) for a, b in pairs]
+        totals = self.reduce(summed, {}, [self.identity(self.register)] * len(points), innermost)
+        results = code.across(totals, self.combine)
         for i, point in enumerate(points):
-            code.store(code.lane(totals[0], i), self.address(-1, point)[0])
+            code.store(code.lane(results, i), self.address(-1, point)[0])

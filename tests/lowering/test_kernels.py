@@ -37,13 +37,25 @@ PROGRAMS = {
         1,
         "(x: [m k], w: [n k], bias: [n]) -> [m n] = relu(einsum(x, w: m k, n k -> m n) + bias)",
         lambda x, w, bias: F.linear(x, w, bias).relu(),
-        [[(1, 33), (7, 33), (7,)], [(29, 37), (83, 37), (83,)], [(283, 531), (599, 531), (599,)]],
+        [
+            [(1, 33), (7, 33), (7,)],
+            [(2, 0), (3, 0), (3,)],
+            [(4, 16501), (19, 16501), (19,)],
+            [(29, 37), (83, 37), (83,)],
+            [(283, 531), (599, 531), (599,)],
+        ],
     ),
     "few rows, large weight": (
         1,
         "(x: [m k], w: [k n]) -> [m n] = x @ w",
         torch.mm,
         [[(1, 1), (1, 1)], [(3, 517), (517, 531)]],
+    ),
+    "weight that is widened and split": (
+        1,
+        "(x: [m 3 5], w: bf16[n 15]) -> [m n] = einsum(rearrange(x, m a c -> m (a c)), w to f32: m k, n k -> m n)",
+        lambda x, w: x.flatten(1) @ w.bfloat16().double().T,
+        [[(1, 3, 5), (7, 15)], [(9, 3, 5), (83, 15)]],
     ),
     "long sum of products": (
         2,
@@ -148,6 +160,44 @@ def test_values_under_the_interpreter(name):
     small = [shapes for shapes in calls if sum(map(math.prod, shapes)) < 21_000 and shapes != [(701,), (701,)]]
     assert small
     check_values(shapescript.compile(f"fn f{text}", backend="cuda-interpreter").f, twin, small)
+
+
+@pytest.mark.parametrize("cpu", supported_cpus()[:2])
+@pytest.mark.parametrize(("left", "right"), [("m k", "k n"), ("m k", "n k"), ("k m", "k n")])
+def test_products_of_bf16_are_exact_on_small_whole_numbers(left, right, cpu, monkeypatch):
+    monkeypatch.setattr(modules, "supported_cpus", lambda: [cpu])
+    text = f"fn f(x: bf16[{left}], w: bf16[{right}]) -> bf16[m n] = einsum(x, w: {left}, {right} -> m n)"
+    product = shapescript.compile(text).f
+    torch.manual_seed(0)
+    for numbers in ((1, 1, 1), (7, 0, 3), (7, 33, 19), (3, 600, 259), (20, 1031, 150)):
+        size = dict(zip("mkn", numbers, strict=True))
+        x, w = (torch.randint(-2, 3, [size[axis] for axis in axes.split()]).bfloat16() for axes in (left, right))
+        want = torch.einsum(f"{left},{right}->mn", x.double(), w.double()).bfloat16()
+        for at_end in (True, False):
+            assert torch.equal(product(guarded(x, at_end), guarded(w, at_end)), want)
+
+
+def kernels_of(text):
+    function = program.check(Source("f.ss", text)).main.functions["f"]
+    return compiler.show_stage("kernels", [(function, ())], "cpu", "", "")
+
+
+def test_a_mask_in_a_loop_is_not_stored_because_its_range_is_used_outside():
+    text = """fn f(x: [n n], steps: size) -> [n n]:
+    x = x + arange(n)[:, None]
+    for t in steps:
+        x = softmax(masked_fill(x, !causal[n n], -inf) as [i=n j=n], over=j)
+    return x"""
+    assert kernels_of(text).startswith("f: 3 kernels")  # before the loop, in it, and the copy of its result
+
+
+def test_weights_known_to_be_large_get_one_plan_that_keeps_attention_whole():
+    text = """fn f(q: [h=4 n 256], k: [h=4 m 256], out: [1024 1024]) -> [n 1024]:
+    weights = softmax(einsum(q, k: h n d, h m d -> h n m), over=m)
+    return gelu(einsum(weights, k: h n m, h m d -> n (h d)) @ out)"""
+    kernels = kernels_of(text)
+    assert kernels.startswith("f: 2 kernels")
+    assert "only when" not in kernels
 
 
 def test_the_same_call_gives_the_same_bits_on_any_number_of_threads():

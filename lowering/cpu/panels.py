@@ -1,0 +1,239 @@
+"""A product as register-tiled multiply-add microkernels, over packed panels of the right operand.
+
+The sum is cut into blocks, and the columns into panels a few registers wide. A panel's block is
+copied to the stack unless it is compact already. Then each few rows of the left operand are
+broadcast against it, with the whole piece of the result in registers, while the next panel is fetched.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from torch_mlir import ir
+from torch_mlir.dialects import llvm
+
+from shapescript.dialect import mlir
+from shapescript.dialect.scalars import op, select
+from shapescript.lowering.cpu import code
+from shapescript.lowering.cpu.code import Int, Values
+from shapescript.lowering.cpu.lanes import Lanes, memory_type
+from shapescript.lowering.cpu.routines import Routine
+from shapescript.lowering.shapes import element_bytes
+
+_STEPS = 256  # of the microkernel, in one block
+_SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
+_FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
+_CACHE_LINE = 64  # bytes
+_TALLEST = 8  # rows
+_COMPACT_BYTES = 512  # Rows of the right operand that are at most this far apart are read in place.
+
+
+class Panels(Routine):
+    terms = 1  # of the sum, in one step of the microkernel
+
+    def emit(self) -> None:
+        self.widest = 4 if self.cpu.registers >= 32 else 2
+        self.panel = code.stack_memory(
+            self.shape.result, min(self.depth.known or _STEPS, _STEPS) * self.widest * self.lanes
+        )
+        self.rows_copy = code.stack_memory(
+            self.shape.result, _TALLEST * _STEPS * (self.shape.left != self.shape.result)
+        )
+        span = (self.depth * self.right_step).max(self.columns * self.right_column)
+        self.may_be_far = (span.known or _FAR) >= _FAR and (self.depth.known or _STEPS) > _STEPS // 2
+        self.is_far, step = span > _FAR - 1, Int(_STEPS * self.terms)
+        if self.may_be_far and self.right_column.known == 1 and (self.rows.known or 0) <= _FEW_ROWS:
+            # Each element is used only a few times, so memory sets the pace: read a few whole rows side by side.
+            step = Int(select(op("arith.andi", self.rows < _FEW_ROWS + 1, self.is_far), _SHALLOW, step.ir))
+        # An empty sum still takes one block, which writes the zeros.
+        code.repeat(
+            0, self.depth.max(1), step, lambda first: self.block(first, (self.depth - first).min(step)), unroll=False
+        )
+
+    def block(self, first: Int, depth: Int) -> None:
+        column, registers = Int(0), self.widest
+        while registers:
+            width = registers * self.lanes
+            stop = self.columns - self.columns % width
+            if registers > 1 or self.columns.known is not None:
+                code.repeat(column, stop, width, partial(self.sweep, first, depth, registers, None), unroll=False)
+                column = stop
+            registers //= 2
+
+        def last(at: Int) -> None:
+            self.sweep(first, depth, 1, code.first_lanes((self.columns - at).min(self.lanes), self.lanes), at)
+
+        code.repeat(column, self.columns, self.lanes, last)
+
+    def steps(self, depth: Int) -> Int:
+        return (depth + (self.terms - 1)) // self.terms
+
+    def along_columns(self, k: Int, column: Int, stop: Int, mask: ir.Value | None) -> ir.Value:
+        """A register of the panel, for the step that starts at `k`. The block ends at `stop`."""
+        return self.read(self.right_at(k, column), self.right_column, self.shape.right, mask)
+
+    def along_sum(self, address: ir.Value, stride: Int, type_: ir.Type, count: Int | None = None) -> ir.Value:
+        """A register of successive steps, from `count` elements if there are no more."""
+        return self.read(address, stride, type_, None if count is None else code.first_lanes(count, self.lanes))
+
+    def multiply_add(self, factor: ir.Value, column: ir.Value, total: ir.Value) -> ir.Value:
+        return code.multiply_add(factor, column, total)
+
+    def pack(self, first: Int, depth: Int, column: Int, registers: int, mask: ir.Value | None) -> Values:
+        width = registers * self.lanes
+
+        def put(line: ir.Value, step: Int, j: Int | int) -> None:
+            code.store(line, code.advance(self.panel, step * width + j, self.shape.result))
+
+        def lines(step: Int) -> None:
+            for j in range(0, width, self.lanes):
+                put(self.along_columns(first + step * self.terms, column + j, first + depth, mask), step, j)
+
+        def square(j: Int, step: Int) -> None:
+            starts = (self.right_at(first + step * self.terms, column + j + i) for i in range(self.lanes))
+            for i, line in enumerate(code.transposed([self.along_sum(at, Int(1), self.shape.right) for at in starts])):
+                put(line, step + i, j)
+
+        def squares(j: Int) -> None:
+            code.repeat(0, done, self.lanes, partial(square, j), unroll=False)
+
+        done = Int(0)
+        if self.right_step.known == 1 and self.right_column.known != 1 and mask is None:
+            done = depth // (self.lanes * self.terms) * self.lanes
+            code.repeat(0, width, self.lanes, squares, unroll=False)
+        code.repeat(done, self.steps(depth), 1, lines)
+        return [self.panel, Int(width).ir]
+
+    def height(self, registers: int) -> int:
+        """As many rows as leave registers for the panel and a broadcast, or fewer if that saves a remainder."""
+        most = min((self.cpu.registers - registers - 2) // registers, _TALLEST)
+        even = next((rows for rows in range(most, 3, -1) if self.shape.row_multiple % rows == 0), None)
+        return even or min(most, self.rows.known or most)
+
+    def sweep(self, first: Int, depth: Int, registers: int, mask: ir.Value | None, column: Int) -> None:
+        """Multiplies all rows by one panel, of which only the columns in `mask` may exist."""
+        source = self.right_at(first, column)
+        height, compact = self.height(registers), _COMPACT_BYTES // element_bytes(self.shape.result)
+        if mask is not None or self.right_column.known != 1 or self.shape.right != self.shape.result:
+            panel, stride = self.pack(first, depth, column, registers, mask)
+        elif (self.right_step.known or compact + 1) <= compact:
+            panel, stride = source, self.right_step.ir
+        else:
+            pays = op("arith.andi", self.right_step > compact, self.rows > height)
+            panel, stride = code.choose(
+                pays, lambda: self.pack(first, depth, column, registers, None), [source, self.right_step.ir]
+            )
+        whole = self.rows if self.shape.row_multiple % height == 0 else self.rows - self.rows % height
+        fetches = self.may_be_far and registers == self.widest and 1 in (self.right_column.known, self.right_step.known)
+        fetcher = _Fetcher(self, first, depth, column, whole // height) if fetches else None
+
+        def piece(rows: int, fetcher: _Fetcher | None, row: Int) -> None:
+            totals: Values = [mlir.constant(0, self.vector)] * (rows * registers)
+            step = partial(self.step, *self.factors(first, depth, row, rows), panel, Int(stride))
+            if fetcher:
+                totals = fetcher.fold(row // height, totals, step)
+            else:
+                totals = code.fold(0, self.steps(depth), 1, totals, step)
+            places = [(row + i, column + j * self.lanes) for i in range(rows) for j in range(registers)]
+            self.write(first, totals, places, mask)
+
+        code.repeat(0, whole, height, partial(piece, height, fetcher), unroll=False)
+        if whole is not self.rows:
+            code.repeat(whole, self.rows, 1, partial(piece, 1, None), unroll=False)
+
+    def factors(self, first: Int, depth: Int, row: Int, rows: int) -> tuple[Values, Int]:
+        """Where each row starts, and its stride. Narrow rows are copied, so that they can be broadcast from memory."""
+        if self.shape.left == self.shape.result:
+            return [self.left_at(row + i, first) for i in range(rows)], self.left_step
+        copies = [code.advance(self.rows_copy, i * _STEPS, self.shape.result) for i in range(rows)]
+
+        def copy(step: Int) -> None:
+            k = step * self.terms
+            count = (depth - k).min(self.lanes * self.terms)
+            for i, start in enumerate(copies):
+                line = self.along_sum(self.left_at(row + i, first + k), self.left_step, self.shape.left, count)
+                code.store(line, code.advance(start, step, self.shape.result))
+
+        code.repeat(0, self.steps(depth), self.lanes, copy, unroll=False)
+        return copies, Int(1)
+
+    def step(self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, k: Int, totals: Values) -> Values:
+        element = self.shape.result
+        line = code.advance(panel, k * stride, element)
+        columns = [
+            code.load(code.advance(line, j * self.lanes, element), self.vector)
+            for j in range(len(totals) // len(starts))
+        ]
+        result: list[ir.Value] = []
+        for start in starts:
+            factor = code.splat(code.load(code.advance(start, k * left_step, element), element), self.lanes)
+            result += [self.multiply_add(factor, column, totals[len(result) + j]) for j, column in enumerate(columns)]
+        return result
+
+
+class _Fetcher:
+    """Asks for the next panel's memory a few lines at a time, spread evenly over the work on this one."""
+
+    def __init__(self, routine: Panels, first: Int, depth: Int, column: Int, pieces: Int) -> None:
+        self.routine, self.width, self.steps = routine, routine.widest * routine.lanes, routine.steps(depth)
+        # After a block's last panel comes the next block, and after the last block most likely the next tile.
+        wraps = op("arith.andi", column + self.width > routine.columns - 1, first + depth < routine.depth)
+        is_done = op("arith.andi", column + self.width > routine.columns - 1, first + depth > routine.depth - 1)
+        self.start = select(
+            wraps,
+            routine.right_at(first + depth, Int(0)),
+            routine.right_at(Int(select(is_done, 0, first.ir)), column + self.width),
+        )
+        self.pause = Int(select(routine.is_far, pieces.max(2).ir, Int(_STEPS).ir))  # the steps between two requests
+        self.requests = (self.steps + self.pause - 1) // self.pause  # in each piece
+
+    def request(self, number: Int) -> None:
+        """There are as many requests as a full block has steps."""
+        routine, count = self.routine, self.width * self.routine.terms
+        size = element_bytes(routine.shape.right)
+        if routine.right_column.known == 1:
+            offsets = [(number * routine.terms + i) * routine.right_step for i in range(routine.terms)]
+            count = self.width
+        else:
+            runs = _STEPS // self.width  # in each column
+            offsets = [number // runs * routine.right_column + number % runs * count]
+        for offset in offsets:
+            address = code.advance(self.start, offset, memory_type(routine.shape.right))
+            for last in range(min(count * size, _CACHE_LINE) - 1, count * size, _CACHE_LINE):
+                code.prefetch(code.advance(address, last, code.integer(8)))
+
+    def fold(self, piece: Int, totals: Values, step: code.Step) -> Values:
+        def run(number: Int, sums: Values) -> Values:
+            self.request(piece * self.requests + number)
+            return code.fold(number * self.pause, self.steps.min(number * self.pause + self.pause), 1, sums, step)
+
+        return code.fold(0, self.requests, 1, totals, run)
+
+
+class PairedPanels(Panels):
+    """For two bf16 operands. Each lane holds two successive terms of the sum, and one instruction adds both."""
+
+    terms = 2
+    features = ("+avx512bf16",)
+
+    def along_columns(self, k: Int, column: Int, stop: Int, mask: ir.Value | None) -> ir.Value:
+        def bits(at: Int) -> Values:
+            widened = Panels.along_columns(self, at, column, stop, mask)
+            return [op("arith.bitcast", widened, to=code.vector_of(code.integer(32), self.lanes))]
+
+        (low,) = bits(k)
+        (high,) = code.choose(k + 1 < stop, lambda: bits(k + 1), [mlir.constant(0, low.type)])
+        both = op("arith.ori", op("arith.shrui", low, mlir.constant(16, low.type)), high)
+        return op("arith.bitcast", both, to=self.vector)
+
+    def along_sum(self, address: ir.Value, stride: Int, type_: ir.Type, count: Int | None = None) -> ir.Value:
+        mask = None if count is None else code.first_lanes(count, 2 * self.lanes)
+        lanes = Lanes(self.unit, self.cpu, 2 * self.lanes, mask)
+        halves = lanes.vector(lanes.load(address, stride, type_))
+        # A stride of 0 fills every lane, and the half past an odd end must be 0.
+        halves = halves if mask is None or stride.known != 0 else select(mask, halves, mlir.constant(0, halves.type))
+        return op("llvm.bitcast", halves, to=self.vector)
+
+    def multiply_add(self, factor: ir.Value, column: ir.Value, total: ir.Value) -> ir.Value:
+        pairs = [op("llvm.bitcast", x, to=code.vector_of(self.shape.left, 2 * self.lanes)) for x in (column, factor)]
+        return llvm.call_intrinsic(self.vector, "llvm.x86.avx512bf16.dpbf16ps.512", [total, *pairs], [], [])

@@ -1,0 +1,67 @@
+"""What the routines for matrix products share: their operands, and what each is specialised for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from shapescript.lowering.cpu import code
+from shapescript.lowering.cpu.code import Int, Unit
+from shapescript.lowering.cpu.lanes import Lanes, memory_type
+from shapescript.lowering.cpu.target import Cpu
+from shapescript.lowering.shapes import element_bytes
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A size of None is an argument, after the three addresses."""
+
+    left: ir.Type
+    right: ir.Type
+    result: ir.Type
+    sizes: tuple[int | None, ...]
+    row_multiple: int
+    adds: bool  # whether it adds to the result, instead of replacing it
+
+
+class Routine:
+    """`result[rows, columns] = left[rows, depth] @ right[depth, columns]`. The result's rows are contiguous."""
+
+    features: tuple[str, ...] = ()  # what it needs beyond the CPU's variant
+
+    def __init__(self, unit: Unit, cpu: Cpu, shape: Shape, arguments: Sequence[ir.Value]) -> None:
+        self.unit, self.cpu, self.shape = unit, cpu, shape
+        self.left, self.right, self.result, *rest = arguments
+        passed = iter(rest)
+        self.rows, self.columns, self.depth, *strides = (Int(next(passed) if n is None else n) for n in shape.sizes)
+        self.left_row, self.left_step, self.right_step, self.right_column, self.result_row = strides
+        self.lanes = cpu.vector_bytes // element_bytes(shape.result)
+        self.vector = code.vector_of(shape.result, self.lanes)
+
+    def emit(self) -> None:
+        raise NotImplementedError
+
+    def left_at(self, row: Int, k: Int) -> ir.Value:
+        return code.advance(self.left, row * self.left_row + k * self.left_step, memory_type(self.shape.left))
+
+    def right_at(self, k: Int, column: Int) -> ir.Value:
+        return code.advance(self.right, k * self.right_step + column * self.right_column, memory_type(self.shape.right))
+
+    def read(self, address: ir.Value, stride: Int, type_: ir.Type, mask: ir.Value | None = None) -> ir.Value:
+        """A register of an operand's elements, in the result's type."""
+        lanes = Lanes(self.unit, self.cpu, self.lanes, mask)
+        value = lanes.vector(lanes.load(address, stride, type_))
+        return value if type_ == self.shape.result else lanes.widen(value, type_)
+
+    def write(self, first: Int, totals: code.Values, places: Sequence[tuple[Int, Int]], mask: ir.Value | None) -> None:
+        """Stores the sums of the block that starts at step `first`. A place is a row and a column."""
+        addresses = [code.advance(self.result, i * self.result_row + j, self.shape.result) for i, j in places]
+
+        def added() -> code.Values:
+            return [code.add(code.load(at, self.vector, mask), x) for x, at in zip(totals, addresses, strict=True)]
+
+        final = added() if self.shape.adds else totals if first.known == 0 else code.choose(first > 0, added, totals)
+        for total, address in zip(final, addresses, strict=True):
+            code.store(total, address, mask)
