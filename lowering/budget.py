@@ -14,6 +14,8 @@ class Budget:
     row_step: int  # a product's tile has a multiple of this many rows
     product_columns: int
     column_step: int
+    product_elements: int = 0  # A tile of few rows widens to hold this many, and so reads longer runs of memory.
+    fused_weights: int | None = None  # the most elements of weights for which a kernel over whole rows is worth making
 
 
 CPU = Budget(
@@ -24,6 +26,8 @@ CPU = Budget(
     row_step=24,
     product_columns=512,
     column_step=64,
+    product_elements=4096,
+    fused_weights=1 << 18,
 )
 CUDA = Budget(
     tile_bytes=64 << 10,

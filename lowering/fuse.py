@@ -12,7 +12,7 @@ from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
 from shapescript.lowering.grouping import Group, form_groups
 from shapescript.lowering.shapes import VIEWS, Shapes
-from shapescript.lowering.tile_sizes import has_few_rows, may_have_large_weights
+from shapescript.lowering.tile_sizes import has_few_rows
 from shapescript.lowering.tiling import emit_kernel
 
 
@@ -73,19 +73,25 @@ def _erase_with_views(op: ir.OpView) -> None:
 
 def _emit_plans(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget: Budget) -> Sequence[ir.Value]:
     """A kernel over rows leaves cores idle if there are few. Then the host takes a plan with a kernel a product."""
-    if not may_have_large_weights(group):
+    if not group.may_have_large_weights:
         return emit_kernel(shapes, group, outputs, budget)
+    if budget.fused_weights is not None and (group.weights.literal or 0) > budget.fused_weights:
+        return _emit_by_columns(shapes, group, outputs, budget)
     branch = scf.IfOp(has_few_rows(shapes, group, budget), [op.result.type for op in outputs], has_else=True)
     branch.attributes["ss.plans"] = ir.StringAttr.get("few rows meet large weights")
     with ir.InsertionPoint(branch.then_block):
-        made: dict[ir.Value, ir.Value] = {}
-        for part in form_groups(shapes, [op.op for op in group.ops], budget, split_columns=True):
-            leaving = _outputs(part.ops)
-            with ir.Location.fused([op.op.location for op in part.ops]):
-                made.update(
-                    zip((op.result for op in leaving), emit_kernel(shapes, part, leaving, budget, made), strict=True)
-                )
-        scf.YieldOp([made[op.result] for op in outputs])
+        scf.YieldOp(_emit_by_columns(shapes, group, outputs, budget))
     with ir.InsertionPoint(branch.else_block):
         scf.YieldOp(emit_kernel(shapes, group, outputs, budget))
     return list(branch.results)
+
+
+def _emit_by_columns(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget: Budget) -> list[ir.Value]:
+    made: dict[ir.Value, ir.Value] = {}
+    for part in form_groups(shapes, [op.op for op in group.ops], budget, split_columns=True):
+        leaving = _outputs(part.ops)
+        part.reason = group.reason if part.reason == Group.reason else part.reason
+        with ir.Location.fused([op.op.location for op in part.ops]):
+            results = emit_kernel(shapes, part, leaving, budget, made)
+        made.update(zip((op.result for op in leaving), results, strict=True))
+    return [made[op.result] for op in outputs]

@@ -173,7 +173,13 @@ class Generic:
 
     @cached_property
     def cost(self) -> int:
-        return cost_of(self.body)
+        """Less the ops on outer scalars alone, which are done once."""
+        varying, ops = set(self.arguments), []
+        for op in self.body:
+            if op.name in ("linalg.index", "scf.if") or not varying.isdisjoint(op.operands):
+                varying.add(op.result)
+                ops.append(op)
+        return cost_of(ops)
 
     def as_size(self, value: ir.Value) -> Size | None:
         """An integer of the body in terms of sizes and of `loop_symbol`s, if it is only arithmetic on those."""

@@ -21,6 +21,7 @@ from shapescript.lowering.generics import Generic
 from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor, reassociation, root_of
 
 TileAxis = dict[Generic, int]
+LARGE_WEIGHTS = 1 << 17  # elements
 _FEW_TILES, _MUCH_WORK = 8, 1 << 22
 
 
@@ -47,6 +48,19 @@ class Group:
 
     def splits_columns(self, op: Generic) -> bool:
         return op.rank - 1 in self.tiled_loops(op)
+
+    @property
+    def weights(self) -> Size:
+        """The elements that the products read in full for every tile of rows."""
+        total = sizes.ZERO
+        for op in self.ops:
+            if op.product and not (right := op.product.right.loops) & set(self.tiled_loops(op)):
+                total += sizes.product(op.extents[loop] for loop in right)
+        return total
+
+    @property
+    def may_have_large_weights(self) -> bool:
+        return bool(self.axes) and estimate(self.weights) > LARGE_WEIGHTS
 
 
 def work(op: Generic) -> Size:
@@ -94,6 +108,12 @@ def _joined(shapes: Shapes, group: Group, into: Group, op: Generic) -> Group:
     )
 
 
+def _holds_a_batch(group: Group, op: Generic) -> bool:
+    """Whether a tile has all of a loop along which both factors of a product change, such as attention's heads."""
+    batch = op.product.left.loops & op.product.right.loops if op.product else set()
+    return any(loop < op.rank and loop not in group.tiled_loops(op) for loop in batch)
+
+
 def why_not(group: Group, budget: Budget, split_columns: bool) -> str | None:
     """What is wrong with a kernel of these ops, if anything."""
     if not group.axes:
@@ -111,6 +131,8 @@ def why_not(group: Group, budget: Budget, split_columns: bool) -> str | None:
             return "a tile would hold an unknown number of rows"
         if split_columns and op.product and not group.splits_columns(op):
             return "this plan shares a product's columns among the cores"
+        if _holds_a_batch(group, op) and group.may_have_large_weights:
+            return "a tile with enough rows for the weights would hold a whole batch of products"
         unit += sizes.product(kept) * element_bytes(op.element)
     if estimate(unit) > budget.unit_bytes:
         return "the tile would not fit"

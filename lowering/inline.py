@@ -14,17 +14,22 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.lowering.generics import CASTS, LINEAR, Generic, Input, Map, loop_index, make_generic
-from shapescript.lowering.shapes import Shapes
+from shapescript.lowering.shapes import VIEWS, Shapes, tensor_type
 
 Place = tuple[Generic, Map]
 _MAX_BODY = 400  # keeps a very long chain from making one enormous loop body
 _MAX_COPIES = 3
+_CHEAP = 8
 _INDEXING = (*LINEAR, "linalg.index", "arith.index_cast", "arith.constant")
 
 
 def inline_elementwise(module: ir.Module) -> None:
     for function in mlir.functions(module):
         for op in list(mlir.walk(function)):
+            if op.operation.name in VIEWS:
+                _view_before_widening(op)
+        mlir.erase_dead_ops(mlir.body(function))
+        for op in list(mlir.walk(function))[::-1]:
             if op.operation.name in ("func.func", "scf.for", "scf.if"):
                 for block in mlir.blocks(op):
                     _Inliner(block).run()
@@ -39,6 +44,23 @@ def _moves_only(op: Generic) -> bool:
     return len(op.inputs) == 1 and all(inner.name in CASTS for inner in op.body)
 
 
+def _view_before_widening(view: ir.OpView) -> None:
+    """A view of a widened tensor becomes a widened view, which its readers can then widen for themselves."""
+    shapes, source = Shapes(), mlir.defined_by(view.operands[0], "linalg.generic")
+    if source is None or (op := Generic(source, shapes)).combiner or not op.body or not _moves_only(op):
+        return
+    ((narrow, map_),) = op.inputs
+    if map_ == tuple(range(op.rank)) and shapes.is_whole(narrow):
+        with ir.InsertionPoint(view), source.location:
+            shape = shapes.of(view.result)
+            copy = view.operation.clone()
+            copy.operands[0] = narrow
+            copy.result.set_type(tensor_type(shape, narrow.type.element_type))
+            inputs = [(copy.result, tuple(range(len(shape))))]
+            widened = make_generic(shapes, shape, inputs, op.element, lambda x: op.replay([x], loop_index))
+        view.result.replace_all_uses_with(widened)
+
+
 def _keeps_sums_together(producer: Generic, root: Generic, map_: Map) -> bool:
     """A product wants its summed loops next to each other in memory, so that they make one long loop."""
     loops = [map_[i] for i in producer.inputs[0][1]]
@@ -49,17 +71,28 @@ def _keeps_sums_together(producer: Generic, root: Generic, map_: Map) -> bool:
 class _Inliner:
     def __init__(self, block: ir.Block) -> None:
         self.shapes = Shapes()
-        self.ops = {op.result: Generic(op, self.shapes) for op in block.operations if op.name == "linalg.generic"}
+        self.ops: dict[ir.Value, Generic] = {}  # producers first
+        self.seen: set[ir.Value] = set()
         self.inlined: set[tuple[Generic, Place]] = set()
         self.sizes: dict[Generic, int] = defaultdict(int)
         # What is cheap to compute from loop positions alone: constants, ranges and masks.
         self.made_from_nothing: dict[Generic, int] = {}
-        for op in self.ops.values():
-            costs = [
-                self.made_from_nothing.get(self.ops[v], _MAX_BODY) if v in self.ops else _MAX_BODY for v, _ in op.inputs
-            ]
-            if not op.combiner and not op.gathered and op.cost + sum(costs) <= 8:
-                self.made_from_nothing[op] = op.cost + sum(costs)
+        for op in block.operations:
+            if op.name == "linalg.generic":
+                self.admit(op.result)
+
+    def admit(self, value: ir.Value, depth: int = 0) -> int:
+        """Takes in the block's own ops, and outer ones that are made from nothing. Gives the cost of making it so."""
+        source = mlir.defined_by(value, "linalg.generic")
+        if source is not None and value not in self.seen and depth <= _CHEAP:
+            self.seen.add(value)
+            op = Generic(source, self.shapes)
+            cost = op.cost + sum(self.admit(inner, depth + 1) for inner, _ in op.inputs)
+            if not op.combiner and not op.gathered and cost <= _CHEAP:
+                self.made_from_nothing[op] = cost
+            if op in self.made_from_nothing or not depth:
+                self.ops[value] = op
+        return self.made_from_nothing.get(self.ops[value], _MAX_BODY) if value in self.ops else _MAX_BODY
 
     def is_free_at(self, op: Generic, place: Place) -> bool:
         root, map_ = place
@@ -75,7 +108,7 @@ class _Inliner:
 
     def is_stencil(self, op: Generic) -> bool:
         """A gather at linear places is only a strided read."""
-        is_plain = mlir.defined_by(op.value, "tensor.extract") is not None and op.cost == 1
+        is_plain = mlir.defined_by(op.value, "tensor.extract") is not None and op.cost <= 1
         return is_plain and all(self.is_linear(value) for value, _ in op.inputs)
 
     def is_worth_it(self, op: Generic, places: set[Place]) -> bool:

@@ -118,6 +118,11 @@ def _captured(op: Generic) -> list[ir.Value]:
     ]
 
 
+def _loading(op: Generic) -> Size:
+    """With few rows, a product's time goes into reading its right operand."""
+    return sizes.product(op.extents[loop] for loop in op.product.right.loops) * 4 if op.product else ZERO
+
+
 def read_kernel(op: ir.OpView, shapes: Shapes, guards_gathers: bool) -> Kernel:
     """An output's buffer is named by the kernel's result."""
     body = mlir.body(op)
@@ -134,7 +139,7 @@ def read_kernel(op: ir.OpView, shapes: Shapes, guards_gathers: bool) -> Kernel:
     ops = [Generic(inner, shapes) for inner in body.operations if inner.name == "linalg.generic"]
     kernel.stages = [read_stage(generic, placed, kernel.axes, guards_gathers) for generic in ops]
     _lay_out_scratch(kernel, [generic for generic in ops if generic.result not in placed])
-    kernel.work = sum(map(work, ops), ZERO).substitute(
+    kernel.work = sum((work(op) + _loading(op) for op in ops), ZERO).substitute(
         {axis.extent: axis.size for axis in kernel.axes} | {symbol: size for symbol, (size, _) in limits.items()}
     )
 

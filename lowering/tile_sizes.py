@@ -16,10 +16,9 @@ from shapescript.dialect.sizes import ONE, ZERO, Size
 from shapescript.lowering import intrinsics
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
-from shapescript.lowering.grouping import Group
+from shapescript.lowering.grouping import LARGE_WEIGHTS, Group
 from shapescript.lowering.shapes import Shapes, element_bytes, root_of
 
-_LARGE_WEIGHTS = 1 << 17
 _PARTIAL_WORK, _PARTIAL_STEPS, _PARTIAL_WIDTH, _MOST_PARTIALS = 1 << 14, 64, 2048, 512
 
 
@@ -129,6 +128,11 @@ def _spread(do: Arithmetic, extents: list[Size], units: Size, step: int) -> list
     return tiles[::-1]
 
 
+def _evenly(do: Arithmetic, extent: Size, most: Size, shares: Size) -> Size:
+    """A tile size of up to `most`, such that each of `shares` workers gets the same number of tiles."""
+    return do.up(extent, do.up(do.up(extent, most), shares) * shares)
+
+
 def _scheduled(group: Group) -> dict[int, int]:
     """What `@schedule` asks of each tile axis: a tile size, or 0 to run it in parallel."""
     wishes: dict[int, int] = {}
@@ -157,12 +161,9 @@ def choose_tiles(shapes: Shapes, group: Group, budget: Budget, is_masked: bool) 
     if is_masked:  # A tile goes as far as its last row needs, so a lower one wastes less.
         rows = do.least(rows, budget.masked_rows)
     if column_axes:  # With few rows, it is the columns that are shared among the workers.
-        columns = do.most(
-            do.least(columns, do.up(all_columns, do.up(workers, do.up(all_rows, rows)))), budget.column_step
-        )
-    # Every worker should get the same number of tiles.
-    strips = do.up(workers, do.up(all_columns, columns))
-    rows = do.most(do.up(all_rows, do.up(do.up(all_rows, rows), strips) * strips), 1)
+        columns = do.most(columns, do.down(budget.product_elements, all_rows))
+        columns = do.most(_evenly(do, all_columns, columns, do.up(workers, do.up(all_rows, rows))), budget.column_step)
+    rows = do.most(_evenly(do, all_rows, rows, do.up(workers, do.up(all_columns, columns))), 1)
     tiles: dict[int, Tile] = {}
     for chain, (axes, units, multiple) in enumerate(
         ((row_axes, rows, step), (column_axes, columns, budget.column_step))
@@ -191,21 +192,8 @@ def reduction_tiles(shapes: Shapes, group: Group) -> list[Tile]:
     ]
 
 
-def _whole_weights(group: Group) -> Size:
-    """The elements that the products read in full for every tile of rows."""
-    total = ZERO
-    for op in group.ops:
-        if op.product and not (right := op.product.right.loops) & set(group.tiled_loops(op)):
-            total += sizes.product(op.extents[loop] for loop in right)
-    return total
-
-
-def may_have_large_weights(group: Group) -> bool:
-    return bool(group.axes) and sizes.estimate(_whole_weights(group)) > _LARGE_WEIGHTS
-
-
 def has_few_rows(shapes: Shapes, group: Group, budget: Budget) -> ir.Value:
     """Whether the workers would be better used on the products' columns than on the rows."""
     enough = Arithmetic(shapes).workers() * (budget.product_rows // 2)
     few = scalars.compare("ult", shapes.emit(sizes.product(group.extents)), shapes.emit(enough))
-    return scalars.op("arith.andi", few, scalars.compare("ugt", shapes.emit(_whole_weights(group)), _LARGE_WEIGHTS))
+    return scalars.op("arith.andi", few, scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS))
