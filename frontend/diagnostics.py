@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,17 @@ from shapescript.frontend.source import Span
 
 Label = tuple[Span, str]
 _MOST_SPELLINGS = 1000  # that a misspelt name is compared with
+_LONGEST_EXCERPT = 400
+_COLOURS = {"error": "1;31", "warning": "1;33", "margin": "1;34", "title": "1", "note": "1"}
+Paint = Callable[[str, str], str]  # from a part's role and its text
+
+
+def plain(role: str, text: str) -> str:
+    return text
+
+
+def coloured(role: str, text: str) -> str:
+    return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m"
 
 
 @dataclass(frozen=True)
@@ -29,20 +40,25 @@ class Diagnostic:
     def severity(self) -> str:
         return "warning" if self.code.startswith("W") else "error"
 
-    def __str__(self) -> str:
+    def show(self, paint: Paint = plain) -> str:
         labels = [label for label in self.labels if label[0].source is self.span.source]
         numbers = sorted({span.position[0] for span in (self.span, *(span for span, _ in labels))})
         margin = " " * len(str(numbers[-1]))
-        lines = [f"{self.severity}[{self.code}]: {self.message}", f"{margin}--> {self.span}", f"{margin} |"]
+        bar = paint("margin", f"{margin} |")
+        title = paint(self.severity, f"{self.severity}[{self.code}]") + paint("title", f": {_visible(self.message)}")
+        lines = [title, f"{margin}{paint('margin', '-->')} {self.span}", bar]
         for number in numbers:
-            text = _visible(self.span.source.lines[number - 1])
-            lines.append(f"{number:>{len(margin)}} | {text}".rstrip())
-            lines += [f"{margin} | {row}".rstrip() for row in _underline(text, number, self.span, labels)]
+            text, rows = _excerpt(number, self.span, labels)
+            lines.append(f"{paint('margin', f'{number:>{len(margin)}} |')} {text}".rstrip())
+            lines += [f"{bar} {paint('margin' if i else self.severity, row)}".rstrip() for i, row in enumerate(rows)]
         notes = [("note", f"{span}: {text}") for span, text in self.labels if (span, text) not in labels]
         notes += [(kind, text) for kind, text in (("note", self.note), ("help", self.help)) if text]
         if notes:
-            lines += [f"{margin} |", *(f"{margin} = {kind}: {text}" for kind, text in notes)]
+            lines += [bar, *(f"{margin} {paint('margin', '=')} {paint('note', kind)}: {text}" for kind, text in notes)]
         return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.show()
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -71,17 +87,19 @@ def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
-def _underline(text: str, number: int, primary: Span, labels: Sequence[Label]) -> list[str]:
-    """The rows under one source line: `^` for the fault, `-` for a label, then the labels' texts."""
+def _excerpt(number: int, primary: Span, labels: Sequence[Label]) -> tuple[str, list[str]]:
+    """One source line and the rows under it: `^` for the fault, `-` for a label, then the labels' texts."""
+    spans = [(span, label) for span, label in [(primary, ""), *labels] if span.position[0] == number]
+    whole = primary.source.lines[number - 1]
+    skipped = max(spans[0][0].position[1] - _LONGEST_EXCERPT // 2, 0) if len(whole) > _LONGEST_EXCERPT else 0
+    text = _visible(whole[skipped : skipped + _LONGEST_EXCERPT])
     marks: dict[int, str] = {}
     hanging: list[tuple[int, str]] = []
-    for span, label in [(primary, ""), *labels]:
-        line, column = span.position
-        if line == number:
-            start = _width(text[: column - 1])
-            width = max(_width(text[column - 1 : column - 1 + span.end - span.start]), 1)
-            marks |= dict.fromkeys(range(start, start + width), "^" if span == primary else "-")
-            hanging += [(start, label)] * bool(label)
+    for span, label in spans:
+        column = max(span.position[1] - 1 - skipped, 0)
+        start, width = _width(text[:column]), max(_width(text[column : column + span.end - span.start]), 1)
+        marks |= dict.fromkeys(range(start, start + width), "^" if span == primary else "-")
+        hanging += [(start, label)] * bool(label)
 
     def row(cells: dict[int, str]) -> str:
         return "".join(cells.get(i, " ") for i in range(max(cells) + 1))
@@ -91,13 +109,13 @@ def _underline(text: str, number: int, primary: Span, labels: Sequence[Label]) -
     while hanging:
         start, label = hanging.pop()
         rows.append(row({column: "|" for column, _ in hanging} | {start: label}))
-    return rows
+    return text, rows
 
 
-def render(diagnostics: Sequence[Diagnostic]) -> str:
+def render(diagnostics: Sequence[Diagnostic], paint: Paint = plain) -> str:
     codes = list(dict.fromkeys(d.code for d in diagnostics))
     pointers = [f"For more information about {code}, run `shapescript explain {code}`." for code in codes]
-    return "\n\n".join([*map(str, diagnostics), "\n".join(pointers)])
+    return "\n\n".join([*(d.show(paint) for d in diagnostics), "\n".join(pointers)])
 
 
 class CompileError(Exception):
@@ -119,6 +137,10 @@ class Failure(Exception):
 
     def __init__(self, diagnostic: Diagnostic | None = None) -> None:
         self.diagnostic = diagnostic
+
+    def as_error(self) -> CompileError:
+        assert self.diagnostic is not None
+        return CompileError([self.diagnostic])
 
 
 def error(

@@ -22,6 +22,7 @@ from shapescript.frontend.types import StructType, TupleType, show, symbols_in
 def check(scope: Scope, node: s.Node) -> Expr:
     value = _check(scope, node)
     limits.check_type(value.type, node.span)
+    scope.observe(node.span, value.type)
     return value if isinstance(node, s.Pipe | Checked) else replace(value, span=node.span)
 
 

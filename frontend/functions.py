@@ -201,6 +201,9 @@ class Definition:
         doubt(self.syntax.result if result is None else ())
         scope.locals = {name: type_ for name, type_ in known.items() if name not in self.size_parameters}
         scope.locals |= dict.fromkeys([*self._doubtful, *(p.name.text for p in wrong)], Unusable())
+        for p in self.syntax.parameters:
+            if p.name.text in known:
+                scope.observe(p.name.span, known[p.name.text])
         statements.StatementChecker(scope, result).block(self.syntax.body)
 
     def tile_size(self, node: s.Node) -> int:
@@ -220,6 +223,7 @@ class Definition:
         scope.mutable = {p.name: p.type for p in signature.parameters if p.mutable}
         with scope.block("entry") as entry:
             for p in signature.parameters:
+                scope.observe(p.span, p.type)
                 check_domains(
                     scope, tree.Local(p.type, p.span, p.name), f"argument `{p.name}", f"` of `{self.name}` should be"
                 )

@@ -56,6 +56,10 @@ def _token_end(text: str, start: int, after_dot: bool) -> tuple[str, int]:
     return "bad", start + 1
 
 
+def indent_of(line: str) -> int:
+    return len(line[: len(line) - len(line.lstrip())].expandtabs(4))
+
+
 def _flat_lines(source: Source) -> list[Line]:
     lines: list[Line] = []
     doc: list[tuple[int, str]] = []
@@ -63,7 +67,7 @@ def _flat_lines(source: Source) -> list[Line]:
     for text in source.lines:
         content = text.strip()
         at = len(text) - len(text.lstrip())
-        indent = len(text[:at].expandtabs(4))
+        indent = indent_of(text)
         if content.startswith("##"):
             doc.append((indent, content[2:].removeprefix(" ")))
         elif content and not content.startswith("#"):

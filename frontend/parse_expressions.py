@@ -19,7 +19,7 @@ PATTERN_CALLS = ("rearrange", "reduce", "repeat", "einsum", "split")
 TYPE_CALLS = ("zeros", "ones", "full")
 SIZE_CALLS = ("cdiv", "min", "max")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-_LEVELS = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "//", "%", "@"))
+LEVELS = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "//", "%", "@"))
 _LITERALS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 # What is written here for each of Python's spellings.
 _HABITS = {
@@ -153,17 +153,17 @@ class ExpressionParser:
             else:
                 type_ = self.type()
                 value = s.Cast(self.since(first), operator.kind, value, type_)
-            if self.sees("**", ".", "[", *(kind for level in _LEVELS for kind in level)):
+            if self.sees("**", ".", "[", *(kind for level in LEVELS for kind in level)):
                 after = "a pipe stage" if operator.kind == "|>" else "a type"
                 message, span = f"`{self.peek().text}` cannot follow {after}", self.peek().span
                 raise error("E0102", message, span, (value.span, "put this in parentheses"))
         return value
 
     def binary(self, level: int = 0) -> s.Node:
-        if level == len(_LEVELS):
+        if level == len(LEVELS):
             return self.unary()
         first, value = self.peek(), self.binary(level + 1)
-        while operator := self.accept(*_LEVELS[level]):
+        while operator := self.accept(*LEVELS[level]):
             right = self.binary(level + 1)
             value = s.Binary(self.since(first), operator.kind, value, right)
             if operator.kind in COMPARISONS and self.sees(*COMPARISONS):

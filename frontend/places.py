@@ -54,6 +54,7 @@ def _bind(scope: Scope, name: s.Name, value: Expr) -> None:
     else:
         scope.emit(tree.Assign(name.text, value))
     scope.locals[name.text] = value.type
+    scope.observe(name.span, value.type)
 
 
 def assign(scope: Scope, target: s.Node, value: Expr) -> None:

@@ -21,9 +21,12 @@ from shapescript.frontend.functions import Definition
 from shapescript.frontend.parser import parse
 from shapescript.frontend.reading import read_source
 from shapescript.frontend.source import Source, Span
+from shapescript.frontend.types import Type
 
 DEVICES = ("cpu", "cuda")
 Entity = Size | ShapeAlias | DType | Range | Struct | Definition | bool | int | float
+# Is told the type of each expression and variable, once for each choice of its function's dtype variables.
+Observer = Callable[[Span, Type, Mapping[str, DType]], None]
 
 
 class DefineError(ValueError):
@@ -40,6 +43,7 @@ class Program:
 
     defines: Mapping[str, object]
     read: Callable[[str | Path], Source]
+    observe: Observer | None
     diagnostics: list[Diagnostic] = field(default_factory=list)
     modules: dict[str, Module] = field(default_factory=dict)
     used_defines: set[str] = field(default_factory=set)
@@ -83,7 +87,7 @@ class Module:
         self.undeclared: list[Definition] = []  # functions whose signatures are wrong
         self.is_loading = True
         self.nodes = parse(source, program.report)
-        program.modules[os.path.abspath(source.path)] = self
+        program.modules[os.path.abspath(source.file)] = self
         for node in self.nodes:
             with program.recovering(node.span):
                 self._collect(node)
@@ -121,7 +125,7 @@ class Module:
         self.items[name.text] = item
 
     def _import(self, name: s.Name) -> Module:
-        path = Path(self.source.path).with_name(f"{name.text}.ss")
+        path = Path(self.source.file).with_name(f"{name.text}.ss")
         if known := self.program.modules.get(os.path.abspath(path)):
             if known.is_loading:
                 raise error("E0203", f"`{name.text}` imports this file in turn", name.span)
@@ -261,9 +265,10 @@ def analyse(
     source: Source | str | Path,
     defines: Mapping[str, object] | None = None,
     read: Callable[[str | Path], Source] = read_source,
+    observe: Observer | None = None,
 ) -> Program:
     """Checks a file or a text, and gathers its diagnostics in the order of their positions."""
-    program = Program(dict(defines or {}), read)
+    program = Program(dict(defines or {}), read, observe)
     with contextlib.suppress(_TooManyErrors):
         try:
             Module(program, source if isinstance(source, Source) else read(source))

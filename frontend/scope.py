@@ -64,6 +64,10 @@ class Scope:
     def report(self, diagnostic: Diagnostic | None) -> None:
         self.function.report(diagnostic, self.dtypes)
 
+    def observe(self, span: Span, type_: Type) -> None:
+        if observer := self.module.program.observe:
+            observer(span, type_, self.dtypes)
+
     def each(self, check: Callable[[A], B], items: Iterable[A]) -> list[B]:
         """Checks every item, so that one's error does not hide another's."""
         results, failed = [], False

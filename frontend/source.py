@@ -10,7 +10,9 @@ from functools import cached_property
 
 class Source:
     def __init__(self, path: str, text: str) -> None:
-        self.path = path
+        self.file = path
+        # For messages and generated code, which are text even where a file's name is in no known encoding.
+        self.path = path.encode(errors="backslashreplace").decode()
         self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
     @cached_property

@@ -213,6 +213,8 @@ class StatementChecker:
             if items or variable.text in assigned:
                 scope.emit(tree.Assign(variable.text, step))
             scope.locals[variable.text] = Unusable() if is_spoilt else step.type
+            if not is_spoilt:
+                scope.observe(variable.span, step.type)
             scope.is_conditional |= any(isinstance(inner, s.Break) for inner in s.walk(node.body))
             self.loops.append((node.span, carried))
             if self.block(node.body):

@@ -8,15 +8,22 @@ import hashlib
 import importlib
 import json
 import os
+import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
 from shapescript.runtime import abi, artifact
+from shapescript.runtime.atomic import DRAFT
 from shapescript.runtime.compiled import Compiled
 from shapescript.runtime.errors import ArtifactError
 from shapescript.runtime.settings import Checks
+
+MOST_BYTES = 512 * 2**20
+_ENTRY = re.compile(r"[0-9a-f]{64}\.ssx")
+_ABANDONED_SECONDS = 3600
 
 
 def folder() -> Path:
@@ -26,7 +33,7 @@ def folder() -> Path:
 @functools.cache
 def _compiler_digest() -> str:
     """Of the compiler's own code, so that no change to it can meet a stale entry."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(Path(__file__).with_name("compiler.py").read_bytes())
     for package in ("frontend", "dialect", "lowering"):
         root = Path(str(importlib.import_module(f"shapescript.{package}").__file__)).parent
         for path in sorted(root.rglob("*.py")):
@@ -34,14 +41,40 @@ def _compiler_digest() -> str:
     return digest.hexdigest()
 
 
+def _trim(root: Path) -> None:
+    """Deletes the entries that were used longest ago, and what killed writers left. Other files are not ours."""
+    entries = []
+    for path in root.iterdir():
+        with contextlib.suppress(OSError):  # Another process may be trimming too.
+            if _ENTRY.fullmatch(path.name):
+                status = path.stat()
+                entries.append((status.st_mtime, status.st_size, path))
+            elif DRAFT.fullmatch(path.name) and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+    kept = 0
+    for _, size, path in sorted(entries, reverse=True):
+        kept += size
+        if kept > MOST_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
 def remember(inputs: object, key: artifact.Key, build: Callable[[], Compiled]) -> Compiled:
-    """`inputs` is everything that the code depends on besides `key`, as JSON."""
+    """`inputs` is everything that the code depends on besides `key`, as JSON.
+
+    There is no lock to be left held: processes that miss together each compile, and each entry appears whole.
+    """
     identity = json.dumps([inputs, key, _compiler_digest(), artifact.FORMAT, abi.VERSION], sort_keys=True)
     path = folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.ssx"
     with contextlib.suppress(OSError, ArtifactError, KeyError):
-        return artifact.read(path).code[key]
+        code = artifact.read(path).code[key]
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return code
     code = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         artifact.write(artifact.Artifact({}, Checks(), {key: code}), path)
+    with contextlib.suppress(OSError):
+        _trim(path.parent)
     return code

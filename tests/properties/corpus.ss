@@ -21,6 +21,7 @@ domain Angle = -pi..pi
 fn turn(x: W Angle[n], eps = EPS, on = false, k: int = 2) -> f32 Finite[n]:
     y: W[n] = sin(x) * SCALE + eps * k
     return y to f32 as Finite
+
 # ---
 struct Linear(i, o):
     weight: [i o]
@@ -36,6 +37,7 @@ fn run(x: [b d], net: Net(d)) -> [b 2*d]:
     for layer in net.layers:
         x = x |> linear(layer) |> gelu |> add(x, _)
     return linear(x + net.layers[-1].bias, net.0)
+
 # ---
 struct Cache(n, d):
     keys: [n d]
@@ -49,6 +51,7 @@ fn step(mut rows: [n d], c: Cache(n, d)) -> Cache(n, d):
         put(rows, c.keys[t], t)
     c.keys[0, 1:] = 0
     return Cache(keys=rows, ids=c.ids)
+
 # ---
 from layers import norm, D, Rows, Gain
 
@@ -60,6 +63,7 @@ extern fn peaks(x: [n]) -> (Index(n)[?k], [?k]) = "signal.peaks"
 fn highest(x: [b n]) -> []:
     at, heights = peaks(power(x, 2)[0])
     return max(heights * at)
+
 # ---
 @schedule(parallel=M, tile=(M=64, N=128))
 fn mm[T](a: T[M K], b: T[K N]) -> T[M N] = [sum(a[i, :] * b[:, j]) to T for i in M, j in N]
@@ -72,7 +76,7 @@ fn curve(u: [n]) -> [max(n - 2, 0)] = u[2:] - 2 * u[1:-1] + u[:-2]
 fn evens(u: [n]) -> [cdiv(n, 2)] = u[::2]
 # ---
 fn groups(x: [b n], P: size) -> [b ?g 4] = x as [b ?g*4] |> rearrange(b (g p) -> b g p, p=4) |> scale(P % 3)
-fn odd(x: [(2*g + 1)]) -> [g] = x[1:g + 1]
+fn odd(x: [(2*g + 1)]) -> [g] = x[1 : g + 1]
 fn use(x: [7]) -> [3] = odd(x) + sum(groups(x[None, :4], min(2, 5)))
 # ---
 dim H = 2
@@ -83,10 +87,12 @@ fn attend(x: [b n 3*H*Dh], keep: bool[b n]) -> [b H n Dh]:
     scores = einsum(q, k: b H n Dh, b H m Dh -> b H n m) / sqrt(Dh)
     weights = masked_fill(scores, !causal[n m], -inf) |> where(keep as [b m], _, nan) |> softmax(over=m)
     return einsum(weights, v: b H n m, b H m Dh -> b H n Dh)
+
 # ---
 fn patterns(x: [b h=6 w], s: [n n], rest: [... w]) -> ([b 3 w 2], [], [w ...]):
     pooled = reduce(x, b (y 2) w -> b y w, max) |> repeat(b y w -> b y w r, r=2)
     return pooled, einsum(s: i i ->), rearrange(rest, ... w -> () w ... 1)[0, ..., 0]
+
 # ---
 fn search(x: [n d], limit = 0.5) -> ([n d], int):
     state = zeros([d])
@@ -100,24 +106,29 @@ fn search(x: [n d], limit = 0.5) -> ([n d], int):
             state = -state ** 2
         x[t, :] = state
         steps = steps + 1
-    if n == 0: return x, -1
+    if n == 0:
+        return x, -1
     return x, steps
+
 # ---
 fn near(r: [n], K: size) -> ([?k], i64[K]):
     i, j = nonzero(abs(r[:, None] - r[None, :]) <= 0.2)
     return r[i] * r[j], nonzero(r != 0, size=K, fill=-1)
 
 fn inked(x: [b h w]) -> [?k h w] = x[max(x, over=(h, w)) > 0]
+
 # ---
 fn choose(x: [b v], labels: Index(v)[b]) -> ([b], [b 2], i64[b v]):
     values, order = sort(x, over=v, descending=true)
     best, _ = topk(take_along(values, order, over=v), 2, over=v)
     x = scatter_add(x, argmin(x, over=v) % b, stop_gradient(x))
     return cross_entropy(x, labels, over=v, ignore=-100), best, one_hot(labels, v)
+
 # ---
 fn join(x: [b n], y: [m n]) -> [2 (b + m) (n + 3)]:
     z = concat(x, y @ eye(n), over=b) |> pad(1, 2, over=n, value=0.5)
     return stack(z, full([(b + m) (n + 3)], 1))
+
 # ---
 fn größe(θ: f64[b n], k: i8[n]) -> f64[b]:
     μ = θ - mean(θ, over=n) + var(θ) + logsumexp(θ, over=b) + prod(k // 3)

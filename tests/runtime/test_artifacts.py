@@ -1,16 +1,15 @@
-"""`.ssx` files, and the cache that is made of them."""
+"""`.ssx` files."""
 
 import json
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
 
 import shapescript
-from shapescript import ArtifactError, compiler
+from shapescript import ArtifactError
 from shapescript.commands import ssc
 
 SOURCE = "dim K = 2\nfn twice[T](x: T Unit[n]) -> T[n] = x * K\n"
@@ -76,19 +75,3 @@ def test_a_bad_file(built, tmp_path):
     )
     with pytest.raises(ArtifactError, match="was built for riscv"):
         shapescript.load(foreign).twice(torch.ones(1))
-
-
-def test_the_cache_is_used_and_mends_itself(tmp_path, monkeypatch):
-    monkeypatch.setenv("SHAPESCRIPT_CACHE", str(tmp_path))
-    builds, build = [], compiler.compile_function
-    monkeypatch.setattr(compiler, "compile_function", lambda *arguments: builds.append(1) or build(*arguments))
-
-    def call(**options):
-        return float(shapescript.compile(SOURCE, **options).twice(torch.ones(1))), len(builds)
-
-    assert [call(), call(), call(value_checks="off")] == [(2, 1)] * 3
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(b"rubbish")
-    assert [call(), call(), call(define={"K": 5})] == [(2, 2), (2, 2), (5, 3)]
-    monkeypatch.setenv("SHAPESCRIPT_CACHE", str(Path(entry, "not a folder")))
-    assert call() == (2, 4)

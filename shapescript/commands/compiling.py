@@ -1,0 +1,84 @@
+"""`ssc`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shapescript.commands import terminal
+from shapescript.commands.options import (
+    UsageError,
+    add_checks,
+    add_defines,
+    add_version,
+    checked,
+    described,
+    dispatch,
+    prepared,
+    write_output,
+)
+from shapescript.frontend import program
+from shapescript.runtime.settings import Checks
+
+if TYPE_CHECKING:
+    from shapescript.ahead_of_time import Targets
+
+_STAGES = ("ss", "linalg", "fused", "kernels", "llvm", "asm", "triton", "ptx")
+
+
+def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
+    from shapescript.ahead_of_time import Targets
+    from shapescript.lowering.cpu.target import family
+    from shapescript.lowering.cuda.cubins import ARCHITECTURES, DEFAULT_ARCHITECTURES
+    from shapescript.runtime import _core
+
+    devices = [device for device in program.DEVICES if device in (options.target or module.devices)]
+    if undeclared := [device for device in devices if device not in module.devices]:
+        declared = f"`devices {', '.join(module.devices)}`"
+        terminal.say("note", f"building for {undeclared[0]}, though {options.file} declares {declared}")
+    asked = [_core.supported_cpus()[0] if name == "native" else name for name in options.arch]
+    for name in (name for name in asked if name not in (*family(), *ARCHITECTURES)):
+        raise UsageError(f"unknown --arch `{name}`; choose from native, {', '.join([*family(), *ARCHITECTURES])}")
+    gpus = [name for name in ARCHITECTURES if name in asked] or DEFAULT_ARCHITECTURES
+    return Targets(devices, [name for name in family() if name in asked] or list(family()), gpus)
+
+
+def _compile(options: argparse.Namespace) -> None:
+    module = checked(options)
+    from shapescript import ahead_of_time
+
+    targets = _targets(options, module)
+    if options.emit:
+        output = options.output and prepared(options.output, module)
+        write_output(ahead_of_time.emit(module, options.emit, targets) + "\n", output)
+    else:
+        output = prepared(options.output or Path(options.file).with_suffix(".ssx"), module)
+        with terminal.progress() as show:
+            show("compiling")
+            lines = ahead_of_time.build(module, targets, Checks(options.checks, options.value_checks), output)
+        write_output("".join(f"{line}\n" for line in lines), None)
+
+
+def ssc(arguments: Sequence[str] | None = None) -> int:
+    about = described(
+        "Compiles a .ss file ahead of time, into one .ssx file. It needs no GPU.",
+        "ssc model.ss                              # writes model.ssx",
+        "ssc model.ss --target cuda --arch sm_90   # for one kind of GPU",
+        "ssc model.ss -D Width=64 -o wide.ssx      # with another value of a dim",
+        "ssc model.ss --emit kernels               # shows what was fused",
+    )
+    parser = argparse.ArgumentParser("ssc", **about)
+    add_version(parser)
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument(
+        "--target", choices=program.DEVICES, action="append", help="by default, what `devices` declares"
+    )
+    parser.add_argument("-o", dest="output", metavar="OUT", type=Path, help="by default, FILE with the suffix .ssx")
+    add_defines(parser)
+    parser.add_argument("--arch", action="append", default=[], help="such as sm_90, x86-64-v3 or native")
+    parser.add_argument("--emit", choices=_STAGES, help="print a stage instead")
+    add_checks(parser)
+    parser.set_defaults(command=_compile)
+    return dispatch(parser, arguments)

@@ -1,0 +1,123 @@
+"""What the two commands share: their common options, and how a failure becomes a message and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from shapescript.commands import terminal
+from shapescript.frontend import program
+from shapescript.frontend.diagnostics import CompileError
+from shapescript.lowering.toolchain import ToolError
+from shapescript.runtime.atomic import write_whole
+from shapescript.runtime.settings import LEVELS, Checks
+
+Command = Callable[[argparse.Namespace], int | None]
+
+
+class UsageError(Exception):
+    pass
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, as that is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(parser.prog, version("shapescript"))
+        parser.exit()
+
+
+def described(summary: str, *examples: str) -> dict[str, Any]:
+    """A parser's settings for `--help`."""
+    return {
+        "description": summary,
+        "epilog": "examples:\n" + textwrap.indent("\n".join(examples), "  "),
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+    }
+
+
+def add_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+
+
+def definition(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals and value):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got `{text}`")
+    return name, value
+
+
+def add_defines(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-D",
+        dest="define",
+        metavar="NAME=VALUE",
+        type=definition,
+        action="append",
+        default=[],
+        help="override a dim or a dtype",
+    )
+
+
+def add_checks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--checks", choices=LEVELS, default=Checks.checks, help="shape, dtype and device checks")
+    parser.add_argument(
+        "--value-checks",
+        choices=LEVELS,
+        default=Checks.value_checks,
+        help="domain checks; `debug` is off under python -O",
+    )
+
+
+def dispatch(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
+    options = parser.parse_args(arguments)
+    command: Command = options.command
+    try:
+        status = command(options) or 0
+        sys.stdout.flush()  # so that a closed pipe shows here
+        return status
+    except CompileError as error:
+        terminal.report(error.diagnostics)
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        terminal.say("error", f"{error.filename}: {error.strerror}" if error.filename else str(error), parser.prog)
+    except (UsageError, program.DefineError, ToolError) as error:
+        terminal.say("error", str(error), parser.prog)
+    return 2
+
+
+def checked(options: argparse.Namespace) -> program.Module:
+    found = program.check(options.file, dict(options.define))
+    terminal.report(found.diagnostics)
+    return found.main
+
+
+def prepared(output: Path, module: program.Module) -> Path:
+    """Refuses a bad output before any time is spent on it."""
+    if output.is_dir():
+        raise UsageError(f"the output {output} is a folder")
+    if output.exists() and any(output.samefile(path) for path in module.program.modules):
+        raise UsageError(f"the output {output} is a source file")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    return output
+
+
+def write_output(text: str, output: Path | None) -> None:
+    """Source text is UTF-8 on standard output too, whatever the locale."""
+    data = text.encode(errors="backslashreplace")
+    if output:
+        write_whole(output, data)
+    else:
+        sys.stdout.buffer.write(data)

@@ -1,0 +1,188 @@
+"""`shapescript`, and each of its commands."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from shapescript.api import install, load
+from shapescript.commands import terminal
+from shapescript.commands.options import (
+    Command,
+    UsageError,
+    add_checks,
+    add_defines,
+    add_version,
+    checked,
+    definition,
+    described,
+    dispatch,
+    prepared,
+    write_output,
+)
+from shapescript.frontend import program
+from shapescript.frontend.diagnostics import CompileError, Failure
+from shapescript.frontend.explain import explanations
+from shapescript.frontend.reading import read_stream
+from shapescript.runtime.errors import CHECK_ERRORS
+
+
+def _check(options: argparse.Namespace) -> int:
+    # Two files may import the same third one.
+    found = list(
+        {(str(d.span), d.code): d for file in options.files for d in program.analyse(file).diagnostics}.values()
+    )
+    if options.format == "json":
+        import json
+
+        print(json.dumps([diagnostic.to_json() for diagnostic in found], indent=2))
+    else:
+        terminal.report(found)
+    return int(any(diagnostic.severity == "error" for diagnostic in found))
+
+
+def _run(options: argparse.Namespace) -> int:
+    import runpy
+    import traceback
+
+    script = Path(options.script)
+    script.open().close()
+    install(options.checks, options.value_checks)
+    sys.argv, sys.path[0] = [options.script, *options.arguments], str(script.resolve().parent)
+    try:
+        runpy.run_path(options.script, run_name="__main__")
+    except CompileError:
+        raise
+    except Exception as error:  # It is the script's own, so it is shown as Python would show it.
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != options.script:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def _build(options: argparse.Namespace) -> None:
+    from shapescript.frontend import to_torch
+
+    module = checked(options)
+    text = to_torch.write(module, checks=options.checks, value_checks=options.value_checks)
+    write_output(text, options.output and prepared(options.output, module))
+
+
+def _bench(options: argparse.Namespace) -> int:
+    functions = checked(options).functions
+    if options.function not in functions:
+        raise UsageError(
+            f"{options.file} has no function `{options.function}`; it has {', '.join(functions) or 'none'}"
+        )
+    import copy
+    import warnings
+
+    from shapescript import timing
+
+    arguments = timing.random_arguments(functions[options.function], dict(options.sizes))
+    with warnings.catch_warnings(action="ignore"):  # They have just been printed.
+        ours, eager = (
+            getattr(load(options.file, dict(options.define), backend=b), options.function) for b in ("native", "torch")
+        )
+    try:
+        if timing.difference(ours(*copy.deepcopy(arguments)), eager(*copy.deepcopy(arguments))) > 1:
+            terminal.say("error", "the results differ from eager PyTorch's by more than rounding, so nothing was timed")
+            return 1
+    except (*CHECK_ERRORS.values(), ImportError, MemoryError) as error:
+        raise UsageError(f"the call fails on random inputs of these sizes: {error}") from None
+    compiled, baseline = timing.compare_speed([lambda: ours(*arguments), eager._unchecked(arguments)])
+    print(
+        f"ShapeScript {timing.show_time(compiled)}, eager PyTorch {timing.show_time(baseline)}: {baseline / compiled:.2f}x"
+    )
+    return 0
+
+
+def _explain(options: argparse.Namespace) -> None:
+    pages = explanations()
+    if options.code.upper() not in pages:
+        raise UsageError(f"there is no code `{options.code}`; the codes are {', '.join(pages)}")
+    write_output(pages[options.code.upper()] + "\n", None)
+
+
+def _format_file(name: str, is_check: bool) -> bool:
+    """Returns whether all is well."""
+    from shapescript.frontend.formatter import format_source
+
+    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    try:
+        text = format_source(read_stream("<stdin>" if name == "-" else name, io.BytesIO(data)))
+    except Failure as failure:
+        raise failure.as_error() from None
+    is_formatted = text.encode() == data
+    if is_check and not is_formatted:
+        terminal.say("error", f"{name} is not formatted; run `shapescript fmt` on it")
+    elif not is_check and (name == "-" or not is_formatted):
+        write_output(text, None if name == "-" else Path(name))
+    return is_formatted or not is_check
+
+
+def _fmt(options: argparse.Namespace) -> int:
+    status = 0
+    for name in options.files:
+        try:
+            status |= not _format_file(name, options.check)
+        except CompileError as error:
+            terminal.report(error.diagnostics)
+            status = 1
+    return status
+
+
+def _lsp(options: argparse.Namespace) -> None:
+    from shapescript.editor.server import serve
+
+    serve()
+
+
+def shapescript(arguments: Sequence[str] | None = None) -> int:
+    about = described(
+        "Checks, runs, formats and explains ShapeScript programs. `ssc` compiles them ahead of time.",
+        "shapescript check model.ss",
+        "shapescript explain E0404",
+        "shapescript run train.py",
+        "shapescript bench --help",
+    )
+    parser = argparse.ArgumentParser("shapescript", **about)
+    add_version(parser)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Command, summary: str, *examples: str) -> argparse.ArgumentParser:
+        name = function.__name__.lstrip("_")
+        about = described(f"{summary[0].upper()}{summary[1:]}.", *(f"shapescript {name} {each}" for each in examples))
+        added = commands.add_parser(name, help=summary, **about)
+        added.set_defaults(command=function)
+        return added
+
+    check = command(_check, "report every error in .ss files", "model.ss", "--format json *.ss")
+    check.add_argument("files", metavar="FILE", nargs="+")
+    check.add_argument("--format", choices=("text", "json"), default="text", help="`json` is for tools")
+    run = command(_run, "run a Python script that imports .ss files", "train.py", "--value-checks off train.py --fast")
+    add_checks(run)
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", metavar="ARG", nargs=argparse.REMAINDER, help="passed to the script")
+    build = command(_build, "write a .ss file as PyTorch code", "model.ss -o model_torch.py")
+    build.add_argument("file", metavar="FILE")
+    build.add_argument("-o", dest="output", metavar="OUT.py", type=Path, help="by default, standard output")
+    add_defines(build)
+    add_checks(build)
+    bench = command(_bench, "time a function on random inputs, against eager PyTorch", "model.ss forward b=256")
+    bench.add_argument("file", metavar="FILE")
+    bench.add_argument("function", metavar="FUNCTION")
+    bench.add_argument("sizes", metavar="SIZE=N", type=definition, nargs="*", help="each generic size, such as b=256")
+    add_defines(bench)
+    command(_explain, "explain an error code", "E0404").add_argument("code", metavar="CODE")
+    fmt = command(_fmt, "give .ss files the one layout", "model.ss", "--check *.ss")
+    fmt.add_argument("files", metavar="FILE", nargs="+", help="`-` formats standard input to standard output")
+    fmt.add_argument("--check", action="store_true", help="change nothing, and fail if a file would change")
+    lsp = command(_lsp, "serve an editor over standard input and output", "--stdio")
+    lsp.add_argument("--stdio", action="store_true", help="the default, which some editors ask for")
+    return dispatch(parser, arguments)

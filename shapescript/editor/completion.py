@@ -1,0 +1,45 @@
+"""What can be typed at a place in a file."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+
+from shapescript.editor.names import Meaning, Place, items
+from shapescript.frontend import program
+from shapescript.frontend.lexer import ITEM_KEYWORDS, KEYWORDS
+
+
+def _keywords(*words: str) -> list[Meaning]:
+    return [Meaning(word, "keyword") for word in words]
+
+
+def _importable(place: Place, module: str | None) -> list[Meaning]:
+    own = Path(place.analysis.source.file)
+    with contextlib.suppress(OSError):
+        if module is None:
+            files = [path for path in sorted(own.parent.glob("*.ss")) if path != own and path.stem.isidentifier()]
+            return [Meaning(path.stem, "file") for path in files]
+        other = program.analyse(own.with_name(f"{module}.ss"), read=place.analysis.program.read)
+        return list(items(other.main).values()) if other.modules else []
+    return []
+
+
+def completions(place: Place) -> list[Meaning]:
+    if "#" in place.before:
+        return []
+    if not place.before:
+        return _keywords(*ITEM_KEYWORDS)
+    if place.before.startswith("devices "):
+        return _keywords(*program.DEVICES)
+    if importing := re.match(r"from\s+(?:(\w+)\s+import\b.*)?$", place.before):
+        return _importable(place, importing[1])
+    visible = list(place.visible().values())
+    if place.is_field:
+        return visible
+    if place.is_over:
+        return [each for each in visible if each.kind == "axis" or each.declaration.startswith("dim ")]
+    if place.before.rstrip().endswith("|>"):
+        return [each for each in visible if each.kind == "function"]
+    return visible + _keywords(*sorted(KEYWORDS - {*ITEM_KEYWORDS, "import"}))
