@@ -16,6 +16,7 @@ class Budget:
     column_step: int
     product_elements: int = 0  # A tile of few rows widens to hold this many, and so reads longer runs of memory.
     fused_weights: int | None = None  # the most elements of weights for which a kernel over whole rows is worth making
+    fused_width: int | None = None  # the widest result for which it is, where registers must hold that
 
 
 CPU = Budget(
@@ -37,4 +38,5 @@ CUDA = Budget(
     row_step=32,
     product_columns=64,
     column_step=64,
+    fused_width=256,
 )

@@ -12,7 +12,7 @@ from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
 from shapescript.lowering.grouping import Group, form_groups
 from shapescript.lowering.shapes import VIEWS, Shapes
-from shapescript.lowering.tile_sizes import has_few_rows
+from shapescript.lowering.tile_sizes import always_splits_columns, splits_columns
 from shapescript.lowering.tiling import emit_kernel
 
 
@@ -75,10 +75,10 @@ def _emit_plans(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget
     """A kernel over rows leaves cores idle if there are few. Then the host takes a plan with a kernel a product."""
     if not group.may_have_large_weights:
         return emit_kernel(shapes, group, outputs, budget)
-    if budget.fused_weights is not None and (group.weights.literal or 0) > budget.fused_weights:
+    if always_splits_columns(group, budget):
         return _emit_by_columns(shapes, group, outputs, budget)
-    branch = scf.IfOp(has_few_rows(shapes, group, budget), [op.result.type for op in outputs], has_else=True)
-    branch.attributes["ss.plans"] = ir.StringAttr.get("few rows meet large weights")
+    branch = scf.IfOp(splits_columns(shapes, group, budget), [op.result.type for op in outputs], has_else=True)
+    branch.attributes["ss.plans"] = ir.StringAttr.get(f"few{' or wide' * bool(budget.fused_width)} rows meet large weights")
     with ir.InsertionPoint(branch.then_block):
         scf.YieldOp(_emit_by_columns(shapes, group, outputs, budget))
     with ir.InsertionPoint(branch.else_block):

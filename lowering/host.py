@@ -6,6 +6,7 @@ It is the same for every target. It reaches the outside only through the table o
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ from shapescript.lowering.cpu.code import Int, Unit, integer, pointer
 from shapescript.lowering.cpu.lanes import Lanes, Spread, held_type, memory_type
 from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.kernels import STRIP, Kernel, Primitive, Report, read_kernel
+from shapescript.lowering.launches import Launch
 from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor
 from shapescript.runtime import abi
 
@@ -29,8 +31,11 @@ from shapescript.runtime import abi
 class Backend(Protocol):
     checks_on_device: bool
 
-    def handle(self, kernel: Kernel | Primitive | Report) -> ir.Value:
+    def handle(self, kernel: Primitive | Report) -> ir.Value:
         """Makes a kernel's code, and gives the i64 that the launcher knows it by."""
+
+    def launches(self, kernel: Kernel) -> list[Launch]:
+        """Makes the code of each way to run a kernel, the most favoured first."""
 
 
 def _carried_type(value: ir.Value) -> ir.Type:
@@ -120,11 +125,37 @@ class HostProgram:
         return self.from_bits(self.service("read", address, Int(element_bytes(type_)).ir, result=integer()), type_)
 
     def launch(
-        self, kernel: Kernel | Primitive | Report, arguments: Sequence[ir.Value], tiles: Size, scratch: Size, work: Size
+        self, kernel: Primitive | Report, arguments: Sequence[ir.Value], tiles: Size, scratch: Size, work: Size
     ) -> None:
         self.service(
             "launch", self.backend.handle(kernel), *self.array(arguments), *map(self.size, (tiles, scratch, work))
         )
+
+    def launch_first(self, launches: Sequence[Launch], work: Size) -> None:
+        """Runs the first that suits the sizes, the addresses and the device."""
+        first, *others = launches
+        arguments = [self.address(x) if is_tensor(x) else self.value(x) for x in first.arguments]
+        if not others:
+            amounts = map(self.size, (first.tiles, first.scratch_bytes, work))
+            self.service("launch", first.handle, *self.array(arguments), *amounts)
+            return
+        conditions = [scalars.compare("ule", self.size(size), most) for size, most in first.at_most]
+        pairs = [(x, multiple) for x, multiple in zip(arguments, first.multiples, strict=True) if multiple > 1]
+        conditions += [scalars.compare("eq", (Int(self.bits(x)) % multiple).ir, 0) for x, multiple in pairs]
+        if first.must_fill_device:
+            conditions.append(Int(code.load_slot(self.settings, 1, integer())) < Int(self.size(first.tiles)) * 2)
+        # Asking for a kernel loads it, so that comes last.
+        suits = functools.reduce(functools.partial(scalars.op, "arith.andi"), conditions)
+        is_offered = scf.IfOp(suits, [integer()], has_else=True)
+        with ir.InsertionPoint(is_offered.then_block):
+            scf.YieldOp([self.service("offers", first.handle, result=integer())])
+        with ir.InsertionPoint(is_offered.else_block):
+            scf.YieldOp([Int(0).ir])
+        branch = scf.IfOp(Int(is_offered.result) > 0, has_else=True)
+        for block, rest in ((branch.then_block, [first]), (branch.else_block, others)):
+            with ir.InsertionPoint(block):
+                self.launch_first(rest, work)
+                scf.YieldOp([])
 
     def block(self, block: ir.Block) -> list[ir.Value]:
         *ops, last = block.operations
@@ -190,8 +221,7 @@ class HostProgram:
                     self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
                 )
         kernel = read_kernel(op, self.shapes, guards_gathers=self.backend.checks_on_device)
-        arguments = [*map(self.address, kernel.buffers), *map(self.value, kernel.scalars)]
-        self.launch(kernel, arguments, kernel.tiles, kernel.scratch_bytes, kernel.work)
+        self.launch_first(self.backend.launches(kernel), kernel.work)
         return [self.values[result] for result in op.results]
 
     def on_workers(self, op: ir.OpView) -> list[ir.Value]:

@@ -192,8 +192,21 @@ def reduction_tiles(shapes: Shapes, group: Group) -> list[Tile]:
     ]
 
 
-def has_few_rows(shapes: Shapes, group: Group, budget: Budget) -> ir.Value:
+def _width(group: Group) -> Size:
+    last = group.ops[-1]
+    return _untiled(last, range(last.rank), group.tiled_loops(last))
+
+
+def always_splits_columns(group: Group, budget: Budget) -> bool:
+    """Whether `splits_columns` need not be asked, because a kernel over whole rows would never pay."""
+    limits = (group.weights, budget.fused_weights), (_width(group), budget.fused_width)
+    return any(most is not None and (size.literal or 0) > most for size, most in limits)
+
+
+def splits_columns(shapes: Shapes, group: Group, budget: Budget) -> ir.Value:
     """Whether the workers would be better used on the products' columns than on the rows."""
     enough = Arithmetic(shapes).workers() * (budget.product_rows // 2)
-    few = scalars.compare("ult", shapes.emit(sizes.product(group.extents)), shapes.emit(enough))
-    return scalars.op("arith.andi", few, scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS))
+    suits = scalars.compare("ult", shapes.emit(sizes.product(group.extents)), shapes.emit(enough))
+    if budget.fused_width is not None:
+        suits = scalars.op("arith.ori", suits, scalars.compare("ugt", shapes.emit(_width(group)), budget.fused_width))
+    return scalars.op("arith.andi", suits, scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS))

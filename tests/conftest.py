@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from cubin_checks import check_cubin
 from hypothesis import HealthCheck, settings
 
 BACKENDS = ("native", "torch", "cuda-interpreter")
@@ -20,6 +21,20 @@ def private_caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def compiling_interpreter(monkeypatch):
+    """The interpreter accepts more than Triton's compiler does, so each kernel that it runs is compiled too."""
+    from shapescript.runtime import interpreter
+
+    def interpret(kernel, *launch, run=interpreter.interpret):
+        check_cubin(kernel)
+        run(kernel, *launch)
+
+    monkeypatch.setattr(interpreter, "interpret", interpret)
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
+    if request.param == "cuda-interpreter":
+        request.getfixturevalue("compiling_interpreter")
     return request.param

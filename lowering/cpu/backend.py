@@ -12,6 +12,7 @@ from shapescript.lowering.cpu.primitives import emit_primitive
 from shapescript.lowering.cpu.products import emit_stage
 from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.kernels import Kernel, Primitive, Report
+from shapescript.lowering.launches import Launch
 
 
 class CpuBackend:
@@ -29,6 +30,9 @@ class CpuBackend:
         function = mlir.create("func.constant", [signature], value=ir.FlatSymbolRefAttr.get(name)).result
         address = mlir.create("builtin.unrealized_conversion_cast", [code.pointer()], [function]).result
         return mlir.create("llvm.ptrtoint", [code.integer()], [address]).result
+
+    def launches(self, kernel: Kernel) -> list[Launch]:
+        return [Launch(self.handle(kernel), [*kernel.buffers, *kernel.scalars], kernel.tiles, kernel.scratch_bytes)]
 
     def _define(self, name: str, kernel: Kernel | Primitive) -> None:
         with self.unit.function(name, kernel_inputs()) as (arguments, first, end, scratch):

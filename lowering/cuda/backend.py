@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 from torch_mlir import ir
 
+from shapescript.dialect import sizes
 from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.library import functions_for, print_primitive, print_report
-from shapescript.lowering.cuda.printer import print_kernel
+from shapescript.lowering.cuda.plans import VECTOR_BYTES, Plan, choose_plans
+from shapescript.lowering.cuda.printer import Printer
+from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.kernels import Kernel, Primitive, Report
+from shapescript.lowering.launches import Launch
+from shapescript.lowering.shapes import is_tensor
 from shapescript.runtime.abi import LAUNCH_PARAMETERS, TritonKernel
+
+_NARROW = 1 << 30  # A block past this many elements still has 32-bit positions.
+
+
+def _module(own: Mapping[str, str], lines: Sequence[str], multiples: Sequence[int] = ()) -> TritonKernel:
+    parameters = {**own, **LAUNCH_PARAMETERS}
+    main = "\n".join(["@triton.jit", f"def kernel({', '.join(parameters)}):", *lines])
+    source = "\n\n\n".join(["import triton\nimport triton.language as tl", *functions_for(main), main]) + "\n"
+    known = [*(multiples or [1] * len(own)), *(VECTOR_BYTES if "scratch" in name else 1 for name in LAUNCH_PARAMETERS)]
+    return TritonKernel(source, tuple(parameters.values()), tuple(known))
 
 
 class CudaBackend:
@@ -17,16 +35,28 @@ class CudaBackend:
     def __init__(self) -> None:
         self.kernels: dict[TritonKernel, int] = {}
 
-    def handle(self, kernel: Kernel | Primitive | Report) -> ir.Value:
-        if isinstance(kernel, Kernel):
-            parameters, lines = print_kernel(kernel)
-        else:
-            parameters, lines = print_primitive(kernel) if isinstance(kernel, Primitive) else print_report(kernel)
-        parameters |= LAUNCH_PARAMETERS
-        main = "\n".join(["@triton.jit", f"def kernel({', '.join(parameters)}):", *lines])
-        source = "\n\n\n".join(["import triton\nimport triton.language as tl", *functions_for(main), main]) + "\n"
-        return Int(
-            self.kernels.setdefault(
-                TritonKernel(source, tuple(parameters.values()), (1,) * len(parameters)), len(self.kernels)
-            )
-        ).ir
+    def _number(self, kernel: TritonKernel) -> ir.Value:
+        return Int(self.kernels.setdefault(kernel, len(self.kernels))).ir
+
+    def handle(self, kernel: Primitive | Report) -> ir.Value:
+        return self._number(_module(*print_primitive(kernel) if isinstance(kernel, Primitive) else print_report(kernel)))
+
+    def launches(self, kernel: Kernel) -> list[Launch]:
+        return [self._launch(kernel, plan) for plan in choose_plans(kernel)]
+
+    def _launch(self, kernel: Kernel, plan: Plan) -> Launch:
+        shapes, blocks = kernel.shapes, plan.blocks
+        places = Printer(blocks, not plan.is_general, plan.is_tf32).places
+        arguments = list(places.arguments)
+        divisors = {shapes.values[symbol]: multiple for symbol, multiple in plan.multiples.items()}
+        multiples = [VECTOR_BYTES if is_tensor(x) and not plan.is_general else divisors.get(x, 1) for x in arguments]
+        types = {name: pointer_type(x.type.element_type) if is_tensor(x) else "i64" for x, name in places.arguments.items()}
+        module = _module(types, [f"    {line}" for line in places.function.lines], multiples)
+        module = replace(module, warps=plan.warps, stages=plan.stages, is_tf32=plan.is_tf32, is_optional=not plan.is_general)
+        launch = Launch(self._number(module), arguments, sizes.product(places.counts), places.scratch_bytes)
+        if plan.is_general:
+            return launch
+        spans = [sizes.product(shapes.of(x)) if is_tensor(x) else shapes.read(x) for x in arguments if is_tensor(x) or isinstance(x.type, ir.IndexType)]
+        spans += [launch.tiles, launch.scratch_bytes, *(d.volume.substitute(blocks.steps.largest) for d in blocks.dims.values())]
+        at_most = dict.fromkeys(spans, _NARROW) | dict(blocks.room.bounds)
+        return replace(launch, at_most=list(at_most.items()), multiples=multiples, must_fill_device=plan.must_fill_device)

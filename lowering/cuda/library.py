@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 
-from shapescript.lowering.cuda.text import pointer_type, type_name
+from shapescript.lowering.cuda.spelling import pointer_type, type_name
 from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.kernels import STRIP, Primitive, Report
 
 # These use no libdevice function that the interpreter lacks, so that both run the same code.
 _FUNCTIONS = {
     "_multiply(a, b)": "return a * b",
-    "_greater(a, b)": "return tl.where((b > a) | (b != b), b, a)",
-    "_lesser(a, b)": "return tl.where((b < a) | (b != b), b, a)",
+    "_greater(a, b)": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "_lesser(a, b)": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "_add_exactly(total, lost, x)": """
 term = x - lost
 new = total + term
@@ -69,24 +69,39 @@ _PRIMITIVES = {
     "scan": (
         "source:T result:T outer length inner",
         f"""
-    strips = (inner + {STRIP - 1}) // {STRIP}
-    column = (tile % strips * {STRIP} + tl.arange(0, {STRIP}))[None, :]
-    carried = tl.zeros([1, {STRIP}], WIDE)
-    for first in range(0, length, 32):
-        row = (first + tl.arange(0, 32))[:, None]
-        place, live = (tile // strips * length + row) * inner + column, (row < length) & (column < inner)
-        x = tl.load(source + place, mask=live, other=0).to(WIDE)
-        tl.store(result + place, (carried + tl.cumsum(x, 0)).to(ELEMENT), mask=live)
-        carried += tl.sum(x, 0)[None, :]""",
+    if inner == 1:
+        total = tl.zeros([], WIDE)
+        for first in range(0, length, 1024):
+            at = first + tl.arange(0, 1024)
+            run = tl.load(source + tile * length + at, mask=at < length, other=0).to(WIDE)
+            tl.store(result + tile * length + at, (total + tl.cumsum(run, 0)).to(ELEMENT), mask=at < length)
+            total += tl.sum(run, 0)
+    else:
+        strips = (inner + {STRIP - 1}) // {STRIP}
+        column = (tile % strips * {STRIP} + tl.arange(0, {STRIP}))[None, :]
+        carried = tl.zeros([1, {STRIP}], WIDE)
+        for first in range(0, length, 32):
+            row = (first + tl.arange(0, 32))[:, None]
+            place, live = (tile // strips * length + row) * inner + column, (row < length) & (column < inner)
+            x = tl.load(source + place, mask=live, other=0).to(WIDE)
+            tl.store(result + place, (carried + tl.cumsum(x, 0)).to(ELEMENT), mask=live)
+            carried += tl.sum(x, 0)[None, :]""",
     ),
+    # Sixteen rows at a time. Those with one id are added up first, and written by the first of them.
     "scatter": (
         "target:T ids:i64 rows:T height count width",
         f"""
-    column = tile * {STRIP} + tl.arange(0, {STRIP})
-    for k in range(0, count):
-        row = tl.load(ids + k)
-        place, live = target + row * width + column, (column < width) & (row >= 0) & (row < height)
-        tl.store(place, tl.load(place, mask=live, other=0) + tl.load(rows + k * width + column, mask=live, other=0), mask=live)
+    column, lane = (tile * {STRIP} + tl.arange(0, {STRIP}))[None, :], tl.arange(0, 16)
+    for first in range(0, count, 16):
+        k = first + lane
+        row = tl.load(ids + k, mask=k < count, other=-1)
+        x = tl.load(rows + k[:, None] * width + column, mask=(k < count)[:, None] & (column < width), other=0)
+        is_alike = row[:, None] == row[None, :]
+        is_first = tl.min(tl.where(is_alike, lane[None, :], 16), 1) == lane
+        added = tl.sum(tl.where(is_alike[:, :, None], x[None, :, :], 0), 1)
+        place = target + row[:, None] * width + column
+        live = (is_first & (row >= 0) & (row < height))[:, None] & (column < width)
+        tl.store(place, (tl.load(place, mask=live, other=0) + added).to(ELEMENT), mask=live)
         tl.debug_barrier()""",
     ),
     # A merge sort. Each round, an element finds its place by a binary search in the neighbouring run.

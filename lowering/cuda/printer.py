@@ -1,247 +1,251 @@
-"""Prints a kernel as Triton.
-
-A program takes tiles in turn. Each stage walks its tile in blocks of rows by columns, where either
-side may be several loops taken as one. Stages hand over through the program's own scratch memory,
-with a barrier between them. This plan is valid at any size.
-"""
+"""Prints one plan of a kernel as Triton: each use of a step, in the blocks that `Blocks` chose."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, scalars, sizes
-from shapescript.dialect.sizes import Size
-from shapescript.lowering.cuda.text import Text, constant, pointer_type, size_text, spell, type_name
-from shapescript.lowering.generics import accumulator_dtype
-from shapescript.lowering.kernels import Kernel
-from shapescript.lowering.shapes import Layout
-from shapescript.lowering.stages import Loop, Stage
+from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind, Pass, Use, elements
+from shapescript.lowering.cuda.places import Places
+from shapescript.lowering.cuda.spelling import constant, spell, type_name
+from shapescript.lowering.cuda.steps import Element, Place, Source, Step
+from shapescript.lowering.cuda.text import Block, shape
+from shapescript.lowering.generics import CASTS, accumulator_dtype
 
-_BLOCK = 1024  # elements in a block, at most
-_REDUCERS = {
-    "add": "tl.sum({0}, 1)",
-    "mul": "tl.reduce({0}, 1, _multiply)",
-    "max": "tl.max({0}, 1)",
-    "min": "tl.min({0}, 1)",
-}
-_COMBINERS = {"add": "{0} + {1}", "mul": "{0} * {1}", "max": "_greater({0}, {1})", "min": "_lesser({0}, {1})"}
+# Triton's own maximum and minimum would drop NaN.
+_FUNCTIONS = {"mul": "_multiply", "max": "_greater", "min": "_lesser"}
+_LONG_SUM = 256  # With more steps than this, a sum keeps what each addition rounds off.
 
 
-@dataclass(frozen=True)
-class Side:
-    """One side of a block: the position along each of its loops, and which positions exist."""
-
-    loops: Sequence[Loop]
-    positions: Sequence[str]
-    mask: str
+def _narrowest(value: ir.Value) -> ir.Value:
+    return value if (cast := mlir.defined_by(value, *CASTS)) is None else cast.operands[0]
 
 
-def _block_size(loops: Sequence[Loop], most: int, least: int = 1) -> int:
-    known = sizes.product(loop.extent for loop in loops).literal
-    return most if known is None else max(min(1 << max(known - 1, 0).bit_length(), most), least)
+def _slots(count: int) -> list[str]:
+    return [f"{{{i}}}" for i in range(count)]
 
 
-class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.text = kernel, Text()
-        self.addresses = {root: f"buffer{i}" for i, root in enumerate(kernel.buffers)}
-        self.scalars = {value: f"scalar{i}" for i, value in enumerate(kernel.scalars)}
-        self.symbols = {
-            symbol: self.scalars[value] for symbol, value in kernel.shapes.values.items() if value in self.scalars
-        }
-        self.parameters = {name: pointer_type(root.type.element_type) for root, name in self.addresses.items()}
-        self.parameters |= dict.fromkeys(self.scalars.values(), "i64")
+class Printer:
+    """Prints on construction."""
 
-    def size(self, size: Size) -> str:
-        return size_text(size, self.symbols)
+    def __init__(self, blocks: Blocks, is_narrow: bool, is_tf32: bool) -> None:
+        self.blocks, self.places = blocks, Places(blocks, is_narrow)
+        self.text, self.precision = self.places.text, "tf32" if is_tf32 else "ieee"
+        self.values: dict[Use, Block] = {}
+        self.passes: dict[Pass, dict[Use | None, Block]] = {}  # each sum, and the maximum
+        self.stored: set[Step] = set()
+        for step in blocks.steps.all:  # In this order, what a use asks for is there already.
+            for use in blocks.uses[step].values():
+                self.value(use)
+            if step in blocks.stored:
+                self.store(step)
+        if self.places.is_persistent:
+            self.places.tile.lines += ["tl.debug_barrier()"] * (self.places.scratch_bytes != 0)
+            self.places.tile.close()
 
-    def print(self) -> None:
-        text, kernel = self.text, self.kernel
-        for value, name in self.scalars.items():
-            if str(value.type) in ("f64", "i1"):
-                self.scalars[value] = text.let(
-                    "x", f"{name} != 0" if str(value.type) == "i1" else f"{name}.to(tl.float64, bitcast=True)"
-                )
-        for root, offset in kernel.scratch.items():
-            element = "tl.int8" if str(root.type.element_type) == "i1" else type_name(root.type.element_type)
-            start = f"scratch + tl.program_id(0).to(tl.int64) * scratch_bytes + {self.size(offset)}"
-            self.addresses[root] = text.let("local", f"({start}).to(tl.pointer_type({element}))")
-        with text.loop("tl.program_id(0)", "tiles", "tl.num_programs(0)") as tile:
-            counts = [Loop(axis.count, (), False) for axis in kernel.axes]
-            for axis, position in zip(kernel.axes, self.unravel(tile, counts), strict=True):
-                full = self.size(axis.tile)
-                extent = text.let("extent", f"tl.minimum({full}, {self.size(axis.size)} - {position} * {full})")
-                self.symbols |= {axis.position: position, axis.extent: extent}
-            for symbol, (a, b) in kernel.limits.items():
-                self.symbols[symbol] = text.let("limit", f"tl.minimum({self.size(a)}, {self.size(b)})")
-            for stage in kernel.stages:
-                (self.product if self.suits_dot(stage) else self.reduction if stage.op.combiner else self.elementwise)(
-                    stage
-                )
-                if len(kernel.stages) > 1:
-                    text.line("tl.debug_barrier()")
+    def store(self, step: Step) -> None:
+        if step in self.stored:
+            return
+        self.stored.add(step)
+        use, inner = self.blocks.stored[step]
+        places, loops = self.places, [dim for dim in inner if dim.kind is Kind.STREAMED]
+        dims = list(dict.fromkeys([*self.blocks.shape_of(use.place), *(d for d in self.blocks.grid if not d.is_scalar)]))
+        value, address = self.value(use), places.home(step, use.place, dims)
+        places.store(address, value, step.op.element, dims, places.scope(loops[-1] if loops else None))
+        for dim in reversed(loops):
+            places.scope(dim).close()
+        places.tile.lines += ["tl.debug_barrier()"] * (step in self.blocks.read_back)
 
-    def unravel(self, flat: str, loops: Sequence[Loop]) -> list[str]:
-        positions = []
-        for loop in reversed(loops[1:]):
-            extent = self.size(sizes.maximum(loop.extent, 1))
-            positions.append(self.text.let("at", f"{flat} % {extent}"))
-            flat = self.text.let("rest", f"{flat} // {extent}")
-        return [flat, *reversed(positions)][: len(loops)]
+    def read(self, source: Source, element: ir.Type, order: Sequence[Dim]) -> Block:
+        if isinstance(source, Element):
+            address = self.places.address(source, order)
+        elif source.step in self.blocks.read_back:
+            self.store(source.step)
+            address = self.places.home(source.step, source.place, order)
+        else:
+            place, renamed = self.blocks.standard(source.place)
+            block = self.value(self.blocks.uses[source.step][place])
+            return Block(block.name, tuple(renamed.get(dim, dim) for dim in block.dims))
+        block = self.places.load(address, element, self.places.live(address.dims, order))
+        return replace(block, zero_past=frozenset(address.dims))
 
-    def side(self, loops: Sequence[Loop], first: str, block: int, spread: str) -> Side:
-        flat = self.text.let("at", f"({first} + tl.arange(0, {block})){spread}")
-        return Side(loops, self.unravel(flat, loops), self.text.let("live", f"{flat} < {self.volume(loops)}"))
-
-    def volume(self, loops: Sequence[Loop]) -> str:
-        return self.size(sizes.product(loop.extent for loop in loops))
-
-    def start(self, layout: Layout) -> str:
-        return self.addresses[layout.root] + f" + {self.size(layout.offset)}" * (layout.offset != 0)
-
-    def place(self, stage: Stage, operand: int, sides: Sequence[Side]) -> tuple[str, str]:
-        """An operand's addresses in a block, and their mask. Sides that it does not move along are left out."""
-        terms, masks = [], []
-        for side in sides:
-            steps = [
-                (at, loop.strides[operand])
-                for at, loop in zip(side.positions, side.loops, strict=True)
-                if loop.strides[operand] != 0
-            ]
-            terms += [at if stride == 1 else f"{at} * {self.size(stride)}" for at, stride in steps]
-            masks += [side.mask] * bool(steps and side.mask)
-        return " + ".join([self.start(stage.operands[operand]), *terms]), " & ".join(masks)
-
-    def load(self, address: str, mask: str, element: ir.Type) -> str:
-        value = f"tl.load({address}, mask={mask}, other=0)" if mask else f"tl.load({address})"
-        return self.text.let("x", value + " != 0" * (str(element) == "i1"))
-
-    def store(self, stage: Stage, value: str, sides: Sequence[Side], shape: Sequence[int]) -> None:
-        address, mask = self.place(stage, -1, sides)[0], " & ".join(side.mask for side in sides if side.mask)
-        value += ".to(tl.int8)" * (str(stage.op.element) == "i1")
-        self.text.line(f"tl.store({address} + tl.zeros({list(shape)}, tl.int32), {value}, mask={mask})")
-
-    def gather(self, stage: Stage, op: ir.OpView, place: Sequence[str]) -> str:
+    def gather(self, step: Step, op: ir.OpView, place: Sequence[Block], order: Sequence[Dim]) -> Block:
         """Every gather is masked to its source's bounds, as a failed check has not stopped the device."""
-        layout = stage.gathered[op.operands[0]]
-        address = " + ".join(
-            [self.start(layout), *(f"{at} * {self.size(s)}" for at, s in zip(place, layout.strides, strict=True))]
-        )
-        mask = " & ".join(
-            f"({at} >= 0) & ({at} < {self.size(size)})" for at, size in zip(place, layout.shape, strict=True)
-        )
-        return self.load(address, mask, op.result.type)
+        layout, slots = step.stage.gathered[op.operands[0]], _slots(len(place))
 
-    def compute(self, stage: Stage, sides: Sequence[Side]) -> str:
-        op = stage.op
-        names = {
-            argument: self.load(*self.place(stage, i, sides), argument.type)
-            for i, argument in enumerate(stage.elements)
-        }
-        positions = {loop.dimension: at for side in sides for loop, at in zip(side.loops, side.positions, strict=True)}
+        def size(value: sizes.Size) -> str:
+            return self.places.size(self.blocks.steps.whole(value), is_wide=value.literal is None).name
 
-        def name(value: ir.Value) -> str:
-            if value not in names:
-                if (number := mlir.constant_value(value)) is not None:
-                    names[value] = self.text.let("c", constant(number, value.type))
-                elif isinstance(value.type, ir.IndexType):
-                    names[value] = self.text.let("n", f"tl.cast({self.size(self.kernel.shapes.read(value))}, tl.int64)")
-                else:
-                    return self.scalars[value]
-            return names[value]
+        start = self.places.address(Element(layout.root, self.blocks.steps.whole(layout.offset)), ())
+        terms = [f"{at} * {size(stride)}" for at, stride in zip(slots, layout.strides, strict=True)]
+        bounds = [f"({at} >= 0) & ({at} < {size(extent)})" for at, extent in zip(slots, layout.shape, strict=True)]
+        mask = self.text.combine(" & ".join(bounds), place, order) if place else None
+        return self.places.load(self.text.combine(" + ".join([start.name, *terms]), place, order), op.result.type, mask)
 
-        for inner in stage.body:
-            if inner.name == "linalg.index":
-                names[inner.result] = positions[inner.attributes["dim"].value]
-            elif inner.name in ("tensor.extract", "scf.if"):
-                extract = inner if inner.name == "tensor.extract" else mlir.body(inner).operations[0]
-                names[inner.result] = self.gather(stage, extract, [name(at) for at in list(extract.operands)[1:]])
-            elif inner.name != "arith.constant":
-                names[inner.result] = self.text.let("x", spell(inner, [name(value) for value in inner.operands]))
-        return name(op.value)
+    def outer(self, value: ir.Value) -> Block:
+        """A value from outside the body."""
+        if (number := mlir.constant_value(value)) is not None:
+            return Block(self.text.let("c", constant(number, value.type)))
+        if isinstance(value.type, ir.IndexType):
+            return self.places.size(self.blocks.steps.whole(self.blocks.steps.kernel.shapes.read(value)), is_wide=True)
+        decode = {"f64": "{}.to(tl.float64, bitcast=True)", "i1": "{} != 0"}.get(str(value.type), "{}")
+        return Block(self.text.let("c", decode.format(self.places.argument(value, "scalar"))))
 
-    def elementwise(self, stage: Stage) -> None:
-        rows, columns = stage.loops[:-1], stage.loops[-1:]
-        width = _block_size(columns, 128 if rows else _BLOCK)
-        height = _block_size(rows, _BLOCK // width)
-        with self.text.loop("0", self.volume(rows), height) as row:
-            down = self.side(rows, row, height, "[:, None]")
-            with self.text.loop("0", self.volume(columns), width) as column:
-                sides = down, self.side(columns, column, width, "[None, :]")
-                self.store(stage, self.compute(stage, sides), sides, (height, width))
+    def compute(self, step: Step, value: ir.Value, place: Place, order: Sequence[Dim]) -> Block:
+        """One value of a step's body."""
+        ops, read = step.needs(value)
+        known = {element: self.read(step.sources[element].at(place), element.type, order) for element in read}
 
-    def reduction(self, stage: Stage) -> None:
-        text, rows, summed, function = self.text, stage.parallel, stage.reductions, str(stage.op.combiner)
-        is_contiguous = any(stride == 1 for stride in summed[-1].strides)
-        width = _block_size(summed, (128 if is_contiguous else 16) if rows else _BLOCK)
-        height, element = _block_size(rows, _BLOCK // width), stage.op.element
-        identity = scalars.identity(function, accumulator_dtype(element))
-        with text.loop("0", self.volume(rows), height) as row:
-            down = self.side(rows, row, height, "[:, None]")
-            total = text.let("total", constant(identity, element, (height, width)))
-            lost = (
-                text.let("lost", total)
-                if function == "add" and isinstance(element, ir.F32Type) and _block_size(summed, 1 << 20) > 256 * width
-                else None
-            )
-            with text.loop("0", self.volume(summed), width) as first:
-                across = self.side(summed, first, width, "[None, :]")
-                value = text.let(
-                    "x",
-                    f"tl.where({across.mask}, {self.compute(stage, (down, across))}, {constant(identity, element)})",
-                )
-                text.line(
-                    f"{total}, {lost} = _add_exactly({total}, {lost}, {value})"
-                    if lost
-                    else f"{total} = {_COMBINERS[function].format(total, value)}"
-                )
-            result = _REDUCERS[function].format(total)
-            if function in ("max", "min") and isinstance(element, ir.FloatType):  # Triton's own would drop NaN.
-                result = f"tl.where(tl.max(({total} != {total}).to(tl.int32), 1) > 0, {constant(float('nan'), element)}, {result})"
-            self.store(stage, text.let("x", f"{result}.to({type_name(element)})[:, None]"), [down], (height, 1))
+        def block(operand: ir.Value) -> Block:
+            return known.get(operand) or self.outer(operand)
 
-    def suits_dot(self, stage: Stage) -> bool:
-        return stage.factors is not None and isinstance(stage.op.element, ir.F32Type)
+        for op in ops:
+            if op.name == "linalg.index":
+                known[op.result] = self.places.size(place[op.attributes["dim"].value], order, is_wide=True)
+            elif op.name in ("tensor.extract", "scf.if"):
+                extract = op if op.name == "tensor.extract" else mlir.body(op).operations[0]
+                known[op.result] = self.gather(step, extract, [block(at) for at in list(extract.operands)[1:]], order)
+            elif op.name != "arith.constant":
+                operands = [block(operand) for operand in op.operands]
+                known[op.result] = self.text.combine(spell(op, _slots(len(operands))), operands, order)
+        return block(value)
 
-    def product(self, stage: Stage) -> None:
-        assert stage.factors
-        text, (batch, rows, columns), summed = self.text, stage.product_loops(), stage.reductions
-        operands = stage.factors
-        types = [stage.elements[i].type for i in operands]
-        on_tensor_cores = types[0] == types[1] and types[0].width == 16
-        # Full f32 products run on the ordinary cores, where a larger block spills.
-        height, width, depth = (
-            _block_size(loops, 64 if on_tensor_cores else most, 16)
-            for loops, most in ((rows, 32), (columns, 64), (summed, 16))
-        )
-        with text.loop("0", self.volume(batch), 1) as slab, text.loop("0", self.volume(rows), height) as row:
-            outer, down = Side(batch, self.unravel(slab, batch), ""), self.side(rows, row, height, "[:, None]")
-            with text.loop("0", self.volume(columns), width) as column:
-                across = self.side(columns, column, width, "[None, :]")
-                total = text.let("total", f"tl.zeros([{height}, {width}], tl.float32)")
-                with text.loop("0", self.volume(summed), depth) as first:
-                    pairs = (
-                        (down, self.side(summed, first, depth, "[None, :]")),
-                        (self.side(summed, first, depth, "[:, None]"), across),
-                    )
-                    factors = []
-                    for i, type_, sides, shape in zip(
-                        operands, types, pairs, ((height, depth), (depth, width)), strict=True
-                    ):
-                        address = f"{self.place(stage, i, (outer, *sides))[0]} + tl.zeros({list(shape)}, tl.int32)"
-                        factors.append(
-                            self.load(address, f"{sides[0].mask} & {sides[1].mask}", type_)
-                            + ".to(tl.float32)" * (not on_tensor_cores)
-                        )
-                    text.line(f'{total} = tl.dot({", ".join(factors)}, {total}, input_precision="ieee")')
-                self.store(stage, total, (outer, down, across), (height, width))
+    def value(self, use: Use) -> Block:
+        if use not in self.values:
+            if use.online:
+                self.values[use] = self.from_pass(use, use.online)
+            elif use.sides:
+                self.values[use] = self.product(use)
+            elif use.step.op.combiner:
+                self.values[use] = self.reduction(use)
+            else:
+                self.values[use] = self.compute(use.step, use.step.op.value, use.place, self.order(use))
+        return self.values[use]
 
+    def order(self, use: Use) -> list[Dim]:
+        return self.blocks.shape_of([*use.place, *(dim.position for dim in use.summed)])
 
-def print_kernel(kernel: Kernel) -> tuple[dict[str, str], list[str]]:
-    """A kernel's own parameters with their types, and the lines of its body."""
-    printer = _Printer(kernel)
-    printer.print()
-    return printer.parameters, printer.text.lines
+    def padded(self, block: Block, summed: Sequence[Dim], identity: float, element: ir.Type, order: Sequence[Dim]) -> Block:
+        """The block with all of `summed`, and the identity wherever those have ended."""
+        summed = [dim for dim in summed if not dim.is_scalar]
+        if live := self.places.live([dim for dim in summed if identity != 0 or dim not in block.zero_past], order):
+            block = self.text.combine(f"tl.where({{0}}, {{1}}, {constant(identity, element)})", [live, block], order)
+        dims = tuple(dim for dim in order if dim in block.dims or dim in summed)
+        return Block(self.text.filled(block, dims), dims)
+
+    def reduced(self, block: Block, summed: Sequence[Dim], function: str, element: ir.Type) -> Block:
+        name, dims = block.name, list(block.dims)
+        for dim in (dim for dim in reversed(summed) if dim in dims):
+            if function != "add":
+                name = f"tl.reduce({name}, {dims.index(dim)}, {_FUNCTIONS[function]})"
+            else:  # Triton would take a sum of products of rank 3 for a `tl.dot` in tf32, so 0 is added first.
+                name = f"tl.sum({name}{' + 0' * (len(dims) == 3)}, {dims.index(dim)})"
+            dims.remove(dim)
+        return Block(self.text.let("x", f"{name}.to({type_name(element)})"), tuple(dims))
+
+    def accumulator(self, start: float, element: ir.Type, dims: Sequence[Dim], loop: Dim) -> Block:
+        name = self.text.variable("total", constant(start, element, shape(dims)), self.places.scope(loop.parent))
+        return Block(name, tuple(dims))
+
+    def reduction(self, use: Use) -> Block:
+        op, order, function = use.step.op, self.order(use), str(use.step.op.combiner)
+        identity = scalars.identity(function, accumulator_dtype(op.element))
+        terms = self.padded(self.compute(use.step, op.value, use.everywhere, order), use.summed, identity, op.element, order)
+        if loops := [dim for dim in use.summed if dim.kind is Kind.STREAMED]:
+            total = self.accumulator(identity, op.element, terms.dims, loops[0])
+            length = sizes.product(dim.volume for dim in loops).literal
+            update = f"{total.name} = {_FUNCTIONS.get(function)}({total.name}, {terms.name})"
+            if function == "add":
+                update = f"{total.name} += {terms.name}"
+                if isinstance(op.element, ir.F32Type) and (length is None or length > _LONG_SUM * elements(loops)):
+                    both = f"{total.name}, {self.accumulator(0, op.element, terms.dims, loops[0]).name}"
+                    update = f"{both} = _add_exactly({both}, {terms.name})"
+            self.places.scope(loops[-1]).lines.append(update)
+            for dim in reversed(loops):
+                self.places.scope(dim).close()
+            terms = total
+        return self.reduced(terms, use.summed, function, op.element)
+
+    def dot(self, use: Use, start: str | None, weight: tuple[ir.Value, Block] | None = None) -> str:
+        """An expression that adds one block of a product to `start`. `weight` stands in for the factor that is not its first."""
+        op, (depth,) = use.step.op, use.summed
+        assert use.sides and op.product
+        rows, columns = use.sides
+        factors = op.product.left.element, op.product.right.element
+        is_half = factors[0].type == factors[1].type and factors[0].type.width == 16
+        operands = []
+        for factor, (down, across) in zip(factors, ((rows, [depth]), ([depth], columns)), strict=True):
+            order = [*down, *across]
+            if weight and factor != _narrowest(weight[0]):
+                block = weight[1]
+            else:
+                block = self.padded(self.compute(use.step, factor, use.everywhere, order), [depth], 0, factor.type, order)
+            operands.append(f"{self.text.matrix(block, down, across)}.to({type_name(factor.type) if is_half else 'tl.float32'})")
+        is_flat = len(rows) == len(columns) == 1
+        if start:
+            operands.append(start if is_flat else f"tl.reshape({start}, {[elements(rows), elements(columns)]})")
+        result = f'tl.dot({", ".join(operands)}, input_precision="{self.precision}")'
+        return result if is_flat else f"tl.reshape({result}, {shape([*rows, *columns])})"
+
+    def product(self, use: Use) -> Block:
+        assert use.sides
+        dims, (depth,) = (*use.sides[0], *use.sides[1]), use.summed
+        if depth.kind is Kind.WHOLE:
+            return Block(self.text.let("x", self.dot(use, None)), dims)
+        total = self.accumulator(0, use.step.op.element, dims, depth)
+        update = f"{total.name} = {self.dot(use, total.name)}"
+        self.places.scope(depth).lines.append(update)
+        self.places.scope(depth).close()
+        return total
+
+    def run_pass(self, shared: Pass) -> dict[Use | None, Block]:
+        """Online softmax. While the maximum is still -inf, the terms are shifted by 0, which keeps them at 0."""
+        text, dim, step = self.text, shared.dim, shared.peak.step
+        element, place, scope = step.op.element, (*shared.peak.place, dim.position), self.places.scope(dim)
+        order, rows = self.blocks.shape_of(place), self.blocks.shape_of(shared.peak.place)
+        scores = self.padded(self.compute(step, step.op.value, place, order), [dim], -math.inf, element, order)
+        peak = self.accumulator(-math.inf, element, rows, dim)
+        highest = text.aligned(self.reduced(scores, [dim], "max", element), rows)
+        grown = text.variable("peak", f"_greater({peak.name}, {highest})", scope)
+        shift = Block(text.let("x", f"tl.where({grown} == {constant(-math.inf, element)}, 0.0, {grown})"), peak.dims)
+        fade = text.combine("tl.exp({0} - {1})", [peak, shift], order)
+        weights = text.combine("tl.exp({0} - {1})", [scores, shift], order)
+        results: dict[Use | None, Block] = {None: peak}
+        for use in shared.sums:
+            own, partner = self.order(use), self.blocks.softmaxes[use.step].partner
+            dims = [*use.sides[0], *use.sides[1]] if use.sides else self.blocks.shape_of(use.place)
+            total = results[use] = self.accumulator(0, element, dims, dim)
+            faded = f"({total.name} * {text.aligned(fade, dims)})"
+            if use.sides:
+                update = self.dot(use, faded, (partner, weights))
+            else:
+                terms = weights
+                if partner is not None:
+                    terms = text.combine("{0} * {1}", [weights, self.compute(use.step, partner, use.everywhere, own)], own)
+                    terms = self.padded(terms, [dim], 0, element, own)
+                update = f"{faded} + {text.aligned(self.reduced(terms, [dim], 'add', element), dims)}"
+            scope.lines.append(f"{total.name} = {update}")
+        scope.lines.append(f"{peak.name} = {grown}")
+        scope.close()
+        return results
+
+    def from_pass(self, use: Use, shared: Pass) -> Block:
+        if shared not in self.passes:
+            self.passes[shared] = self.run_pass(shared)
+        peak, element = self.passes[shared][None], use.step.op.element
+        if use not in shared.sums:
+            return peak
+        total = self.passes[shared][use]
+        for op, source in self.blocks.softmaxes[use.step].factors:
+            factor = self.read(source.at(use.everywhere), element, total.dims)
+            total = self.text.combine(spell(op, _slots(2)), [total, factor], total.dims)
+        # Terms that were all -inf are NaN once they are shifted by their maximum. No terms at all add up to 0.
+        nan, lowest = constant(math.nan, element), constant(-math.inf, element)
+        total = self.text.combine(f"tl.where({{0}} == {lowest}, {nan}, {{1}})", [peak, total], total.dims)
+        if shared.dim.volume.literal:
+            return total
+        return self.text.combine(f"tl.where({self.places.size(shared.dim.volume, is_wide=True).name} > 0, {{0}}, 0.0)", [total], total.dims)

@@ -1,127 +1,92 @@
-"""Lines of Triton source, and the spelling of scalar ops and sizes in them.
+"""Lines of Triton source, and the blocks of values that they name.
 
-Every name in the source is made here: nothing from the user's program becomes an identifier.
+Every name is made here: nothing from the user's program becomes an identifier. An expression is
+computed once, in the innermost loop that it depends on.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
-import struct
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from torch_mlir import ir
-from torch_mlir.dialects import arith
-
-from shapescript.dialect import sizes
-from shapescript.dialect.sizes import Size, Symbol
-
-_TYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "index": "int64"}
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
-_OPS = {
-    **{f"arith.{name}{suffix}": f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items() for suffix in "if"},
-    **{f"math.{name}": f"tl.{name}({{0}})" for name in ("exp", "log", "sin", "cos", "erf", "floor", "ceil")},
-    **{f"math.{name}": f"_{name}({{0}})" for name in ("sqrt", "tanh", "expm1", "log1p", "roundeven")},
-    "math.absf": "tl.abs({0})",
-    "math.powf": "_power({0}, {1})",
-    "arith.negf": "{0} * -1.0",
-    "arith.divf": "_divide({0}, {1})",
-    "arith.remf": "_remainder({0}, {1})",
-    "arith.divsi": "{0} // {1}",
-    "arith.divui": "({0}.to(tl.uint8) // {1}.to(tl.uint8)).to(tl.int8)",
-    "arith.remui": "({0}.to(tl.uint8) % {1}.to(tl.uint8)).to(tl.int8)",
-    "arith.maximumf": "tl.where(({1} > {0}) | ({1} != {1}), {1}, {0})",
-    "arith.minimumf": "tl.where(({1} < {0}) | ({1} != {1}), {1}, {0})",
-    "arith.maxsi": "tl.maximum({0}, {1})",
-    "arith.minsi": "tl.minimum({0}, {1})",
-    "arith.maxui": "tl.where({0}.to(tl.uint8) > {1}.to(tl.uint8), {0}, {1})",
-    "arith.minui": "tl.where({0}.to(tl.uint8) < {1}.to(tl.uint8), {0}, {1})",
-    "arith.select": "tl.where({0}, {1}, {2})",
-    "arith.index_cast": "{0}",
-    "arith.bitcast": "{0}.to({type}, bitcast=True)",
-    **{f"arith.{name}": "{0}.to({type})" for name in ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi")},
-    **{f"arith.{name}": "{0}.to(tl.uint8).to({type})" for name in ("extui", "uitofp")},
-}
-_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+from shapescript.lowering.cuda.blocks import Dim, elements
 
 
-def type_name(type_: ir.Type) -> str:
-    return "tl." + (_TYPES.get(str(type_)) or f"int{type_.width}")
+@dataclass(eq=False)
+class Scope:
+    """A loop's body. It joins its parent's lines only once it is complete, so what it needs can still go before it."""
+
+    parent: Scope | None = None
+    head: str = ""
+    lines: list[str] = field(default_factory=list)
+
+    @property
+    def depth(self) -> int:
+        return self.parent.depth + 1 if self.parent else 0
+
+    def close(self) -> None:
+        assert self.parent
+        self.parent.lines += [self.head, *(f"    {line}" for line in self.lines)]
 
 
-def pointer_type(element: ir.Type) -> str:
-    """As a kernel's signature writes it. A bool is a byte in memory."""
-    name = str(element)
-    return "*" + ("i8" if name == "i1" else f"fp{name[1:]}" if name.startswith("f") else name)
+@dataclass(frozen=True)
+class Block:
+    """A Triton tensor, and the dimension that each of its axes runs along."""
+
+    name: str
+    dims: tuple[Dim, ...] = ()
+    zero_past: frozenset[Dim] = frozenset()  # the dimensions past whose volume it is known to hold 0
 
 
-def constant(value: float, type_: ir.Type, shape: Sequence[int] = ()) -> str:
-    if not isinstance(type_, ir.FloatType):
-        return f"tl.full({list(shape)}, {int(value) & 1 if str(type_) == 'i1' else int(value)}, {type_name(type_)})"
-    if type_.width <= 32 and math.isfinite(value) and value:
-        return f"tl.full({list(shape)}, {value!r}, tl.float32)" + f".to({type_name(type_)})" * bool(type_.width < 32)
-    # Triton reads a literal as f32, and has no spelling for infinities, NaN or a negative zero.
-    bits, (code, width) = (
-        (struct.pack("<d", value), ("q", 64)) if type_.width == 64 else (struct.pack("<f", value), ("i", 32))
-    )
-    text = (
-        f"tl.full({list(shape)}, {struct.unpack('<' + code, bits)[0]}, tl.int{width}).to(tl.float{width}, bitcast=True)"
-    )
-    return text + f".to({type_name(type_)})" * bool(type_.width < 32)
-
-
-def spell(op: ir.OpView, operands: Sequence[str]) -> str:
-    if op.name not in ("arith.cmpf", "arith.cmpi"):
-        return _OPS[op.name].format(*operands, type=type_name(op.result.type))
-    a, b = operands
-    if op.name == "arith.cmpi":
-        predicate = arith.CmpIPredicate(op.attributes["predicate"].value).name
-        if predicate.startswith("u"):
-            a, b = (f"{x}.to({type_name(op.operands[0].type).replace('int', 'uint')})" for x in operands)
-        return f"{a} {_RELATIONS[predicate[-2:]]} {b}"
-    predicate = arith.CmpFPredicate(op.attributes["predicate"].value).name.lower()
-    special = {"uno": f"({a} != {a}) | ({b} != {b})", "one": f"({a} < {b}) | ({a} > {b})"}
-    return special.get(predicate) or f"{a} {_RELATIONS[predicate[-2:]]} {b}"
-
-
-def size_text(size: Size, symbols: Mapping[Symbol, str]) -> str:
-    def atom(item: sizes.Atom) -> str:
-        if not isinstance(item, sizes.Call):
-            assert isinstance(item, Symbol)
-            return symbols[item]
-        a, b = size_text(item.left, symbols), size_text(item.right, symbols)
-        return f"_floor_divide({a}, {b})" if item.function == "//" else f"tl.{item.function}imum({a}, {b})"
-
-    terms = [
-        "*".join([str(f)] * (f != 1 or not m) + [atom(a) for a, power in m for _ in range(power)])
-        for m, f in size.terms
-    ]
-    text = " + ".join(terms) or "0"
-    return text if text.isalnum() else f"({text})"
+def shape(dims: Sequence[Dim]) -> list[int]:
+    return [dim.block for dim in dims]
 
 
 class Text:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.depth = 1
+    def __init__(self, scope: Scope) -> None:
+        self.outermost = scope
         self._numbers = itertools.count()
+        self._scopes: dict[str, Scope] = {}
+        self._known: dict[str, str] = {}
 
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self.depth + text)
-
-    def name(self, stem: str) -> str:
-        return f"{stem}{next(self._numbers)}"
-
-    def let(self, stem: str, value: str) -> str:
-        name = self.name(stem)
-        self.line(f"{name} = {value}")
+    def name(self, stem: str, scope: Scope) -> str:
+        name = f"{stem}{next(self._numbers)}"
+        self._scopes[name] = scope
         return name
 
-    @contextmanager
-    def loop(self, start: str, stop: str, step: str | int) -> Iterator[str]:
-        name = self.name("i")
-        self.line(f"for {name} in range({start}, {stop}, {step}):")
-        self.depth += 1
-        yield self.let("at", f"tl.cast({name}, tl.int64)")
-        self.depth -= 1
+    def variable(self, stem: str, value: str, scope: Scope) -> str:
+        """A name of its own, in a given scope, that may be assigned to again."""
+        name = self.name(stem, scope)
+        scope.lines.append(f"{name} = {value}")
+        return name
+
+    def let(self, stem: str, value: str) -> str:
+        if value not in self._known:
+            scopes = [self._scopes[word] for word in re.findall(r"\w+", value) if word in self._scopes]
+            self._known[value] = self.variable(stem, value, max([self.outermost, *scopes], key=lambda s: s.depth))
+        return self._known[value]
+
+    def aligned(self, block: Block, dims: Sequence[Dim]) -> str:
+        """An expression that broadcasts to `dims`."""
+        order, name = [dim for dim in dims if dim in block.dims], block.name
+        if tuple(order) != block.dims:
+            name = self.let("x", f"tl.permute({name}, {[block.dims.index(dim) for dim in order]})")
+        if not order or len(order) == len(dims):
+            return name
+        return f"{name}[{', '.join(':' if dim in order else 'None' for dim in dims)}]"
+
+    def filled(self, block: Block, dims: Sequence[Dim]) -> str:
+        """An expression that has exactly `dims`."""
+        name = self.aligned(block, dims)
+        return name if len(block.dims) == len(dims) else self.let("x", f"tl.broadcast_to({name}, {shape(dims)})")
+
+    def matrix(self, block: Block, rows: Sequence[Dim], columns: Sequence[Dim]) -> str:
+        name = self.filled(block, [*rows, *columns])
+        return name if len(rows) == len(columns) == 1 else f"tl.reshape({name}, {[elements(rows), elements(columns)]})"
+
+    def combine(self, template: str, blocks: Sequence[Block], order: Sequence[Dim]) -> Block:
+        """An elementwise expression, with the dimensions that any operand has, as they stand in `order`."""
+        dims = tuple(dim for dim in order if any(dim in block.dims for block in blocks))
+        return Block(self.let("x", template.format(*(self.aligned(block, dims) for block in blocks))), dims)

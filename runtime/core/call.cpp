@@ -130,6 +130,7 @@ void Call::launch_on_device(int64_t kernel, const int64_t* arguments, int64_t co
   int64_t programs = std::min<int64_t>(tiles, INT32_MAX);
   void* scratch = nullptr;
   if (scratch_bytes) {
+    scratch_bytes = (scratch_bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
     programs =
         std::min(programs, std::clamp<int64_t>(kMostDeviceScratch / scratch_bytes, 1, workers_ * kProgramsPerWorker));
     const int64_t share[] = {scratch_bytes, programs};

@@ -1,0 +1,151 @@
+"""Prints where a program stands: its tile, the positions along each dimension, and the memory there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from shapescript.dialect import sizes
+from shapescript.dialect.sizes import ZERO, Size, Symbol
+from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind
+from shapescript.lowering.cuda.spelling import size_text, type_name
+from shapescript.lowering.cuda.steps import Element, Place, Step, ravel
+from shapescript.lowering.cuda.text import Block, Scope, Text, shape
+from shapescript.lowering.kernels import SCRATCH_ALIGNMENT
+from shapescript.lowering.shapes import element_bytes, row_major
+
+_BAND = 8  # Programs that run together cover this many rows of tiles, so that they share both operands in L2.
+
+
+class Places:
+    """With `is_narrow`, the host has checked that every position and offset fits in 32 bits."""
+
+    def __init__(self, blocks: Blocks, is_narrow: bool) -> None:
+        self.blocks, self.steps = blocks, blocks.steps
+        self.integer = "tl.int32" if is_narrow else "tl.int64"
+        self.arguments: dict[ir.Value, str] = {}  # the buffers and scalars that the kernel turns out to need
+        self.counts = [axis.count for axis in self.steps.fixed] + [sizes.cdiv(d.volume, d.block) for d in blocks.grid]
+        self.scratch_bytes = ZERO
+        self._scratch: dict[Step, tuple[Size, list[Size]]] = {}  # where each one starts, in bytes, and its shape
+        for step in (step for step in self.steps.all if step in blocks.read_back and not step.target):
+            inner = [step.extents[loop].substitute(self.steps.largest) for loop in step.inner_loops]
+            extents = [*(Size.of(dim.block) for dim in blocks.grid), *inner]
+            self._scratch[step] = self.scratch_bytes, extents
+            bytes_ = sizes.product(extents) * element_bytes(step.op.element)
+            self.scratch_bytes += sizes.cdiv(bytes_, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        self.function = Scope()
+        # With scratch memory, or more tiles than a grid has, each program takes many tiles.
+        self.is_persistent = bool(self._scratch) or not is_narrow
+        head = "for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):"
+        self.tile = Scope(self.function, head) if self.is_persistent else self.function
+        self.text = Text(self.tile)
+        self._names: dict[Symbol, Block] = {}
+        self._loops: dict[Dim, Scope] = {}
+        self._enter_tile(self.text.let("tile", f"tl.cast({'tile' if self.is_persistent else 'tl.program_id(0)'}, {self.integer})"))
+
+    def _enter_tile(self, flat: str) -> None:
+        text, fixed, grid = self.text, self.steps.fixed, self.blocks.grid
+        counts, numbers = [self.size(count).name for count in self.counts], list[str]()
+        if len(grid) > 1 and not grid[-2].is_scalar and any(step.op.product for step in self.steps.all):
+            *counts, rows, columns = counts
+            within = text.let("tile", f"{flat} % ({rows} * {columns})")
+            top = text.let("tile", f"{within} // ({_BAND} * {columns}) * {_BAND}")
+            rest, height = f"({within} - {top} * {columns})", f"tl.minimum({rows} - {top}, {_BAND})"
+            numbers = [text.let("tile", f"{top} + {rest} % {height}"), text.let("tile", f"{rest} // {height}")]
+            flat = text.let("tile", f"{flat} // ({rows} * {columns})")
+        for i, count in reversed(list(enumerate(counts))):
+            numbers.insert(0, text.let("tile", f"{flat} % {count}") if i else flat)
+            flat = text.let("tile", f"{flat} // {count}") if i else flat
+        for axis, number in zip(fixed, numbers, strict=False):
+            self._names[axis.position] = Block(number)
+            self._names[axis.extent] = self.size(sizes.minimum(axis.tile, axis.size - Size.of(axis.position) * axis.tile))
+        ends = {axis.position: ZERO for axis in self.steps.free} | {axis.extent: axis.size for axis in self.steps.free}
+        for dim, number in zip(grid, numbers[len(fixed) :], strict=True):
+            self._place_dim(dim, f"{number} * {dim.block}")
+            for k, axis in enumerate(self.steps.free):
+                if self.blocks.free_place[k] == dim.position:
+                    end = Symbol(f"end of {dim.symbol.name}")
+                    self._names[end], ends[axis.extent] = Block(f"({number} * {dim.block} + {dim.block})"), Size.of(end)
+        for symbol, (size, needed) in self.steps.kernel.limits.items():
+            self._names[symbol] = self.size(sizes.minimum(self.steps.whole(size), needed.substitute(ends)))
+
+    def _lanes(self, dim: Dim) -> Block:
+        return Block(self.text.let("lanes", f"tl.arange(0, {dim.block}).to({self.integer})"), (dim,))
+
+    def _place_dim(self, dim: Dim, first: str) -> None:
+        lanes = "" if dim.is_scalar else f" + {self._lanes(dim).name}"
+        self._names[dim.symbol] = Block(self.text.let("at", first + lanes), () if dim.is_scalar else (dim,))
+
+    def argument(self, value: ir.Value, stem: str) -> str:
+        return self.arguments.setdefault(value, f"{stem}_{len(self.arguments)}")
+
+    def _symbol(self, symbol: Symbol) -> Block:
+        if symbol not in self._names:
+            if (dim := self.blocks.dims.get(symbol)) is None:
+                name = self.argument(self.steps.kernel.shapes.values[symbol], "size")
+                self._names[symbol] = Block(self.text.let("n", f"{name}.to({self.integer})"))
+            elif dim.kind is Kind.WHOLE:
+                self._names[symbol] = self._lanes(dim)
+            else:
+                self.scope(dim)
+        return self._names[symbol]
+
+    def scope(self, dim: Dim | None) -> Scope:
+        """The body of a streamed dimension's loop."""
+        if dim is None:
+            return self.tile
+        if dim not in self._loops:
+            scope = self._loops[dim] = Scope(self.scope(dim.parent))
+            first = self.text.name("first", scope)
+            scope.head = f"for {first} in range(0, {self.size(dim.volume).name}, {dim.block}):"
+            self._place_dim(dim, f"tl.cast({first}, {self.integer})")
+        return self._loops[dim]
+
+    def size(self, size: Size, order: Sequence[Dim] = (), is_wide: bool = False) -> Block:
+        """A size that the program computes with, and does not only address by, must be wide."""
+        blocks = {symbol: self._symbol(symbol) for symbol in size.symbols()}
+        dims = tuple(dim for dim in order if any(dim in block.dims for block in blocks.values()))
+        names = {s: self.text.aligned(block, dims) + ".to(tl.int64)" * is_wide for s, block in blocks.items()}
+        spelt = size_text(size, names)
+        if is_wide and not blocks:
+            spelt = f"tl.full([], {spelt}, tl.int64)"
+        return Block(spelt if spelt.isalnum() else self.text.let("n", spelt), dims)
+
+    def live(self, dims: Sequence[Dim], order: Sequence[Dim]) -> Block | None:
+        """Which positions along `dims` exist. Nothing, if all do."""
+        masks = [
+            self.text.combine(f"{{0}} < {self.size(dim.volume).name}", [self._symbol(dim.symbol)], order)
+            for dim in dims
+            if dim.volume.literal is None or dim.volume.literal % dim.block or dim.volume == 0
+        ]
+        return self.text.combine(" & ".join(["{}"] * len(masks)), masks, order) if len(masks) > 1 else next(iter(masks), None)
+
+    def address(self, element: Element, order: Sequence[Dim]) -> Block:
+        return self.text.combine(f"{self.argument(element.root, 'buffer')} + {{0}}", [self.size(element.offset, order)], order)
+
+    def home(self, step: Step, place: Place, order: Sequence[Dim]) -> Block:
+        """The address where a stored step's result lies."""
+        if step.target:
+            return self.address(step.target.at(place), order)
+        start, extents = self._scratch[step]
+        lanes = []
+        for dim in self.blocks.grid:
+            lane = Symbol(f"lane of {dim.symbol.name}")
+            self._names[lane] = Block("0") if dim.is_scalar else self._lanes(dim)
+            lanes.append(Size.of(lane))
+        offset = self.size(ravel([*lanes, *(place[loop] for loop in step.inner_loops)], row_major(extents)), order)
+        element = "tl.int8" if str(step.op.element) == "i1" else type_name(step.op.element)
+        own = f"scratch + tl.program_id(0).to(tl.int64) * scratch_bytes + {self.size(start).name}"
+        return self.text.combine(self.text.let("local", f"({own}).to(tl.pointer_type({element}))") + " + {0}", [offset], order)
+
+    def load(self, address: Block, element: ir.Type, mask: Block | None) -> Block:
+        masked = f", mask={self.text.aligned(mask, address.dims)}, other=0" if mask else ""
+        name = self.text.let("x", f"tl.load({address.name}{masked})" + " != 0" * (str(element) == "i1"))
+        return Block(name, address.dims)
+
+    def store(self, address: Block, value: Block, element: ir.Type, dims: Sequence[Dim], scope: Scope) -> None:
+        where = self.text.aligned(address, dims) + f" + tl.zeros({shape(dims)}, tl.int32)" * (len(address.dims) < len(dims))
+        what = self.text.aligned(value, dims) + ".to(tl.int8)" * (str(element) == "i1")
+        mask = f", mask={self.text.aligned(live, dims)}" if (live := self.live(dims, dims)) else ""
+        scope.lines.append(f"tl.store({where}, {what}{mask})")

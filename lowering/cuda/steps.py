@@ -1,0 +1,167 @@
+"""Reads a kernel's stages as steps over whole tensors, so that each plan can choose tiles of its own.
+
+A tile axis that is parallel in every stage is free: any tile size gives the same result. One that a
+stage reduces numbers the partial results, so it keeps the tiles that the host has worked out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir, sizes
+from shapescript.dialect.sizes import ZERO, Size, Symbol
+from shapescript.lowering.generics import Generic, loop_symbol
+from shapescript.lowering.kernels import Kernel
+from shapescript.lowering.shapes import VIEWS, Layout, reassociation, root_of, row_major
+from shapescript.lowering.stages import Stage
+
+Place = tuple[Size, ...]  # a position along each loop
+
+
+def unravel(flat: Size, extents: Sequence[Size]) -> list[Size]:
+    """The algebra cancels these divisions again wherever an operand's strides allow."""
+    place = [ZERO] * len(extents)
+    wide = [i for i, extent in enumerate(extents) if extent != 1]
+    for i in reversed(wide):
+        place[i], flat = (flat, ZERO) if i == wide[0] else (flat % extents[i], flat // extents[i])
+    return place
+
+
+def ravel(place: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return sum((at * stride for at, stride in zip(place, strides, strict=True)), ZERO)
+
+
+def loop_place(count: int) -> Place:
+    return tuple(Size.of(loop_symbol(loop)) for loop in range(count))
+
+
+def moved(place: Place, to: Place) -> Place:
+    """`place` is in terms of a step's loops, and `to` says where those stand."""
+    values = {loop_symbol(loop): at for loop, at in enumerate(to)}
+    return tuple(at.substitute(values) for at in place)
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element of a buffer."""
+
+    root: ir.Value
+    offset: Size
+
+    def at(self, place: Place) -> Element:
+        return Element(self.root, *moved((self.offset,), place))
+
+
+@dataclass(frozen=True)
+class Result:
+    """One element of an earlier step's result."""
+
+    step: Step
+    place: Place
+
+    def at(self, place: Place) -> Result:
+        return Result(self.step, moved(self.place, place))
+
+
+Source = Element | Result
+
+
+@dataclass(eq=False)
+class Step:
+    stage: Stage
+    extents: tuple[Size, ...]
+    free_loops: list[int]  # the loop along each free axis
+    sources: dict[ir.Value, Source] = field(default_factory=dict)  # for each element that the body reads
+    target: Element | None = None  # if it is one of the kernel's results
+    layouts: list[Layout] = field(default_factory=list)  # of the sources in memory and the target, over the loops
+    upstream: set[Step] = field(default_factory=set)  # itself, and every step that it comes from
+
+    @property
+    def op(self) -> Generic:
+        return self.stage.op
+
+    @property
+    def inner_loops(self) -> list[int]:
+        """The result's loops that a tile has all of."""
+        return [loop for loop in range(self.op.rank) if loop not in self.free_loops]
+
+    @property
+    def summed_loops(self) -> list[int]:
+        return list(range(self.op.rank, len(self.extents)))
+
+    @property
+    def links(self) -> list[Result]:
+        return [source for source in self.sources.values() if isinstance(source, Result)]
+
+    def volume(self, loops: Sequence[int]) -> Size:
+        return sizes.product(self.extents[loop] for loop in loops)
+
+    def needs(self, value: ir.Value) -> tuple[list[ir.OpView], list[ir.Value]]:
+        """The ops of the body, and the elements, that one of its values comes from."""
+        wanted, ops = {value}, []
+        for inner in reversed(self.stage.body):
+            if inner.result in wanted:
+                wanted.update(operand for nested in mlir.walk(inner) for operand in nested.operands)
+                ops.append(inner)
+        return ops[::-1], [element for element in self.sources if element in wanted]
+
+
+class Steps:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.free = [a for a in kernel.axes if all(Size.of(a.extent) in stage.op.shape for stage in kernel.stages)]
+        self.fixed = [axis for axis in kernel.axes if axis not in self.free]
+        self._whole = {a.position: ZERO for a in self.free} | {a.extent: a.size for a in self.free}
+        # An upper bound on each size that differs from tile to tile.
+        self.largest: Mapping[Symbol, Size] = {axis.extent: axis.tile for axis in self.fixed} | {
+            symbol: size.substitute(self._whole) for symbol, (size, _) in kernel.limits.items()
+        }
+        self._made: dict[ir.Value, Step] = {}
+        self.all = [self._read(stage) for stage in kernel.stages]
+
+    def whole(self, size: Size) -> Size:
+        return size.substitute(self._whole)
+
+    def _read(self, stage: Stage) -> Step:
+        op = stage.op
+        step = Step(stage, tuple(map(self.whole, op.extents)), [op.extents.index(Size.of(a.extent)) for a in self.free])
+        loops = loop_place(len(op.extents))
+
+        def element(layout: Layout) -> Element:
+            strides, offset = tuple(map(self.whole, layout.strides)), self.whole(layout.offset)
+            step.layouts.append(Layout(layout.root, step.extents, strides, offset))
+            return Element(root_of(layout.root), offset + ravel(loops, strides))
+
+        for name, (value, map_), layout in zip(stage.elements, op.inputs, stage.operands, strict=False):
+            is_own = root_of(value) in self._made
+            step.sources[name] = self._link(value, [loops[loop] for loop in map_]) if is_own else element(layout)
+        if op.result not in self.kernel.scratch:
+            step.target = element(stage.operands[-1])
+        self._made[op.result] = step
+        step.upstream = {step}.union(*(link.step.upstream for link in step.links))
+        return step
+
+    def _link(self, value: ir.Value, place: list[Size]) -> Result:
+        shapes = self.kernel.shapes
+        while (view := mlir.defined_by(value, *VIEWS)) is not None:
+            source = view.operands[0]
+            before, after = ([self.whole(size) for size in shapes.of(x)] for x in (source, value))
+            if view.name == "tensor.extract_slice":
+                window = shapes.window_of(view)
+                place = [self.whole(a) + b * c for a, b, c in zip(window.starts, place, window.steps, strict=True)]
+            elif view.name == "tensor.expand_shape":
+                place = [ravel([place[i] for i in g], row_major([after[i] for i in g])) for g in reassociation(view)]
+            else:
+                groups = zip(place, reassociation(view), strict=True)
+                place = [at for flat, g in groups for at in unravel(flat, [before[i] for i in g])] or [ZERO] * len(before)
+            value = source
+        return Result(self._made[value], tuple(place))
+
+
+def runs_on(step: Step, outer: int, inner: int) -> bool:
+    """Whether two of a step's loops can be one, with no division in an address or an index."""
+    follows = all(x.strides[outer] == x.strides[inner] * step.extents[inner] for x in step.layouts)
+    return follows and not {outer, inner} & step.op.indexed_loops

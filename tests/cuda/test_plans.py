@@ -1,0 +1,159 @@
+"""Every plan that a call could take gives the right values, under the interpreter."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guarded import guarded
+
+import shapescript
+from shapescript.lowering.cuda import plans
+from shapescript.runtime import interpreter
+
+
+def causal(scores):
+    n, m = scores.shape[-2:]
+    return scores.masked_fill(~torch.ones(n, m, dtype=torch.bool).tril(m - n), -math.inf)
+
+
+def norm(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def gates(x, w):
+    a, b = (x @ w).chunk(2, -1)
+    return a.sigmoid() * b.tanh()
+
+
+ATTENTION = """(q: T[b n d], k: T[b m d], v: T[b m d]) -> T[b n d]:
+    scores = einsum(q, k: b n d, b m d -> b n m) |> scale(0.5) |> masked_fill(!causal[n m], -inf)
+    return softmax(scores, over=m) @ v"""
+
+# The function, its twin, and the shapes of the arguments of each call.
+PROGRAMS = {
+    "chain": (
+        "(x: T[m d], up: T[d h], down: T[h d]) -> T[m d] = x + gelu(layer_norm(x, over=d) @ up) @ down",
+        lambda x, up, down: x + F.gelu(norm(x) @ up) @ down,
+        [[(131, 24), (24, 72), (72, 24)], [(5, 264), (264, 256), (256, 264)], [(3, 8), (8, 0), (0, 8)]],
+    ),
+    "product with an epilogue": (
+        "(x: T[m k], w: T[n k], bias: T[n]) -> T[m n] = relu(einsum(x, w: m k, n k -> m n) + bias)",
+        lambda x, w, bias: F.linear(x, w, bias).relu(),
+        [[(130, 72), (136, 72), (136,)], [(290, 8), (40, 8), (40,)]],
+    ),
+    "attention": (
+        ATTENTION,
+        lambda q, k, v: causal(q @ k.mT * 0.5).softmax(-1) @ v,
+        [[(2, n, 8), (2, m, 8), (2, m, 8)] for n, m in ((150, 150), (100, 20), (3, 0), (1, 131))],
+    ),
+    "attention for one token": (
+        "(q: T[h 8], k: T[h m 8], v: T[h m 8]) -> T[h 8] = einsum(softmax(einsum(q, k: h d, h m d -> h m), over=m), v: h m, h m d -> h d)",
+        lambda q, k, v: ((q[:, None] @ k.mT).softmax(-1) @ v)[:, 0],
+        [[(3, 8), (3, 700, 8), (3, 700, 8)]],
+    ),
+    "softmax": ("(x: T[n m]) -> T[n m] = softmax(x * 20, over=m)", lambda x: (x * 20).softmax(-1), [[(5, 48)], [(2, 4200)]]),
+    "scores that are returned": (
+        "(q: T[n 16], k: T[m 16]) -> T[n m] = softmax(einsum(q, k: n d, m d -> n m), over=m)",
+        lambda q, k: (q @ k.T).softmax(-1),
+        [[(70, 16), (136, 16)]],
+    ),
+    "norm with a gain": ("(x: T[b n d], gain: T[d]) -> T[b n d] = layer_norm(x, over=d) * gain", lambda x, g: norm(x) * g, [[(3, 5, 1032), (1032,)], [(3, 15, 56), (56,)]]),
+    "slices of a product": (
+        "(x: T[b 24], w: T[24 64]) -> T[b 32]:\n    p, q = split(x @ w, b (2 u) -> b u)\n    return sigmoid(p) * tanh(q)",
+        gates,
+        [[(70, 24), (24, 64)]],
+    ),
+    "products along two axes": (
+        "(x: T[b 4 4 16], t: T[16 32], c: T[16 16]) -> T[b 32 16]:\n    y = rearrange(x @ c, b y x w -> b (y x) w)\n"
+        "    return einsum(layer_norm(y, over=w), t: b s w, s h -> b h w)",
+        lambda x, t, c: t.T @ norm((x @ c).flatten(1, 2)),
+        [[(9, 4, 4, 16), (16, 32), (16, 16)]],
+    ),
+    "gradient of a weight": ("(x: T[n 16], y: T[n 24]) -> T[16 24] = einsum(x, y: n i, n j -> i j)", lambda x, y: x.T @ y, [[(704, 16), (704, 24)]]),
+}
+
+
+@pytest.fixture
+def each_plan(monkeypatch, compiling_interpreter):
+    """Calls a function again and again, each time without the optional kernels that it has run so far."""
+    withdrawn, launched = set(), []
+
+    def interpret(kernel, *launch, run=interpreter.interpret):
+        launched.append(kernel)
+        run(kernel, *launch)
+
+    def results(function, arguments):
+        withdrawn.clear()
+        while True:
+            launched.clear()
+            yield function(*arguments), list(launched)
+            if not any(kernel.is_optional for kernel in launched):
+                return
+            withdrawn.update(launched)
+
+    monkeypatch.setattr(interpreter, "interpret", interpret)
+    monkeypatch.setattr(interpreter.Interpreter, "offers", lambda self, i: self.kernels[i].triton not in withdrawn)
+    return results
+
+
+def compiled(text, name="model"):
+    return shapescript.compile(f"fn f[T: float]{text}", name, backend="cuda-interpreter").f
+
+
+def check_plans(each_plan, function, twin, calls, dtype):
+    torch.manual_seed(0)
+    kernels = set()
+    for shapes in calls:
+        arguments = [guarded((torch.randn(shape) / 4).to(dtype)) for shape in shapes]
+        want = twin(*(x.double() for x in arguments))
+        slack = (4 if dtype.itemsize == 2 else 100) * torch.finfo(dtype).eps * float(want.nan_to_num().abs().max())
+        for got, launched in each_plan(function, arguments):
+            torch.testing.assert_close(got.double(), want, rtol=0, atol=slack, equal_nan=True)
+            kernels.update(launched)
+    assert any(kernel.is_optional for kernel in kernels)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_plan(name, each_plan):
+    text, twin, calls = PROGRAMS[name]
+    check_plans(each_plan, compiled(text), twin, calls, torch.bfloat16 if name != "softmax" else torch.float32)
+
+
+@pytest.mark.parametrize("name", ["product with an epilogue", "attention", "products along two axes"])
+def test_each_plan_in_f32(name, each_plan):
+    text, twin, calls = PROGRAMS[name]
+    check_plans(each_plan, compiled(text), twin, calls[:1], torch.float32)
+
+
+@pytest.mark.parametrize("name", ["chain", "slices of a product", "products along two axes"])
+def test_each_plan_with_few_registers(name, each_plan, monkeypatch):
+    """What does not fit is streamed, or goes through scratch memory."""
+    cramped = replace(plans._HALF, rows=16, room=replace(plans._HALF.room, elements=256, held=8, streamed=16, depth=16))
+    monkeypatch.setattr(plans, "_HALF", cramped)
+    text, twin, calls = PROGRAMS[name]
+    check_plans(each_plan, compiled(text, "cramped"), twin, calls[:1], torch.float16)
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("places", [slice(0, 600), slice(1100, 1101), slice(None)])
+def test_online_softmax_treats_special_values_as_pytorch_does(special, places, each_plan):
+    x, v = torch.randn(3, 1200), torch.randn(1200, 2)
+    x[1, places] = special
+    function = compiled("(x: T[n m], v: T[m 2]) -> (T[n m], T[n 2]) = softmax(x, over=m), softmax(x, over=m) @ v")
+    for got, _ in each_plan(function, [x, v]):
+        torch.testing.assert_close(got, (x.softmax(-1), x.softmax(-1) @ v), equal_nan=True)
+
+
+def test_attention_makes_one_pass_and_keeps_no_scores(each_plan):
+    arguments = torch.randn(3, 1, 128, 64).bfloat16()
+    _, (kernel,) = next(each_plan(compiled(ATTENTION), arguments))
+    assert kernel.source.count("for ") == 1 and kernel.source.count("tl.dot") == 2 and "barrier" not in kernel.source
+
+
+def test_an_address_that_is_not_aligned_takes_the_general_plan(each_plan):
+    x, function = torch.randn(1025), compiled("(x: T[n]) -> T[n] = x + 1")
+    for part, is_aligned in ((x[:-1], True), (x[1:], False), (x[:-2], False)):
+        got, (kernel,) = next(each_plan(function, [part]))
+        assert kernel.is_optional == is_aligned and torch.equal(got, part + 1)
