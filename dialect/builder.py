@@ -69,6 +69,18 @@ class Value:
     def map(self, function: str, *others: Operand) -> Value:
         return self.builder.map(function, self, *others)
 
+    def with_slopes(self, *slopes: tuple[Value, Operand]) -> Value:
+        """The same value, whose derivative is only the given one with respect to each given operand.
+
+        With none, it stops the gradient. A slope that is a bool lets the gradient through, or gives exactly 0.
+        """
+        if not (isinstance(self.type, TensorType) and self.dtype.is_float):
+            return self
+        value = self.map("detach")
+        for x, slope in slopes:
+            value = value.map("sloped", x, slope)
+        return value
+
     def to(self, dtype: DType) -> Value:
         if dtype is self.dtype:
             return self
@@ -261,8 +273,9 @@ class Builder:
         )
         return Value(self, mlir.constant(operand, ops.to_mlir(type_)), type_)
 
-    def argument(self, slot: Size, type_: TensorType | ScalarType) -> Value:
-        return self.emit("ss.argument", type_, [slot, *(type_.shape if isinstance(type_, TensorType) else ())])
+    def argument(self, slot: Size, type_: TensorType | ScalarType, **options: object) -> Value:
+        shape = type_.shape if isinstance(type_, TensorType) else ()
+        return self.emit("ss.argument", type_, [slot, *shape], **options)
 
     def map(self, function: str, *operands: Operand) -> Value:
         """Tensors have one dtype, a condition aside, and scalars take that dtype."""

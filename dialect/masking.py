@@ -87,14 +87,10 @@ class _Spreader:
         )
 
     def rearrange(self, op: ir.OpView, x: Value, *_: Value) -> Value:
-        factors = dict(enumerate(self.dense(ops.size_of(value)) for value in op.operands[1:]))
+        source, result, factors = ops.pattern_of(op)
         for known in (self.positions, self.in_range):
             known |= {op.result} if op.operands[0] in known else set()
-        return x.rearrange(
-            ops.runs(list(factors), ops.numbers(op, "splits")),
-            ops.runs(ops.numbers(op, "order"), ops.numbers(op, "merges")),
-            factors,
-        )
+        return x.rearrange(source, result, {label: self.dense(size) for label, size in factors.items()})
 
     def gather(self, op: ir.OpView, x: Value, *indices: Value) -> Value:
         shape, follows, rest = (

@@ -133,7 +133,10 @@ class SizeOp(SS.Operation, name="size", traits=[ext.Pure]):
 
 
 class ArgumentOp(SS.Operation, name="argument", traits=[ext.Pure]):
-    """A leaf of the call's arguments. Structs and lists lie flat, so a list is indexed by `slot`."""
+    """A leaf of the call's arguments. Structs and lists lie flat, so a list is indexed by `slot`.
+
+    A `leaf` attribute says which leaf of the parameters' types it is, and where in the lists around it.
+    """
 
     slot: ext.Operand[ir.IndexType]
     sizes: Sequence[ext.Operand[ir.IndexType]]
@@ -287,7 +290,7 @@ class GatherOp(Variadic, name="gather", traits=[ext.Pure]):
 
 
 class ScatterOp(SS.Operation, name="scatter", traits=[ext.Pure]):
-    """`target [n d]`, with each of `rows [k d]` added, in order, to the row that `ids [k]` names."""
+    """`target [n d]`, with each of `rows [k d]` added, in order, to the row that `ids [k]` names, if any."""
 
     target: ext.Operand[Tensor]
     ids: ext.Operand[Tensor]
@@ -385,7 +388,7 @@ class ClaimOp(Variadic, name="claim"):
 
 
 class ReadOp(SS.Operation, name="read", traits=[ext.Pure]):
-    """The scalar in a rank-0 bool tensor. This waits for the device."""
+    """The scalar in a rank-0 bool, i64 or f64 tensor. This waits for the device."""
 
     source: ext.Operand[Tensor]
     value: ext.Result[Any]
@@ -419,3 +422,9 @@ class ReceiveOp(SS.Operation, name="receive"):
 def size_of(value: ir.Value) -> sizes.Size:
     """The size that an `ss.size` op gives."""
     return sizes.parse(text(value.owner, "expression"))
+
+
+def pattern_of(op: ir.OpView) -> tuple[list[list[int]], list[list[int]], dict[int, sizes.Size]]:
+    """An `ss.rearrange` as `Value.rearrange` takes it: the labels of each axis before and after, and their sizes."""
+    factors = dict(enumerate(size_of(value) for value in op.operands[1:]))
+    return runs(list(factors), numbers(op, "splits")), runs(numbers(op, "order"), numbers(op, "merges")), factors

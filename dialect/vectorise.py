@@ -141,11 +141,7 @@ class _Batcher:
         return self.g.contract(a, left, b, right, range(-1, ops.tensor_type(op.result).rank))
 
     def rearrange(self, op: ir.OpView) -> Value:
-        factors = dict(enumerate(ops.size_of(value) for value in op.operands[1:]))
-        source, result = (
-            ops.runs(list(factors), ops.numbers(op, "splits")),
-            ops.runs(ops.numbers(op, "order"), ops.numbers(op, "merges")),
-        )
+        source, result, factors = ops.pattern_of(op)
         return self.batched[op.operands[0]].rearrange([[-1], *source], [[-1], *result], factors | {-1: self.count})
 
     def cast(self, op: ir.OpView) -> Value:

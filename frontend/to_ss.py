@@ -25,6 +25,8 @@ class Stored:
 
     type: Type
     slot: Size
+    leaf: int = 0  # the number of its first leaf, where a list counts as one element
+    lists: tuple[tuple[Size, Size], ...] = ()  # its position in each list around it, and that list's length
 
 
 Item = Value | Stored | list[Any]
@@ -36,6 +38,12 @@ def _slots(type_: Type) -> Size:
     if isinstance(type_, ListType):
         return ONE + type_.length * _slots(type_.element)
     return sum(map(_slots, type_.members), ZERO) if isinstance(type_, TupleType | StructType) else ONE
+
+
+def _leaf_count(type_: Type) -> int:
+    if isinstance(type_, ListType):
+        return _leaf_count(type_.element)
+    return sum(map(_leaf_count, type_.members)) if isinstance(type_, TupleType | StructType) else 1
 
 
 def _location(span: Span) -> ir.Location:
@@ -76,15 +84,20 @@ class Frame:
             else value
         )
 
-    def load(self, type_: Type, slot: Size) -> Item:
-        return self.g.argument(slot, type_) if isinstance(type_, Leaf) else Stored(type_, slot)
+    def load(self, item: Stored) -> Item:
+        if not isinstance(item.type, Leaf):
+            return item
+        positions, lengths = ([str(pair[i]) for pair in item.lists] for i in (0, 1))
+        return self.g.argument(item.slot, item.type, leaf={"number": item.leaf, "positions": positions, "lengths": lengths})
 
     def member(self, item: Item, position: int) -> Item:
         if isinstance(item, list):
             member: Item = item[position]
             return member
         assert isinstance(item, Stored) and isinstance(item.type, TupleType | StructType)
-        return self.load(item.type.members[position], sum(map(_slots, item.type.members[:position]), item.slot))
+        before = item.type.members[:position]
+        slot, leaf = sum(map(_slots, before), item.slot), sum(map(_leaf_count, before), item.leaf)
+        return self.load(Stored(item.type.members[position], slot, leaf, item.lists))
 
     def flatten(self, item: Item, type_: Type) -> list[Value]:
         """The leaves of a value, with the sizes that the checker gave them."""
@@ -127,9 +140,9 @@ class Frame:
             case tree.Element():
                 items = self.evaluate(expr.value)
                 assert isinstance(items, Stored) and isinstance(items.type, ListType)
-                return self.load(
-                    items.type.element, items.slot + 1 + self.size(expr.position) * _slots(items.type.element)
-                )
+                element, position = items.type.element, self.size(expr.position)
+                slot, lists = items.slot + 1 + position * _slots(element), (*items.lists, (position, items.type.length))
+                return self.load(Stored(element, slot, items.leaf, lists))
         assert isinstance(expr, tree.Apply)
         if not isinstance(expr.type, Leaf):  # Only an annotation applies to a whole struct, and it changes nothing.
             return self.evaluate(expr.operands[0])
@@ -275,10 +288,12 @@ class Frame:
 def build(function: Definition, dtypes: tuple[DType, ...], name: str) -> ir.Module:
     """A module with one function, as Python calls it."""
     g, signature, module = Builder(), function.signature(dtypes), ir.Module.create()
+    slots: list[Size] = []
 
     def body(value_checks: Value, generics: list[Size]) -> list[Value]:
         frame = Frame(g, value_checks, {}, dict(zip(signature.generics, generics, strict=True)))
         stored = Stored(frame.type(TupleType(tuple(p.type for p in signature.parameters))), ZERO)
+        slots.append(_slots(stored.type))
         arguments = [frame.member(stored, i) for i in range(len(signature.parameters))]
         changed = [(p, item) for p, item in zip(signature.parameters, arguments, strict=True) if p.mutable]
         targets = [leaf for p, item in changed for leaf in frame.flatten(item, p.type)]
@@ -290,6 +305,7 @@ def build(function: Definition, dtypes: tuple[DType, ...], name: str) -> ir.Modu
 
     with ir.InsertionPoint(module.body), _location(function.syntax.name.span):
         op = g.function(name, [symbol.name for symbol in signature.generics], body)
+        op.attributes["ss.slots"] = ir.StringAttr.get(str(slots[0]))
         if function.syntax.schedule:
             op.attributes["ss.schedule"] = _schedule(function)
     mlir.clean(module)

@@ -8,6 +8,7 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.dialect.gradients.passes import erase_marks
 from shapescript.dialect.masking import mask_reductions
 from shapescript.dialect.simplify import simplify
 from shapescript.dialect.vectorise import vectorise_comprehensions
@@ -33,7 +34,7 @@ _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
 def lower(module: ir.Module, device: str, until: str = "buffers") -> ir.Module:
     limits = _BUDGETS[device]
     steps: dict[str, list[Any]] = {
-        "ss": [vectorise_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
+        "ss": [erase_marks, vectorise_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
         "linalg": [lower_to_linalg],
         "fused": [inline_elementwise, split_reductions, lambda m: fuse(m, limits)],
         "buffers": [lambda m: plan_buffers(m, limits)],

@@ -18,7 +18,7 @@ from shapescript.frontend.promotion import as_dtype, common_dtype, expect_kind, 
 from shapescript.frontend.tree import Expr, Operation
 
 if TYPE_CHECKING:
-    from shapescript.dialect.builder import Builder, Value
+    from shapescript.dialect.builder import Builder, Operand, Value
 
 _SIZE_FUNCTIONS = {"add": "+", "sub": "-", "mul": "*", "scale": "*", "maximum": "max", "minimum": "min"}
 
@@ -158,7 +158,7 @@ def invert(g: Builder, x: Value) -> Value:
 def power(g: Builder, a: Value, b: Value) -> Value:
     exponent = b.constant
     if exponent in (0.5, -0.5):  # PyTorch takes a root here too.
-        return a.map("sqrt") if exponent > 0 else (1.0 / a.widened().map("sqrt")).to(a.dtype)
+        return a.map("sqrt") if exponent > 0 else rsqrt(g, a)
     if exponent is None or exponent % 1 or not (1 <= abs(exponent) <= 4 or (exponent > 0 and not a.dtype.is_float)):
         return a.map("pow", b)
     base = result = a.widened()
@@ -179,13 +179,14 @@ def square(g: Builder, x: Value) -> Value:
 
 @builtin("sign", "x", numbers, "torch.sign({0})")
 def sign(g: Builder, x: Value) -> Value:
-    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return ((x > 0).to(x.dtype) - (x < 0).to(x.dtype)).with_slopes((x, False))
 
 
 @builtin("rsqrt", "x", floats, "torch.rsqrt({0})")
 @_widened
 def rsqrt(g: Builder, x: Value) -> Value:
-    return 1.0 / x.map("sqrt")
+    y = 1.0 / x.map("sqrt")
+    return y.with_slopes((x, y * y * y * -0.5))
 
 
 @builtin("isnan", "x", rule(Kind.FLOAT, gives=DType.BOOL), "torch.isnan({0})")
@@ -200,36 +201,47 @@ def isinf(g: Builder, x: Value) -> Value:
 
 @builtin("clamp", "x lo hi", numbers, "torch.clamp({0}, {1}, {2})")
 def clamp(g: Builder, x: Value, low: Value, high: Value) -> Value:
-    return x.map("max", low).map("min", high)
+    slopes = (x, (x >= low) & (x <= high)), (low, (x < low) & (low < high)), (high, (x > high) | (high < low))
+    return x.map("max", low).map("min", high).with_slopes(*slopes)
 
 
 @builtin("relu", "x", numbers, "torch.relu({0})")
 def relu(g: Builder, x: Value) -> Value:
-    return x.map("max", 0)
+    return x.map("max", 0).with_slopes((x, ~(x <= 0)))
 
 
 @builtin("sigmoid", "x", floats, "torch.sigmoid({0})")
 @_widened
 def sigmoid(g: Builder, x: Value) -> Value:
-    return 1.0 / (1.0 + (-x).map("exp"))
+    # The chain rule would multiply 0 by infinity in the tail, here and in the functions below.
+    y = 1.0 / (1.0 + (-x).map("exp"))
+    return y.with_slopes((x, y * (1.0 - y)))
+
+
+def _gated(x: Value, exponent: Value, rate: Operand) -> Value:
+    """`x * sigmoid(-exponent)`, where `-exponent` grows with `x` at `rate`."""
+    below = 1.0 + exponent.map("exp")
+    gate = 1.0 / below
+    return (x / below).with_slopes((x, gate + gate * (1.0 - gate) * x * rate))
 
 
 @builtin("silu", "x", floats, "F.silu({0})")
 @_widened
 def silu(g: Builder, x: Value) -> Value:
-    return x / (1.0 + (-x).map("exp"))
+    return _gated(x, -x, 1.0)
 
 
 @builtin("softplus", "x", floats, "F.softplus({0})")
 @_widened
 def softplus(g: Builder, x: Value) -> Value:
-    return g.where(x > 20.0, x, x.map("exp").map("log1p"))
+    return g.where(x > 20.0, x, x.map("exp").map("log1p")).with_slopes((x, g.where(x > 20.0, 1.0, sigmoid(g, x))))
 
 
 @builtin("gelu", "x", floats, "F.gelu({0})")
 @_widened
 def gelu(g: Builder, x: Value) -> Value:
-    return x * ((x * math.sqrt(0.5)).map("erf") * 0.5 + 0.5)
+    below = (x * math.sqrt(0.5)).map("erf") * 0.5 + 0.5
+    return (x * below).with_slopes((x, below + x * (x * x * -0.5).map("exp") * (1 / math.sqrt(2 * math.pi))))
 
 
 @builtin("gelu_tanh", "x", floats, 'F.gelu({0}, approximate="tanh")')
@@ -237,7 +249,7 @@ def gelu(g: Builder, x: Value) -> Value:
 def gelu_tanh(g: Builder, x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which needs one exponential and loses nothing in the tail.
     scale = -2 * math.sqrt(2 / math.pi)
-    return x / (1.0 + (x * (x * x * (0.044715 * scale) + scale)).map("exp"))
+    return _gated(x, x * (x * x * (0.044715 * scale) + scale), x * x * (-3 * 0.044715 * scale) - scale)
 
 
 def _choose(use: Use, condition: Expr, choices: Sequence[Expr], dtype: DType) -> Expr:
@@ -270,4 +282,4 @@ def masked_fill(use: Use) -> Expr:
 
 @builtin("stop_gradient", "x", lambda use: use.apply(use.tensor("x").type, use.tensor("x")), "{0}.detach()")
 def stop_gradient(g: Builder, x: Value) -> Value:
-    return x
+    return x.with_slopes()

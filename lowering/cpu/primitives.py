@@ -57,16 +57,17 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
 
 
 def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
-    (target, ids, rows), (_, count, width) = _unpack(arguments, 3, 3)
+    (target, ids, rows), (height, count, width) = _unpack(arguments, 3, 3)
 
     def row(k: Int) -> None:
-        start = Int(code.load_slot(ids, k, integer())) * width
+        at = Int(code.load_slot(ids, k, integer()))
 
         def add(j: Int) -> None:
-            place = advance(target, start + j, element)
+            place = advance(target, at * width + j, element)
             store(_add(load(place, element), load(advance(rows, k * width + j, element), element)), place)
 
-        code.repeat(tile * STRIP, width.min(tile * STRIP + STRIP), 1, add)
+        with code.when(compare("ult", at.ir, height.ir)):
+            code.repeat(tile * STRIP, width.min(tile * STRIP + STRIP), 1, add)
 
     code.repeat(0, count, 1, row)
 
