@@ -11,6 +11,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
+from shapescript.dialect.recursion import deep_recursion
 from shapescript.dialect.types import DType
 
 # The bindings keep one registry of Python-defined ops for the process, so there is one context.
@@ -31,7 +32,7 @@ def _context() -> ir.Context:
 @contextmanager
 def session() -> Iterator[None]:
     """Everything that touches IR runs inside one of these."""
-    with _lock, _context(), ir.Location.unknown():
+    with _lock, deep_recursion(), _context(), ir.Location.unknown():
         yield
 
 

@@ -73,6 +73,21 @@ def _parameter(parameter: tree.Parameter) -> Json:
     return described | {key: value for key, value in optional.items() if value is not None}
 
 
+def _leaf_dtypes(type_: Type) -> list[DType | None]:
+    if isinstance(type_, TupleType | StructType):
+        return [dtype for member in type_.members for dtype in _leaf_dtypes(member)]
+    return [type_.dtype if isinstance(type_, TensorType) else None]
+
+
+def _result_variables(function: Definition) -> dict[str, str]:
+    """The dtype variable of each leaf of the result that has one, by the leaf's position."""
+    first, found = {name: dtypes[0] for name, dtypes in function.variables.items()}, {}
+    for name, dtypes in function.variables.items():
+        results = [function.signature(tuple((first | {name: dtype}).values())).result for dtype in dtypes[:2]]
+        found |= {str(i): name for i, each in enumerate(zip(*map(_leaf_dtypes, results), strict=True)) if len(set(each)) > 1}
+    return found
+
+
 def describe_function(function: Definition, dtypes: tuple[DType, ...] | None = None) -> Json:
     signature, syntax = function.signature(dtypes), function.syntax
     return {
@@ -83,6 +98,7 @@ def describe_function(function: Definition, dtypes: tuple[DType, ...] | None = N
         "generics": [symbol.name for symbol in signature.generics],
         "variables": {name: [str(dtype) for dtype in dtypes] for name, dtypes in function.variables.items()},
         "result": describe_type(signature.result),
+        "result_variables": _result_variables(function),
     }
 
 

@@ -50,13 +50,6 @@ def _location(span: Span) -> ir.Location:
     return ir.Location.file(span.source.path, *span.position)
 
 
-def _exits(statements: Sequence[tree.Statement]) -> bool:
-    return any(
-        isinstance(s, tree.Break | tree.Return) or (isinstance(s, tree.If) and _exits(s.then + s.otherwise))
-        for s in statements
-    )
-
-
 @dataclass
 class Frame:
     """One inlined call: the values of its variables and of its symbols."""
@@ -163,7 +156,7 @@ class Frame:
         for i, statement in enumerate(statements):
             if isinstance(statement, tree.Break | tree.Return):
                 return finish(self, statement)
-            if isinstance(statement, tree.If) and _exits([statement]):
+            if isinstance(statement, tree.If) and tree.exits([statement]):
                 # `scf` has no early exit, so what follows the `if` moves into its branches.
                 return self.branch(statement, tuple(statements[i + 1 :]), finish)
             self.statement(statement)
@@ -219,7 +212,7 @@ class Frame:
         return []
 
     def loop(self, node: tree.For) -> None:
-        breaks = _exits(node.body)
+        breaks = tree.exits(node.body)
 
         def finish(frame: Frame, end: tree.Statement | None) -> list[Value]:
             return frame.pack(node.carried) + [self.g.value(end is not None)] * breaks

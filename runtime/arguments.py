@@ -6,34 +6,62 @@ faster check has said no.
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
-import warnings
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
-from shapescript.runtime.abi import DTYPES
+from shapescript.runtime import arrays
 from shapescript.runtime.errors import DeviceError, DomainError, DTypeError, Json, ShapeError
 from shapescript.runtime.values import Leaf
 
-_TORCH_NAMES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
-TORCH_DTYPES: dict[str, torch.dtype] = {
-    ours: getattr(torch, theirs) for ours, theirs in zip(DTYPES, _TORCH_NAMES, strict=True)
-}
-DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+BLOCK = "..."
+
+
+def is_tensor(value: object) -> bool:
+    """Nothing is a tensor until PyTorch has been imported."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+@functools.cache
+def _tensors() -> ModuleType:
+    from shapescript.runtime import tensors
+
+    return tensors
+
+
+def library_of(value: object) -> ModuleType:
+    """`tensors` or `arrays`."""
+    return arrays if arrays.is_array(value) else _tensors()
+
+
+# While PyTorch traces, a size may be a `torch.SymInt`. Comparing one would tie the trace to its present value.
+def _extreme(builtin: Callable[[int, int], int]) -> Callable[[int, int], int]:
+    return lambda a, b: (builtin if type(a) is type(b) is int else getattr(sys.modules["torch"], f"sym_{builtin.__name__}"))(a, b)
+
+
+def _differs(a: int, b: int) -> bool:
+    if isinstance(answer := a != b, bool):
+        return answer
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(answer)
+
+
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "*": operator.mul,
     "//": operator.floordiv,
-    "min": min,
-    "max": max,
+    "min": _extreme(min),
+    "max": _extreme(max),
 }
-BLOCK = "..."
 
 
 def evaluate(size: Json, sizes: Mapping[str, int]) -> int | None:
@@ -49,57 +77,40 @@ def evaluate(size: Json, sizes: Mapping[str, int]) -> int | None:
     return stack[0]
 
 
-def _kind(dtype: torch.dtype) -> str:
-    if dtype.is_complex or dtype == torch.bool:
-        return "complex numbers" if dtype.is_complex else "booleans"
-    return "floats" if dtype.is_floating_point else "integers"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
-
-
-def _from_numpy(leaf: Leaf) -> torch.Tensor:
-    array = np.asarray(leaf.value)
-    if (
-        not array.dtype.isnative
-        or not array.flags.aligned
-        or any(stride < 0 or stride % array.itemsize for stride in array.strides)
-    ):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of read-only arrays, which are only read
-            return torch.from_numpy(array)
-    except TypeError:
-        pass
-    leaf.fail(DTypeError, f"should be {leaf.type['text']}, got an array of {array.dtype}")
-
-
-def _has_memory(tensor: torch.Tensor) -> bool:
-    last = tensor.storage_offset() + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.numel() == 0 or last < tensor.untyped_storage().nbytes() // tensor.element_size()
+def _kind(dtype: str) -> str:
+    if dtype.startswith(("f", "bf")):
+        return "floats"
+    return "booleans" if dtype == "bool" else "complex numbers" if dtype.startswith("complex") else "integers"
 
 
 @dataclass
 class Checker:
     """Checks leaves in order, and replaces each one's value by what a compiled function takes.
 
-    With `strict` off, it still reads the sizes and converts, but lets wrong shapes through.
+    With `strict` off, it still reads the sizes and converts, but lets wrong shapes through. Without `has_values`,
+    it reads only the tensors' types, and leaves them as they are. Arrays become tensors unless it `keeps_arrays`.
     """
 
     devices: Sequence[str]
     strict: bool = True
+    has_values: bool = True
+    keeps_arrays: bool = False
     sizes: dict[str, int] = field(default_factory=dict)
     dtypes: dict[str, str] = field(default_factory=dict)  # each dtype variable's
     block: tuple[int, ...] | None = None
-    device: torch.device | None = None
-    saw_numpy: bool = False
-    saw_torch: bool = False
+    device: str | None = None
+
+    @property
+    def library(self) -> ModuleType:
+        return arrays if self.keeps_arrays else _tensors()
+
+    def dtype(self, type_: Json) -> str:
+        return self.dtypes.get(type_.get("variable", ""), type_["dtype"])
 
     def check(self, leaves: Sequence[Leaf], generics: Sequence[str]) -> None:
-        shapes = [self._tensor(leaf) if leaf.type["kind"] == "tensor" else self._number(leaf) for leaf in leaves]
+        mixed = self._mixed_variables(leaves)
+        self.dtypes |= mixed
+        shapes = [self._tensor(leaf, mixed) if leaf.type["kind"] == "tensor" else self._number(leaf) for leaf in leaves]
         pending = [
             (leaf, shape)
             for leaf, shape in zip(leaves, shapes, strict=True)
@@ -110,8 +121,23 @@ class Checker:
         for leaf, shape in pending:
             self._fits(leaf, shape)
 
+    @staticmethod
+    def _mixed_variables(leaves: Sequence[Leaf]) -> dict[str, str]:
+        """Autocast hands narrow activations and wide weights to one dtype variable, which takes the wider dtype."""
+        generic = [leaf for leaf in leaves if "variable" in leaf.type and is_tensor(leaf.value)]
+        if not generic or not sys.modules["torch"].is_autocast_enabled("cuda" if generic[0].value.is_cuda else "cpu"):
+            return {}
+        found: dict[str, set[str]] = {}
+        for leaf in generic:
+            found.setdefault(leaf.type["variable"], set()).add(_tensors().dtype_name(leaf.value))
+        return {name: "f32" for name, dtypes in found.items() if len(dtypes) > 1 and dtypes <= {"f32", "f16", "bf16"}}
+
     def _number(self, leaf: Leaf) -> tuple[int, ...] | None:
         kind, value = leaf.type["kind"], leaf.value
+        if not self.has_values and type(value).__name__ in ("SymInt", "SymFloat", "SymBool"):
+            if kind in ("int", "size") and type(value).__name__ == "SymInt":
+                return (value,) if kind == "size" else None
+            value = value.node.pytype(value)
         is_bool = isinstance(value, bool | np.bool_)
         if is_bool != (kind == "bool") or not (
             is_bool or isinstance(value, numbers.Real if kind == "float" else numbers.Integral)
@@ -122,46 +148,30 @@ class Checker:
         leaf.value = bool(value) if is_bool else float(value) if kind == "float" else int(value)
         return (leaf.value,) if kind == "size" else None
 
-    def _tensor(self, leaf: Leaf) -> tuple[int, ...]:
-        if isinstance(leaf.value, np.ndarray | np.generic):
-            tensor, self.saw_numpy = _from_numpy(leaf), True
-        elif isinstance(leaf.value, torch.Tensor):
-            tensor, self.saw_torch = leaf.value, True
-        else:
+    def _tensor(self, leaf: Leaf, mixed: Mapping[str, str]) -> tuple[int, ...]:
+        if not (is_tensor(leaf.value) or arrays.is_array(leaf.value)):
             leaf.fail(DTypeError, f"should be a tensor {leaf.type['shape']}, got {type(leaf.value).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            leaf.fail(DTypeError, "should be a dense tensor, not a sparse, nested or quantised one")
-        if self.strict and tensor.device.type not in self.devices:
-            leaf.fail(DeviceError, f"should be on {' or '.join(self.devices)}, got {tensor.device}")
-        self.device = self.device or tensor.device
-        if self.strict and tensor.device != self.device:
-            leaf.fail(DeviceError, f"should be on {self.device} like the tensors before it, got {tensor.device}")
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not _has_memory(tensor):
-            leaf.fail(DeviceError, "has no memory: its storage was freed or shrunk")
-        leaf.value = self._converted(leaf, tensor)
-        return tuple(tensor.shape)
-
-    def _converted(self, leaf: Leaf, tensor: torch.Tensor) -> torch.Tensor:
-        found = _name(tensor.dtype)
+        library = self.library
+        leaf.value = x = library.accept(leaf, self.has_values)
+        device, found = library.device(x), library.dtype_name(x)
+        if self.strict and device.partition(":")[0] not in self.devices:
+            leaf.fail(DeviceError, f"should be on {' or '.join(self.devices)}, got {device}")
+        self.device = self.device or device
+        if self.strict and device != self.device:
+            leaf.fail(DeviceError, f"should be on {self.device} like the tensors before it, got {device}")
         if variable := leaf.type.get("variable"):
             if found not in leaf.type["admits"]:
                 leaf.fail(DTypeError, f"should hold one of {', '.join(leaf.type['admits'])}, got {found}")
-            if self.dtypes.setdefault(variable, found) != found:
+            if self.dtypes.setdefault(variable, found) != found and variable not in mixed:
                 leaf.fail(DTypeError, f"should hold {variable} = {self.dtypes[variable]}, got {found}")
-            return tensor
-        dtype = TORCH_DTYPES[leaf.type["dtype"]]
-        if tensor.dtype == dtype:
-            return tensor
-        if self.strict and _kind(tensor.dtype) != _kind(dtype):
-            leaf.fail(
-                DTypeError, f"should hold {_kind(dtype)} ({leaf.type['dtype']}), got {_kind(tensor.dtype)} ({found})"
-            )
-        if _kind(dtype) == _kind(tensor.dtype) == "integers" and tensor.numel():
-            wide, limits = tensor.to(torch.int64), torch.iinfo(dtype)
-            low, high = int(wide.min()), int(wide.max())
-            if low < (limits.min if tensor.dtype.is_signed else 0) or high > limits.max:
-                leaf.fail(DomainError, f"holds values that do not fit in {leaf.type['dtype']}")
-        return tensor.to(dtype)
+        if found != (dtype := self.dtype(leaf.type)):
+            if self.strict and _kind(found) != _kind(dtype):
+                leaf.fail(DTypeError, f"should hold {_kind(dtype)} ({dtype}), got {_kind(found)} ({found})")
+            if self.has_values:
+                if _kind(dtype) == _kind(found) == "integers" and not library.fits(x, dtype):
+                    leaf.fail(DomainError, f"holds values that do not fit in {dtype}")
+                leaf.value = library.converted(x, dtype)
+        return tuple(x.shape)
 
     def _fits(self, leaf: Leaf, shape: tuple[int, ...]) -> bool:
         """Reads new sizes from a shape, and checks it. False if it rests on a size that is not yet known."""
@@ -171,13 +181,15 @@ class Checker:
             start = axes.index(BLOCK)
             inner = shape[start : start + len(shape) - len(axes) + 1]
             self.block = inner if block is None else block
-            is_right, flat = inner == self.block, (*shape[:start], math.prod(inner), *shape[start + len(inner) :])
-            self.sizes[BLOCK], leaf.value = math.prod(self.block), leaf.value.reshape(flat)
+            is_right = len(inner) == len(self.block) and not any(map(_differs, inner, self.block))
+            self.sizes[BLOCK], flat = math.prod(self.block), (*shape[:start], math.prod(inner), *shape[start + len(inner) :])
+            if self.has_values:
+                leaf.value = leaf.value.reshape(flat)
         pairs = [(axis, size) for axis, size in zip(axes, flat, strict=False) if axis != BLOCK]
         for axis, size in pairs:
             if "solves" in axis:
                 symbol, factor, offset = axis["solves"]
-                self.sizes.setdefault(symbol, max(size - offset, 0) // factor)
+                self.sizes.setdefault(symbol, _OPERATORS["max"](size - offset, 0) // factor)
         try:
             wanted = [evaluate(axis, self.sizes) for axis, _ in pairs]
         except ZeroDivisionError:
@@ -185,10 +197,10 @@ class Checker:
         if wanted is None:
             leaf.fail(ShapeError, "has a size that divides by zero")
         if self.strict and (
-            not is_right or any(want not in (None, size) for want, (_, size) in zip(wanted, pairs, strict=True))
+            not is_right or any(want is not None and _differs(want, size) for want, (_, size) in zip(wanted, pairs, strict=True))
         ):
             _misshapen(leaf, shape, before, block)
-        return None not in wanted
+        return all(want is not None for want in wanted)
 
 
 def _axes(leaf: Leaf) -> list[Any]:

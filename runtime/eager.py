@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from shapescript.runtime import errors, externs
+from shapescript.runtime import errors, externs, tensors
 from shapescript.runtime.arguments import Checker
 from shapescript.runtime.errors import Json
-from shapescript.runtime.function import Function, attributes
+from shapescript.runtime.function import Call, Function, attribute
 from shapescript.runtime.settings import Checks
-from shapescript.runtime.values import Leaf, as_tuple, leaf_types, nest
+from shapescript.runtime.values import Leaf, as_tuple, nest
 
 Tensor = torch.Tensor
 Variants = Mapping[str, tuple[Callable[..., None] | None, Callable[..., Any]]]
@@ -42,6 +42,7 @@ class _EagerFunction(Function):
     def __init__(self, described: Json, devices: Sequence[str], strict: bool, variants: Variants) -> None:
         super().__init__(described, devices, strict)
         self._variants = variants
+        self.__module__ = next(iter(variants.values()))[1].__module__
 
     def _prepared(
         self, checker: Checker, leaves: list[Leaf]
@@ -56,18 +57,18 @@ class _EagerFunction(Function):
 
     def _unchecked(self, values: Sequence[Any]) -> Callable[[], Any]:
         """A call of the PyTorch code alone, which is the fair baseline for a timing."""
-        checker, leaves = Checker(self._devices), [leaf for group in self._flatten(values, {}) for leaf in group]
-        checker.check(leaves, self._described["generics"])
-        _, body, arguments = self._prepared(checker, leaves)
+        call = self._flatten(self._bind(values, {}))
+        _, body, arguments = self._prepared(self._check(call), call.leaves)
         return lambda: body(*arguments)
 
-    def _run(self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]) -> tuple[Sequence[Any], Sequence[Tensor]]:
-        check_domains, body, arguments = self._prepared(checker, leaves)
-        token = _device.set(checker.device or torch.device("cpu"))
+    def _run(self, checker: Checker, call: Call) -> tuple[Sequence[Any], Sequence[Tensor]]:
+        check_domains, body, arguments = self._prepared(checker, call.leaves)
+        token = _device.set(torch.device(checker.device or "cpu"))
         try:
             if check_domains:
                 check_domains(*arguments)
-            outputs = body(*arguments)
+            with tensors.without_autocast(device().type):
+                outputs = body(*arguments)
         except tuple(errors.CHECK_ERRORS.values()) as error:
             raise error.with_traceback(_last_frame(error)) from None
         finally:
@@ -75,7 +76,7 @@ class _EagerFunction(Function):
         fresh = [
             x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in _leaves(outputs)
         ]
-        count = len(leaf_types(self._described["result"]))
+        count = len(self._result_types)
         return fresh[:count], fresh[count:]
 
 
@@ -94,7 +95,8 @@ class Module:
 
     def export(self, variants: Mapping[str, Variants]) -> tuple[Callable[[str], Any], list[str]]:
         """A module's `__getattr__` and `__all__`. As globals, a function called `max` or `torch` would hide Python's."""
-        functions, exported = self.interface["functions"], attributes(self.interface)
+        functions = self.interface["functions"]
+        exported = {name: attribute(value) for name, value in self.interface["values"].items()}
         exported |= {
             name: _EagerFunction(functions[name], self.interface["devices"], self.checks.shapes, v)
             for name, v in variants.items()

@@ -1,16 +1,23 @@
-"""Calls the Python function behind an `extern`, and checks what it returns."""
+"""Calls the Python function behind an `extern`, checks what it returns, and has PyTorch differentiate it."""
 
 from __future__ import annotations
 
+import contextvars
+import math
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from shapescript.runtime import tensors
+from shapescript.runtime.abi import as_bits, as_float
 from shapescript.runtime.arguments import Checker
 from shapescript.runtime.errors import Json, raise_at
 from shapescript.runtime.values import Leaf, Subject, as_object, flatten, leaf_types, nest
+
+Copy = Callable[[int, int, int], object]  # like `memmove`
 
 
 def call_extern(described: Json, values: Sequence[Any], device: torch.device) -> tuple[list[int], list[Any]]:
@@ -26,9 +33,94 @@ def call_extern(described: Json, values: Sequence[Any], device: torch.device) ->
     checker.check(
         [Leaf(type_, value, subject, "") for type_, value in zip(types, values, strict=True)], described["generics"]
     )
-    result = function(*(nest(p["type"], rest, as_object) for p in described["parameters"]))
+    with tensors.without_autocast(device.type):
+        result = function(*(nest(p["type"], rest, as_object) for p in described["parameters"]))
     leaves: list[Leaf] = []
     if leaf_types(described["result"]):
         flatten(Leaf(described["result"], result, subject, described["name"]), leaves)
     checker.check(leaves, described["fresh"])
     return [checker.sizes[name] for name in described["fresh"]], [leaf.value for leaf in leaves]
+
+
+@dataclass
+class _Record:
+    arguments: list[Any]
+    sizes: list[int]
+    results: list[Any]
+
+
+class Tape:
+    """The externs that one forward pass has called, with PyTorch's graph of each. Entering it makes it the current one."""
+
+    current: contextvars.ContextVar[Tape] = contextvars.ContextVar("tape")
+
+    def __init__(self) -> None:
+        self._records: dict[tuple[int, ...], _Record] = {}
+        self._has_gradients = False  # Once a result has, whatever follows may depend on it.
+
+    def __enter__(self) -> None:
+        self._token = self.current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.current.reset(self._token)
+
+    def serve(self, described: Json, values: list[Any], device: torch.device) -> tuple[list[int], list[Any]]:
+        request = described["tape"]
+        key, values = (request["site"], *values[: request["depth"]]), values[request["depth"] :]
+        if request["role"] == "record":
+            self._records[key] = self._record(described["callee"], request, values, device)
+        elif key not in self._records:
+            problem = f"the gradient needs a call of `{described['callee']['name']}` that the forward pass did not make"
+            raise_at(RuntimeError, described["callee"]["where"], problem)
+        elif request["role"] == "differentiate":
+            return [], self._differentiate(self._records[key], request, values)
+        return self._records[key].sizes, self._records[key].results
+
+    def _record(self, callee: Json, request: Json, values: list[Any], device: torch.device) -> _Record:
+        # Inside an operator, autograd is switched off in the dispatcher too.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+            for i in request["wanted" if self._has_gradients else "surely_wanted"]:
+                values[i].requires_grad_()
+            copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in values]  # It may change them.
+            sizes, results = call_extern(callee, copies, device)
+            results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
+        self._has_gradients |= any(getattr(x, "requires_grad", False) for x in results)
+        return _Record(values, sizes, results)
+
+    @staticmethod
+    def _differentiate(record: _Record, request: Json, given: list[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = [(record.results[i], d) for i, d in zip(request["given"], given, strict=True)]
+        pairs = [(result, d.to(result.dtype)) for result, d in pairs if result.requires_grad]
+        wanted = [record.arguments[i] for i in request["wanted"]]
+        # The Python function's own parameters get their gradients too, unless the caller has asked only for others.
+        only = None if torch.autograd._is_checkpoint_valid() else [x for x in wanted if x.requires_grad]
+        if pairs and only != []:
+            torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=True, inputs=only)  # type: ignore[misc]
+        gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in wanted]
+        for x in wanted:
+            x.grad = None
+        return gradients
+
+
+def _from_slots(type_: Json, slots: Iterator[int], device: str, copy: Copy) -> Any:
+    """A tensor is copied, because the extern may keep it or change it."""
+    first = next(slots)
+    if type_["kind"] != "tensor":
+        return as_float(first) if type_["kind"] == "float" else bool(first) if type_["kind"] == "bool" else first
+    shape = [next(slots) for _ in type_["axes"]]
+    tensor = torch.empty(shape, dtype=tensors.TORCH_DTYPES[type_["dtype"]], device=device)
+    copy(tensor.data_ptr(), first, math.prod(shape) * tensor.element_size())
+    return tensor
+
+
+def call_from_core(
+    externs: Sequence[Json], device: str, copy: Copy, number: int, values: Sequence[int]
+) -> tuple[list[int], object]:
+    """Gives what compiled code will receive, and the tensors that must live until its call ends."""
+    described, slots = externs[number], iter(values)
+    arguments = [_from_slots(leaf, slots, device, copy) for p in described["parameters"] for leaf in leaf_types(p["type"])]
+    serve = Tape.current.get().serve if "tape" in described else call_extern
+    sizes, results = serve(described, arguments, torch.device(device))
+    kept = [tensors.plain(value).clone() if isinstance(value, torch.Tensor) else value for value in results]
+    bits = [x.data_ptr() if isinstance(x, torch.Tensor) else as_bits(x) if isinstance(x, float) else int(x) for x in kept]
+    return sizes + bits, kept

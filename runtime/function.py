@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import keyword
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
+from shapescript.runtime import aliasing, arrays
+from shapescript.runtime.arguments import BLOCK, Checker, is_tensor, library_of
+from shapescript.runtime.errors import Json
+from shapescript.runtime.values import Leaf, StructType, Subject, assembler, flatten, leaf_types, nest
 
-from shapescript.runtime.arguments import BLOCK, TORCH_DTYPES, Checker
-from shapescript.runtime.errors import DTypeError, Json, ShapeError
-from shapescript.runtime.values import Leaf, StructType, Subject, as_object, flatten, leaf_types, nest
+@dataclass
+class Call:
+    """A call's arguments, taken apart."""
+
+    leaves: list[Leaf]
+    changed: list[int]  # the positions of the `mut` ones
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(leaf.value for leaf in self.leaves if "list" in leaf.type)
+
+    @property
+    def has_only_arrays(self) -> bool:
+        values = [leaf.value for leaf in self.leaves if leaf.type["kind"] == "tensor"]
+        return any(map(arrays.is_array, values)) and not any(map(is_tensor, values))
+
+    @property
+    def wants_arrays(self) -> bool:
+        """Results are arrays if the arguments are. If there are none, they are tensors for a program that uses PyTorch."""
+        return self.has_only_arrays or not sys.modules.get("torch")
+
+
+# Takes a call that has been checked. Gives the result's leaves, and each `mut` leaf's new value.
+Runner = Callable[[Checker, Call], tuple[Sequence[Any], Sequence[Any]]]
 
 
 def _python_signature(parameters: Sequence[Json]) -> inspect.Signature:
@@ -32,34 +56,12 @@ def _python_signature(parameters: Sequence[Json]) -> inspect.Signature:
     return inspect.Signature(listed)
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The first byte that a tensor can touch, and the one after its last."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size() * bool(tensor.numel())
-
-
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return tensor.numel() > 0
-        reach += (size - 1) * stride
-    return False
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
-    if max(a_start, b_start) >= min(a_end, b_end):
-        return False
-    if a.device.type != "cpu" or a.element_size() != b.element_size():
-        return True
-    same_width = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
-    first, second = (x.detach().view(same_width).numpy() for x in (a, b))
-    return bool(np.shares_memory(first, second))  # Two views may interleave.
-
-
 class Function:
-    """Subclasses give `_run`, which takes checked leaves."""
+    """Subclasses give `_run`, which is a `Runner`. With `takes_arrays`, it needs no conversion of NumPy's to tensors."""
+
+    takes_arrays = False
+    # What `pickle` stores. Without it, the function is found by its name in its module.
+    _reduced: tuple[Any, ...] | None = None
 
     def __init__(self, described: Json, devices: Sequence[str], strict: bool = True) -> None:
         self._described, self._devices, self._strict = described, devices, strict
@@ -72,117 +74,103 @@ class Function:
             else p["type"]
             for p in self._parameters
         ]
+        variables = described.get("result_variables", {})
+        self._result_types = [
+            type_ | {"variable": variables[str(i)]} if str(i) in variables else type_
+            for i, type_ in enumerate(leaf_types(described["result"]))
+        ]
+        self._assembler = assembler(described["result"])
         self.__name__ = self.__qualname__ = self._name
         self.__doc__ = described["doc"]
         self.__signature__ = _python_signature(self._parameters)
+        self._aliases = list(self.__signature__.parameters)
 
     def __repr__(self) -> str:
         return f"<shapescript function {self._name}{self.__signature__}>"
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._checked_call(self._flatten(arguments, keywords))
+        return self._assemble(self._checked_call(self._flatten(self._bind(arguments, keywords)), self._run))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._reduced or self._name
+
+    def __deepcopy__(self, memo: object) -> Function:
+        return self
 
     def _bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         if len(arguments) > len(self._parameters):
             raise TypeError(f"{self._name}() takes {len(self._parameters)} arguments but {len(arguments)} were given")
         values = list(arguments)
-        for p, alias in list(zip(self._parameters, self.__signature__.parameters, strict=True))[len(arguments) :]:
+        for p, alias in zip(self._parameters[len(values) :], self._aliases[len(values) :], strict=True):
             name = p["name"] if p["name"] in keywords else alias
             if name not in keywords and "default" not in p:
                 raise TypeError(f"{self._name}() is missing the argument '{p['name']}'")
             values.append(keywords.pop(name, p.get("default")))
         for name in keywords:
-            problem = "two values for" if name in self.__signature__.parameters else "an unexpected keyword"
+            problem = "two values for" if name in self._aliases else "an unexpected keyword"
             raise TypeError(f"{self._name}() got {problem} argument '{name}'")
         return values
 
-    def _flatten(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[list[Leaf]]:
-        """Each parameter's leaves."""
-        groups: list[list[Leaf]] = []
-        for p, type_, subject, value in zip(
-            self._parameters, self._types, self._subjects, self._bind(arguments, keywords), strict=True
-        ):
-            groups.append([])
-            flatten(Leaf(type_, value, subject, p["name"]), groups[-1])
-        return groups
+    def _flatten(self, values: Sequence[Any]) -> Call:
+        call = Call([], [])
+        for p, type_, subject, value in zip(self._parameters, self._types, self._subjects, values, strict=True):
+            start = len(call.leaves)
+            flatten(Leaf(type_, value, subject, p["name"]), call.leaves)
+            call.changed += range(start, len(call.leaves)) if "mutable" in p else ()
+        return call
 
-    def _checked_call(self, groups: list[list[Leaf]]) -> Any:
-        leaves = list(itertools.chain(*groups))
-        changed = [
-            (leaf, leaf.value)
-            for p, group in zip(self._parameters, groups, strict=True)
-            if "mutable" in p
-            for leaf in group
-        ]
-        originals = [leaf.value for leaf in leaves]
-        checker = Checker(self._devices, self._strict)
-        checker.check(leaves, self._described["generics"])
-        targets = [self._writable(leaf, original, leaves, originals) for leaf, original in changed]
-        results, updates = self._run(checker, leaves, [leaf for leaf, _ in changed])
-        with torch.no_grad():
-            for target, update in zip(targets, updates, strict=True):
-                if update.data_ptr() != target.data_ptr() or update.stride() != target.stride():
-                    target.copy_(update.reshape(target.shape))
-                elif not target.is_inference():
-                    torch.autograd.graph.increment_version(target)
-        types = leaf_types(self._described["result"])
-        return self._assemble(
-            [self._returned(type_, value, checker) for type_, value in zip(types, results, strict=True)]
-        )
+    def _from_leaves(self, values: Sequence[Any]) -> Call:
+        """For arguments that have been taken apart already."""
+        rest = iter(values)
+        return self._flatten([nest(type_, rest, lambda t, parts: dict(zip(t["fields"], parts, strict=True))) for type_ in self._types])
 
-    def _run(
-        self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]
-    ) -> tuple[Sequence[Any], Sequence[torch.Tensor]]:
-        """Gives the result's leaves, and the new value of each `mut` leaf."""
+    def _check(self, call: Call, has_values: bool = True, keeps_arrays: bool = False) -> Checker:
+        originals = [leaf.value for leaf in call.leaves]
+        checker = Checker(self._devices, self._strict, has_values, keeps_arrays)
+        checker.check(call.leaves, self._described["generics"])
+        for i in call.changed:
+            aliasing.check_type(call.leaves[i], originals[i], checker.dtype(call.leaves[i].type))
+        if call.changed and has_values:
+            aliasing.check_memory(call.changed, call.leaves, originals)
+        return checker
+
+    def _checked_call(self, call: Call, run: Runner) -> list[Any]:
+        """Gives the result's leaves."""
+        targets, wants_arrays = [call.leaves[i].value for i in call.changed], call.wants_arrays
+        checker = self._check(call, keeps_arrays=wants_arrays and self.takes_arrays)
+        results, updates = run(checker, call)
+        for target, update in zip(targets, updates, strict=True):
+            library_of(target).write_back(target, update.numpy() if arrays.is_array(target) and is_tensor(update) else update)
+
+        def returned(type_: Json, value: Any) -> Any:
+            if type_["kind"] != "tensor":
+                return value
+            value = checker.library.returned(with_block(type_, value, checker.block))
+            return checker.library.to_array(value) if wants_arrays and is_tensor(value) else value
+
+        return [returned(type_, value) for type_, value in zip(self._result_types, results, strict=True)]
+
+    def _run(self, checker: Checker, call: Call) -> tuple[Sequence[Any], Sequence[Any]]:
         raise NotImplementedError
 
     def _assemble(self, results: Sequence[Any]) -> Any:
-        return nest(self._described["result"], iter(results), as_object) if results else None
+        return self._assembler(iter(results)) if len(results) else None
 
-    @staticmethod
-    def _writable(leaf: Leaf, original: Any, leaves: list[Leaf], originals: list[Any]) -> torch.Tensor:
-        if isinstance(original, np.ndarray | np.generic):
-            if (
-                not (original.flags.writeable and original.flags.aligned and original.dtype.isnative)
-                or min(original.strides, default=0) < 0
-            ):
-                leaf.fail(DTypeError, "is `mut`, so it must be a writable array with no negative strides")
-            target = torch.from_numpy(original)
-        else:
-            target = original
-        if target.dtype != leaf.value.dtype:
-            leaf.fail(DTypeError, f"is `mut`, so it must hold exactly {leaf.type['dtype']}")
-        if target.requires_grad and torch.is_grad_enabled():
-            leaf.fail(DTypeError, "is `mut`, so it cannot require a gradient")
-        if _overlaps_itself(target):
-            leaf.fail(ShapeError, "is `mut`, but some of its elements share memory")
-        for other, value in zip(leaves, originals, strict=True):
-            if (
-                other is not leaf
-                and other.type["kind"] == "tensor"
-                and _overlap(target, value if isinstance(value, torch.Tensor) else other.value)
-            ):
-                leaf.fail(ShapeError, f"is `mut`, but shares memory with `{other.path}`")
-        return target
 
-    @staticmethod
-    def _returned(type_: Json, value: Any, checker: Checker) -> Any:
-        if type_["kind"] != "tensor":
-            return value
-        if BLOCK in type_["axes"] and checker.block is not None:
-            at = type_["axes"].index(BLOCK)
-            value = value.reshape((*value.shape[:at], *checker.block, *value.shape[at + 1 :]))
-        if checker.saw_numpy and not checker.saw_torch:
-            return (value.float() if value.dtype == torch.bfloat16 else value).numpy()  # NumPy has no bf16.
+def with_block(type_: Json, value: Any, block: Sequence[int] | None) -> Any:
+    """A result, with its one axis for `...` split into those of the arguments."""
+    if block is None or len(block) == 1 or BLOCK not in type_.get("axes", ()):
         return value
+    at = type_["axes"].index(BLOCK)
+    return value.reshape((*value.shape[:at], *block, *value.shape[at + 1 :]))
 
 
-def attributes(interface: Json) -> dict[str, Any]:
-    """A module's dims, constants, dtypes and structs, as Python values."""
+def attribute(described: Any) -> Any:
+    """One of a module's dims, constants, dtypes and structs, as a Python value. Only a dtype imports PyTorch."""
+    if not isinstance(described, dict):
+        return described
+    if described["kind"] == "struct":
+        return StructType(described)
+    from shapescript.runtime.tensors import TORCH_DTYPES
 
-    def convert(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return TORCH_DTYPES[value["dtype"]] if value["kind"] == "dtype" else StructType(value)
-
-    return {name: convert(value) for name, value in interface["values"].items()}
+    return TORCH_DTYPES[described["dtype"]]

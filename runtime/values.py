@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from shapescript.runtime.errors import DTypeError, Json, ShapeError, raise_at
+
+Place = tuple[int, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,33 @@ def members(type_: Json) -> list[Json]:
     return list(type_["fields"].values()) if type_["kind"] == "struct" else list(type_["members"])
 
 
-def _field(whole: Leaf, name: str) -> Any:
-    value = whole.value
-    try:
-        # A `torch.nn.Module`'s own tables come first, as a field may be called `float` or `type` like its methods.
-        for table in ("_parameters", "_modules", "_buffers"):
-            if name in getattr(value, "__dict__", {}).get(table, ()):
-                return vars(value)[table][name]
-        if isinstance(value, Mapping):
-            return value[int(name) if name.isdecimal() and name not in value else name]
-        return value[int(name)] if name.isdecimal() and isinstance(value, Sequence) else getattr(value, name)
-    except (LookupError, AttributeError):
-        pass
-    whole.fail(DTypeError, f"should be {whole.type['text']}, but this {type(value).__name__} has no `{name}`")
+def _field(value: Any, name: str) -> Any:
+    if isinstance(value, Mapping):
+        return value[int(name) if name.isdecimal() and name not in value else name]
+    return value[int(name)] if name.isdecimal() and isinstance(value, Sequence) else getattr(value, name)
+
+
+def fields(value: Any, names: Sequence[str]) -> list[Any]:
+    """A struct's fields. Raises `LookupError` or `AttributeError` if one is missing."""
+    own = value if type(value) is dict else {}
+    if hasattr(value, "_modules"):
+        # A `torch.nn.Module`'s tables are faster than its `__getattr__`, and no method hides a field called `float`.
+        own = {**value._parameters, **value._buffers, **value._modules}
+    return [own[name] if name in own else _field(value, name) for name in names]
+
+
+def is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) or (
+        hasattr(value, "__len__")
+        and hasattr(value, "__getitem__")
+        and not (isinstance(value, str | Mapping) or hasattr(value, "shape"))
+    )
+
+
+def _checked_field(whole: Leaf, name: str) -> Any:
+    with contextlib.suppress(LookupError, AttributeError):
+        return fields(whole.value, [name])[0]
+    whole.fail(DTypeError, f"should be {whole.type['text']}, but this {type(whole.value).__name__} has no `{name}`")
 
 
 def flatten(whole: Leaf, leaves: list[Leaf]) -> None:
@@ -56,13 +73,9 @@ def flatten(whole: Leaf, leaves: list[Leaf]) -> None:
     type_, value, kind = whole.type, whole.value, whole.type["kind"]
     if kind == "struct":
         for name, field in type_["fields"].items():
-            flatten(Leaf(field, _field(whole, name), whole.subject, f"{whole.path}.{name}"), leaves)
+            flatten(Leaf(field, _checked_field(whole, name), whole.subject, f"{whole.path}.{name}"), leaves)
     elif kind in ("list", "tuple"):
-        if (
-            isinstance(value, str | Mapping)
-            or hasattr(value, "shape")
-            or not (hasattr(value, "__len__") and hasattr(value, "__getitem__"))
-        ):
+        if not is_sequence(value):
             whole.fail(DTypeError, f"should be {type_['text']}, got {type(value).__name__}")
         if kind == "list":
             leaves.append(
@@ -87,6 +100,60 @@ def flatten(whole: Leaf, leaves: list[Leaf]) -> None:
             )
     else:
         leaves.append(whole)
+
+
+Gather = Callable[[Any, list[Any], list[int]], None]
+
+
+def gatherer(type_: Json) -> Gather | None:
+    """`flatten` without the paths and the messages, so much faster. None stands for appending the value itself.
+
+    It appends the values to one list, and also the length of each list to another.
+    """
+    kind = type_["kind"]
+    if kind not in ("struct", "tuple", "list"):
+        return None
+    names, parts = tuple(type_.get("fields", ())), [gatherer(t) for t in ([type_["element"]] if kind == "list" else members(type_))]
+    is_flat = not any(parts)
+
+    def gather(value: Any, values: list[Any], lengths: list[int]) -> None:
+        if kind != "struct" and not (is_sequence(value) and (kind == "list" or len(value) == len(parts))):
+            raise TypeError(f"expected {type_['text']}, got {type(value).__name__}")
+        items = fields(value, names) if kind == "struct" else value
+        if kind == "list":
+            values.append(len(items))
+            lengths.append(len(items))
+        if is_flat:
+            values.extend(items)
+            return
+        for i, item in enumerate(items):
+            if part := parts[0 if kind == "list" else i]:
+                part(item, values, lengths)
+            else:
+                values.append(item)
+
+    return gather
+
+
+def leaf_count(type_: Json) -> int:
+    """A list counts as one element, and its length not at all. The compiler numbers leaves in the same way."""
+    if type_["kind"] == "list":
+        return leaf_count(type_["element"])
+    return sum(map(leaf_count, members(type_))) if type_["kind"] in ("struct", "tuple") else 1
+
+
+def leaf_places(type_: Json, lengths: Iterator[int], number: int = 0, at: tuple[int, ...] = ()) -> Iterator[Place | None]:
+    """For each leaf that `flatten` gives, its number and its position in each list around it. None for a length."""
+    if type_["kind"] == "list":
+        yield None
+        for i in range(next(lengths)):
+            yield from leaf_places(type_["element"], lengths, number, (*at, i))
+    elif type_["kind"] in ("struct", "tuple"):
+        for member in members(type_):
+            yield from leaf_places(member, lengths, number, at)
+            number += leaf_count(member)
+    else:
+        yield number, at
 
 
 def leaf_types(type_: Json) -> list[Json]:
@@ -137,13 +204,23 @@ def struct_class(name: str, fields: tuple[str, ...]) -> type[Struct]:
         given = dict(zip(fields, values, strict=False)) | named
         if len(values) + len(named) != len(fields) or given.keys() != set(fields):
             raise TypeError(f"`{name}` takes exactly these fields: {', '.join(fields)}")
-        vars(self).update({field: given[field] for field in fields})
+        for field in fields:
+            setattr(self, field, given[field])
 
     return type(name, (Struct,), {"__init__": initialise})
 
 
 def as_object(type_: Json, parts: list[Any]) -> Struct:
     return struct_class(type_["name"], tuple(type_["fields"]))(*parts)
+
+
+def assembler(type_: Json) -> Callable[[Iterator[Any]], Any]:
+    """`nest` with `as_object`, prepared for a type that holds no list."""
+    if type_["kind"] not in ("struct", "tuple"):
+        return next
+    parts = [assembler(member) for member in members(type_)]
+    make = struct_class(type_["name"], tuple(type_["fields"])) if type_["kind"] == "struct" else lambda *items: items
+    return lambda values: make(*[part(values) for part in parts])
 
 
 def as_tuple(type_: Json, parts: list[Any]) -> tuple[Any, ...]:

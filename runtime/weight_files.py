@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from shapescript.runtime.arguments import TORCH_DTYPES
+from shapescript.runtime.tensors import TORCH_DTYPES
 from shapescript.runtime.errors import ArtifactError, DTypeError
 
 _DTYPES = {name.upper(): dtype for name, dtype in TORCH_DTYPES.items()} | {

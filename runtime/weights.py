@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from shapescript.runtime import errors
-from shapescript.runtime.arguments import TORCH_DTYPES, Checker, evaluate
+from shapescript.runtime.arguments import Checker, evaluate
 from shapescript.runtime.errors import CHECK_ERRORS, DTypeError, Json, ShapeError
 from shapescript.runtime.values import Leaf, StructType, Subject, flatten, members
 from shapescript.runtime.weight_files import Entry, WeightFile
@@ -148,14 +148,12 @@ def _stand_in(type_: Json, entry: Entry, file: WeightFile) -> Any:
     """Enough of a stored value to check its shape and its kind."""
     if type_["kind"] != "tensor":
         return file.read(entry).item() if not entry.shape else file.read(entry)
-    wanted = TORCH_DTYPES[type_["dtype"]]
-    is_integer = [not (d.is_floating_point or d.is_complex or d == torch.bool) for d in (entry.dtype, wanted)]
-    return torch.empty(entry.shape, dtype=wanted if all(is_integer) else entry.dtype, device="meta")
+    return torch.empty(entry.shape, dtype=entry.dtype, device="meta")
 
 
 def load_weights(path: Path, struct: object, device: Any) -> Weights:
     described = _described(struct)
-    subject, checker, problems = Subject(described["where"], "", f" in {path}"), Checker(["meta"]), list[Exception]()
+    subject, checker, problems = Subject(described["where"], "", f" in {path}"), Checker(["meta"], has_values=False), list[Exception]()
 
     def check(type_: Json, key: str, value: Any) -> None:
         try:

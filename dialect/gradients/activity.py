@@ -74,13 +74,13 @@ def _reach(starts: Iterable[Node], steps: Mapping[Node, list[Node]]) -> set[Node
     return found
 
 
-def needed(function: ir.OpView, wanted: Collection[int], given: Iterable[ir.Value]) -> set[Node]:
-    """An extern counts as wanted, as its Python function may have parameters of its own."""
+def needed(function: ir.OpView, wanted: Collection[int], given: Iterable[ir.Value], externs: bool = True) -> set[Node]:
+    """With `externs`, those count as wanted too, as a Python function may have parameters of its own."""
     later, earlier = defaultdict(list), defaultdict(list)
     for op in list(mlir.walk(function))[1:]:
         for source, result in _edges(op):
             if all(is_differentiable(node) for node in (source, result) if isinstance(node, ir.Value)):
                 later[source].append(result)
                 earlier[result].append(source)
-    starts = [node for node in later if isinstance(node, ir.Operation) or (isinstance(node, Leaf) and node.number in wanted)]
+    starts = [node for node in later if (node.number in wanted if isinstance(node, Leaf) else externs and isinstance(node, ir.Operation))]
     return _reach(starts, later) & _reach(given, earlier)

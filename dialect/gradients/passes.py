@@ -108,6 +108,8 @@ def forward_entry(module: ir.Module, wanted: Collection[int]) -> ir.Module:
 
     def run(replay: Replay, value_checks: Value) -> list[Value]:
         replay.values[block.arguments[0]] = value_checks
+        for name, externs in (("wanted", True), ("surely_wanted", False)):
+            replay.tracked[name] = activity.needed(function, wanted, _results(function), externs)
         results = replay.block(block)
         return [*results, *(replay[key] for key in (*(op.results[0] for op in symbols), *kept))]
 

@@ -94,6 +94,7 @@ class Replay:
     g: Builder
     is_forward: bool
     externs: list[ir.Operation]
+    tracked: dict[str, set[Any]] = field(default_factory=dict)  # What forward tells Python of an extern's operands.
     values: dict[Key, Value] = field(default_factory=dict)
     symbols: dict[Symbol, Size] = field(default_factory=dict)
     counters: tuple[Size, ...] = ()  # of the loops around
@@ -162,7 +163,8 @@ class Replay:
     def on_extern(self, op: ir.OpView) -> None:
         """Python runs an extern once. The backward entry asks for the results that it gave then."""
         if self.is_forward:
-            self.call_extern(op, {"role": "record"}, [self[value] for value in op.operands])
+            marks = {name: [i for i, v in enumerate(op.operands) if v in nodes] for name, nodes in self.tracked.items()}
+            self.call_extern(op, {"role": "record", **marks}, [self[value] for value in op.operands])
         else:
             self.call_extern(op, {"role": "recall"}, [])
 

@@ -1,0 +1,121 @@
+"""Loads a function's compiled code into the C++ core."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from shapescript.runtime import _core, errors
+from shapescript.runtime.abi import as_float
+from shapescript.runtime.arguments import BLOCK
+from shapescript.runtime.compiled import Compiled, Training
+from shapescript.runtime.errors import ArtifactError, Json
+
+if TYPE_CHECKING:
+    from shapescript.runtime.cuda import Assembler
+
+# Gives a function's code, for its dtype variables' dtypes and a device. Only code for training can be missing.
+Provider = Callable[[tuple[str, ...], str, Training | None], Compiled | None]
+# Gives one result or a tuple of any other number, or `NotImplemented` unless the arguments are exactly right.
+Run = Callable[[tuple[Any, ...]], Any]
+_BLOCK_AXIS = {"value": [[BLOCK]], "solves": [BLOCK, 1, 0]}
+
+# A `fork` waits for a compilation on another thread, which the child could never finish.
+_loading = threading.RLock()
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+
+
+def supported_cpus() -> list[str]:
+    return list(_core.supported_cpus())
+
+
+class Variant(NamedTuple):
+    """What an entry is made for. It trusts that lists have these lengths."""
+
+    device: str  # PyTorch's name for one, or "numpy"
+    dtypes: tuple[str, ...]
+    lengths: tuple[int, ...]
+    training: Training | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: Run
+    gradient: Json
+
+
+def _fail(sites: Sequence[Json], number: int, values: Sequence[int]) -> NoReturn:
+    site = sites[number]
+    if "found" not in site:
+        errors.fail(site, values)
+    convert = as_float if site["found"] == "f64" else int
+    errors.fail(site, values[2:], (convert(values[0]), convert(values[1])))
+
+
+def _call_extern(*arguments: Any) -> tuple[list[int], object]:
+    from shapescript.runtime import externs
+
+    return externs.call_from_core(*arguments)
+
+
+class Entries:
+    """One function's. With `interpreted`, they run the CUDA kernels on CPU memory."""
+
+    def __init__(
+        self, described: Json, provider: Provider, value_checks: bool, interpreted: bool, assemble: Assembler | None
+    ) -> None:
+        self._described, self._provider, self._value_checks = described, provider, value_checks
+        self.interpreted, self._assemble = interpreted, assemble
+        self._loaded: dict[Variant, Entry | None] = {}
+
+    def get(self, variant: Variant, types: Sequence[Json]) -> Entry | None:
+        """`types` are those of the arguments' leaves."""
+        if variant not in self._loaded:
+            with _loading:
+                if variant not in self._loaded:
+                    self._loaded[variant] = self._load(variant, types)
+        return self._loaded[variant]
+
+    def _load(self, variant: Variant, types: Sequence[Json]) -> Entry | None:
+        on_gpu, where = variant.device.startswith("cuda"), self._described["where"]
+        code = self._provider(variant.dtypes, "cuda" if self.interpreted or on_gpu else "cpu", variant.training)
+        if code is None:
+            return None
+        cpu = next((name for name in supported_cpus() if name in code.libraries), None)
+        if cpu is None:
+            problem = f"was built for {', '.join(code.libraries)}, and this CPU runs {', '.join(supported_cpus())}"
+            errors.raise_at(ArtifactError, where, f"`{self._described['name']}` {problem}")
+        fail = functools.partial(_fail, code.sites)
+        launcher: object = None
+        copy: Callable[[int, int, int], object] = ctypes.memmove
+        if self.interpreted:
+            from shapescript.runtime.interpreter import Interpreter
+
+            launcher = Interpreter(code.kernels, fail)
+        elif on_gpu:
+            from shapescript.runtime import cuda
+
+            launcher = gpu = cuda.launcher(code.kernels, cuda.card_of(variant.device), self._assemble, where, fail)
+            copy = gpu.copy
+        dtypes = dict(zip(self._described["variables"], variant.dtypes, strict=True))
+        leaves = [
+            type_
+            | {"dtype": dtypes.get(type_.get("variable", ""), type_["dtype"])}
+            | {"axes": [_BLOCK_AXIS if axis == BLOCK else axis for axis in type_["axes"]]}
+            if type_["kind"] == "tensor"
+            else type_
+            for type_ in (*types, *code.gradient.get("arguments", ()))
+        ]
+        generics = code.gradient.get("generics", self._described["generics"])
+        call = functools.partial(_call_extern, code.externs, variant.device if on_gpu else "cpu", copy)
+        entry = _core.Entry(code.libraries[cpu], leaves, generics, self._value_checks, fail, call, launcher, variant.device)
+        return Entry(entry.run, code.gradient)
+
+
+def results_of(returned: Any) -> list[Any]:
+    return list(returned) if isinstance(returned, tuple) else [returned]

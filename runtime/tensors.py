@@ -1,0 +1,114 @@
+"""What a call needs from PyTorch's tensors. `arrays.py` has the same functions for NumPy's arrays.
+
+A call with arrays alone never imports this.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from shapescript.runtime import arrays
+from shapescript.runtime.abi import DTYPES
+from shapescript.runtime.errors import DeviceError, DTypeError
+from shapescript.runtime.values import Leaf
+
+Tensor = torch.Tensor
+_TORCH_NAMES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    ours: getattr(torch, theirs) for ours, theirs in zip(DTYPES, _TORCH_NAMES, strict=True)
+}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+def is_dispatched(tensor: Tensor) -> bool:
+    """Whether its class, rather than its memory, gives it its values. Fake tensors are such."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """By `torch.func`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _from_array(leaf: Leaf) -> Tensor:
+    array = arrays.accept(leaf)
+    if not (array.dtype.isnative and array.flags.aligned) or any(s < 0 or s % array.itemsize for s in array.strides):
+        array = arrays.plain(array).copy()
+    with warnings.catch_warnings(action="ignore") if not array.flags.writeable else contextlib.nullcontext():
+        return torch.from_numpy(array)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return not tensor.numel() or tensor.storage_offset() + reach < tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
+def accept(leaf: Leaf, has_values: bool = True) -> Tensor:
+    tensor: Tensor = _from_array(leaf) if arrays.is_array(leaf.value) else leaf.value
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        leaf.fail(DTypeError, "should be a dense tensor, not a sparse, nested or quantised one")
+    if has_values and not (is_dispatched(tensor) or is_transformed(tensor) or _has_memory(tensor)):
+        leaf.fail(DeviceError, "has no memory: its storage was freed or shrunk")
+    return tensor
+
+
+def device(tensor: Tensor) -> str:
+    return str(tensor.device)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+
+
+def fits(tensor: Tensor, dtype: str) -> bool:
+    wide, limits = tensor.to(torch.int64), torch.iinfo(TORCH_DTYPES[dtype])
+    least = limits.min if tensor.dtype.is_signed else 0  # The largest uint64s have wrapped.
+    return not tensor.numel() or (least <= int(wide.min()) and int(wide.max()) <= limits.max)
+
+
+def converted(tensor: Tensor, dtype: str) -> Tensor:
+    return tensor.to(TORCH_DTYPES[dtype])
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """As the core takes it. It is copied only if it must be."""
+    if tensor.requires_grad or type(tensor) is not Tensor:
+        tensor = tensor.detach().as_subclass(Tensor)
+    tensor = tensor.resolve_neg().contiguous()
+    return tensor.clone() if tensor._is_zerotensor() or tensor.data_ptr() % tensor.itemsize else tensor
+
+
+def returned(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def to_array(tensor: Tensor) -> Any:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def place(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
+    """The address of its first element, and its strides in bytes."""
+    return tensor.data_ptr(), tuple(stride * tensor.itemsize for stride in tensor.stride())
+
+
+def write_back(target: Tensor, update: Tensor) -> None:
+    if place(update) != place(target):
+        with torch.no_grad():
+            target.copy_(update.reshape(target.shape))
+    else:
+        torch.autograd.graph.increment_version(target)
+
+
+def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    """A function computes in the dtypes that it declares."""
+    is_on = torch._C._is_any_autocast_enabled()
+    return torch.autocast(device_type, enabled=False) if is_on else contextlib.nullcontext()
