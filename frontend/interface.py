@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from shapescript.dialect.sizes import Call, Origin, Size, Symbol
@@ -11,7 +12,7 @@ from shapescript.frontend.annotations import Struct
 from shapescript.frontend.functions import Definition
 from shapescript.frontend.matching import solvable
 from shapescript.frontend.program import Module
-from shapescript.frontend.types import ListType, StructType, TupleType, Type, show, show_shape, symbols_in
+from shapescript.frontend.types import ListType, StructType, TupleType, Type, map_sizes, show, show_shape, symbols_in
 
 Json = dict[str, Any]
 
@@ -81,10 +82,12 @@ def _leaf_dtypes(type_: Type) -> list[DType | None]:
 
 def _result_variables(function: Definition) -> dict[str, str]:
     """The dtype variable of each leaf of the result that has one, by the leaf's position."""
-    first, found = {name: dtypes[0] for name, dtypes in function.variables.items()}, {}
+    first, found = {name: dtypes[0] for name, dtypes in function.variables.items()}, dict[str, str]()
     for name, dtypes in function.variables.items():
         results = [function.signature(tuple((first | {name: dtype}).values())).result for dtype in dtypes[:2]]
-        found |= {str(i): name for i, each in enumerate(zip(*map(_leaf_dtypes, results), strict=True)) if len(set(each)) > 1}
+        found |= {
+            str(i): name for i, each in enumerate(zip(*map(_leaf_dtypes, results), strict=True)) if len(set(each)) > 1
+        }
     return found
 
 
@@ -117,6 +120,17 @@ def show_signature(function: Definition, dtypes: tuple[DType, ...]) -> str:
 def describe_extern(function: Definition, dtypes: tuple[DType, ...]) -> Json:
     fresh = [symbol.name for symbol in symbols_in(function.signature(dtypes).result) if symbol.origin is Origin.FRESH]
     return describe_function(function, dtypes) | {"extern": function.syntax.extern, "fresh": fresh}
+
+
+def describe_extras(
+    function: Definition, dtypes: tuple[DType, ...], symbols: Sequence[Symbol], types: Sequence[Type]
+) -> Json:
+    """The further arguments of a backward entry. Their `symbols` begin with those of the function's generics."""
+    own = [symbol.name for symbol in function.signature(dtypes).generics]
+    names = [*own, *(f"%{symbol.name}" for symbol in symbols[len(own) :])]
+    renamed = {symbol: Size.of(Symbol(name)) for symbol, name in zip(symbols, names, strict=True)}
+    arguments = [describe_type(map_sizes(type_, lambda size: size.substitute(renamed))) for type_ in types]
+    return {"arguments": arguments, "generics": names}
 
 
 def describe_values(module: Module) -> Json:

@@ -81,7 +81,9 @@ class Frame:
         if not isinstance(item.type, Leaf):
             return item
         positions, lengths = ([str(pair[i]) for pair in item.lists] for i in (0, 1))
-        return self.g.argument(item.slot, item.type, leaf={"number": item.leaf, "positions": positions, "lengths": lengths})
+        return self.g.argument(
+            item.slot, item.type, leaf={"number": item.leaf, "positions": positions, "lengths": lengths}
+        )
 
     def member(self, item: Item, position: int) -> Item:
         if isinstance(item, list):

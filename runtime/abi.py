@@ -5,6 +5,7 @@ A host program is `void host(Call *call, const Services *table, const int64_t *s
 `leaves` holds each argument's address or value. A service that fails does not return.
 """
 
+import struct
 from dataclasses import dataclass
 
 VERSION = 1
@@ -28,3 +29,12 @@ class TritonKernel:
     stages: int = 2  # how many steps of a loop are in flight
     is_tf32: bool = False
     is_optional: bool = False  # The host has another plan to fall back on.
+
+
+def as_float(bits: int) -> float:
+    """A float crosses the ABI as the bits of an f64."""
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+def as_bits(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])

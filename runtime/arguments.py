@@ -44,7 +44,9 @@ def library_of(value: object) -> ModuleType:
 
 # While PyTorch traces, a size may be a `torch.SymInt`. Comparing one would tie the trace to its present value.
 def _extreme(builtin: Callable[[int, int], int]) -> Callable[[int, int], int]:
-    return lambda a, b: (builtin if type(a) is type(b) is int else getattr(sys.modules["torch"], f"sym_{builtin.__name__}"))(a, b)
+    return lambda a, b: (
+        builtin if type(a) is type(b) is int else getattr(sys.modules["torch"], f"sym_{builtin.__name__}")
+    )(a, b)
 
 
 def _differs(a: int, b: int) -> bool:
@@ -105,7 +107,7 @@ class Checker:
         return arrays if self.keeps_arrays else _tensors()
 
     def dtype(self, type_: Json) -> str:
-        return self.dtypes.get(type_.get("variable", ""), type_["dtype"])
+        return str(self.dtypes.get(type_.get("variable", ""), type_["dtype"]))
 
     def check(self, leaves: Sequence[Leaf], generics: Sequence[str]) -> None:
         mixed = self._mixed_variables(leaves)
@@ -182,7 +184,10 @@ class Checker:
             inner = shape[start : start + len(shape) - len(axes) + 1]
             self.block = inner if block is None else block
             is_right = len(inner) == len(self.block) and not any(map(_differs, inner, self.block))
-            self.sizes[BLOCK], flat = math.prod(self.block), (*shape[:start], math.prod(inner), *shape[start + len(inner) :])
+            self.sizes[BLOCK], flat = (
+                math.prod(self.block),
+                (*shape[:start], math.prod(inner), *shape[start + len(inner) :]),
+            )
             if self.has_values:
                 leaf.value = leaf.value.reshape(flat)
         pairs = [(axis, size) for axis, size in zip(axes, flat, strict=False) if axis != BLOCK]
@@ -197,7 +202,8 @@ class Checker:
         if wanted is None:
             leaf.fail(ShapeError, "has a size that divides by zero")
         if self.strict and (
-            not is_right or any(want is not None and _differs(want, size) for want, (_, size) in zip(wanted, pairs, strict=True))
+            not is_right
+            or any(want is not None and _differs(want, size) for want, (_, size) in zip(wanted, pairs, strict=True))
         ):
             _misshapen(leaf, shape, before, block)
         return all(want is not None for want in wanted)

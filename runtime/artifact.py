@@ -51,6 +51,7 @@ def write(artifact: Artifact, path: Path) -> None:
         | {
             "libraries": {cpu: stored(library, "so") for cpu, library in code.libraries.items()},
             "kernels": list(map(kernel, code.kernels)),
+            "gradient": code.gradient,
         }
         for (name, dtypes, device), code in artifact.code.items()
     ]
@@ -101,6 +102,7 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
             entry["sites"],
             entry["externs"],
             list(map(kernel, entry["kernels"])),
+            entry["gradient"],
         )
         for entry in manifest["code"]
     }

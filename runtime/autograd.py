@@ -29,7 +29,9 @@ class Passes(Protocol):
     def forward(self, inputs: Sequence[Tensor], needs: Sequence[bool]) -> tuple[list[Any], list[Tensor]]:
         """Gives the result's leaves, and the tensors that backward will need."""
 
-    def backward(self, inputs: Sequence[Tensor], kept: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def backward(
+        self, inputs: Sequence[Tensor], kept: Sequence[Tensor], given: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
         """`given` has the gradient of each of the result's leaves. Gives that of each input."""
 
 
@@ -82,14 +84,20 @@ class Recording:
 
         return self.function._checked_call(vars(self).pop("_call"), run), kept
 
-    def backward(self, inputs: Sequence[Tensor], kept: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def backward(
+        self, inputs: Sequence[Tensor], kept: Sequence[Tensor], given: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
         name, where = self.function._name, self.function._described["where"]
         training = Training(self._wanted, tuple(i for i, d in enumerate(given) if d is not None))
         entry = self.function._entries.get(self._variant._replace(training=training), self._types)
         if entry is None:
-            errors.raise_at(ArtifactError, where, f"`{name}` was built without its backward code; build it with `ssc --grad`")
+            errors.raise_at(
+                ArtifactError, where, f"`{name}` was built without its backward code; build it with `ssc --grad`"
+            )
         rest = iter((*inputs, *kept))
-        values = [tensors.plain(x.of(next(rest))) if isinstance(x, _Form) else x for x in (*self._arguments, *self._kept)]
+        values = [
+            tensors.plain(x.of(next(rest))) if isinstance(x, _Form) else x for x in (*self._arguments, *self._kept)
+        ]
         for i in entry.gradient["given"]:  # Code that was built ahead of time takes them all.
             form, d = self._results[i], given[i]
             zeros = torch.zeros(form.shape, dtype=form.dtype, device=self._variant.device) if d is None else None
@@ -97,7 +105,9 @@ class Recording:
         with self._tape:
             returned = entry.run(tuple(values))
         if returned is NotImplemented:
-            errors.raise_at(DeviceError, where, f"a tensor that the gradient of `{name}` needs has moved, or has no memory")
+            errors.raise_at(
+                DeviceError, where, f"a tensor that the gradient of `{name}` needs has moved, or has no memory"
+            )
         sums = dict(zip(entry.gradient["leaves"], results_of(returned), strict=True))
         gradients: list[Tensor | None] = []
         for i, x, is_needed in zip(self._inputs, inputs, self._needs, strict=True):

@@ -31,3 +31,22 @@ class Compiled:
     sites: list[Json]
     externs: list[Json]
     kernels: list[CudaKernel]
+    # Of a backward entry: the `arguments` after the function's own, their `generics`, the results whose gradients
+    # are `given`, and the `leaves` whose gradients it gives.
+    gradient: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Training:
+    """Names one of the two entries of a function that is trained through."""
+
+    wanted: tuple[int, ...]  # the leaves of the parameters' types that need gradients
+    given: tuple[int, ...] | None = None  # For the backward entry: the leaves of the result that have gradients.
+
+    @property
+    def role(self) -> str:
+        return "forward" if self.given is None else "backward"
+
+
+def entry_name(function: str, training: Training | None) -> str:
+    return f"{function}:{training.role}" if training else function

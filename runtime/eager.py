@@ -62,6 +62,9 @@ class _EagerFunction(Function):
         return lambda: body(*arguments)
 
     def _run(self, checker: Checker, call: Call) -> tuple[Sequence[Any], Sequence[Tensor]]:
+        if torch.is_grad_enabled() and any(getattr(leaf.value, "requires_grad", False) for leaf in call.leaves):
+            for i in call.changed:  # A gradient may need what a `mut` argument was before it is overwritten.
+                call.leaves[i].value = call.leaves[i].value.clone()
         check_domains, body, arguments = self._prepared(checker, call.leaves)
         token = _device.set(torch.device(checker.device or "cpu"))
         try:

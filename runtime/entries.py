@@ -81,27 +81,31 @@ class Entries:
                     self._loaded[variant] = self._load(variant, types)
         return self._loaded[variant]
 
+    def target(self, device: str) -> str:
+        """Whose code runs on a device."""
+        return "cuda" if self.interpreted or device.startswith("cuda") else "cpu"
+
+    def launcher(self, device: str, code: Compiled, fail: Callable[..., NoReturn]) -> Any:
+        if self.interpreted:
+            from shapescript.runtime.interpreter import Interpreter
+
+            return Interpreter(code.kernels, fail)
+        if self.target(device) == "cpu":
+            return None
+        from shapescript.runtime import cuda
+
+        return cuda.launcher(code.kernels, cuda.card_of(device), self._assemble, self._described["where"], fail)
+
     def _load(self, variant: Variant, types: Sequence[Json]) -> Entry | None:
-        on_gpu, where = variant.device.startswith("cuda"), self._described["where"]
-        code = self._provider(variant.dtypes, "cuda" if self.interpreted or on_gpu else "cpu", variant.training)
+        code = self._provider(variant.dtypes, self.target(variant.device), variant.training)
         if code is None:
             return None
         cpu = next((name for name in supported_cpus() if name in code.libraries), None)
         if cpu is None:
             problem = f"was built for {', '.join(code.libraries)}, and this CPU runs {', '.join(supported_cpus())}"
-            errors.raise_at(ArtifactError, where, f"`{self._described['name']}` {problem}")
+            errors.raise_at(ArtifactError, self._described["where"], f"`{self._described['name']}` {problem}")
         fail = functools.partial(_fail, code.sites)
-        launcher: object = None
-        copy: Callable[[int, int, int], object] = ctypes.memmove
-        if self.interpreted:
-            from shapescript.runtime.interpreter import Interpreter
-
-            launcher = Interpreter(code.kernels, fail)
-        elif on_gpu:
-            from shapescript.runtime import cuda
-
-            launcher = gpu = cuda.launcher(code.kernels, cuda.card_of(variant.device), self._assemble, where, fail)
-            copy = gpu.copy
+        launcher = self.launcher(variant.device, code, fail)
         dtypes = dict(zip(self._described["variables"], variant.dtypes, strict=True))
         leaves = [
             type_
@@ -111,9 +115,12 @@ class Entries:
             else type_
             for type_ in (*types, *code.gradient.get("arguments", ()))
         ]
-        generics = code.gradient.get("generics", self._described["generics"])
-        call = functools.partial(_call_extern, code.externs, variant.device if on_gpu else "cpu", copy)
-        entry = _core.Entry(code.libraries[cpu], leaves, generics, self._value_checks, fail, call, launcher, variant.device)
+        generics = (code.gradient or self._described)["generics"]
+        copy = launcher.copy if isinstance(launcher, _core.Gpu) else ctypes.memmove
+        call = functools.partial(_call_extern, code.externs, variant.device.replace("numpy", "cpu"), copy)
+        entry = _core.Entry(
+            code.libraries[cpu], leaves, generics, self._value_checks, fail, call, launcher, variant.device
+        )
         return Entry(entry.run, code.gradient)
 
 

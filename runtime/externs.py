@@ -78,7 +78,10 @@ class Tape:
 
     def _record(self, callee: Json, request: Json, values: list[Any], device: torch.device) -> _Record:
         # Inside an operator, autograd is switched off in the dispatcher too.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+            torch.enable_grad(),
+        ):
             for i in request["wanted" if self._has_gradients else "surely_wanted"]:
                 values[i].requires_grad_()
             copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in values]  # It may change them.
@@ -93,7 +96,8 @@ class Tape:
         pairs = [(result, d.to(result.dtype)) for result, d in pairs if result.requires_grad]
         wanted = [record.arguments[i] for i in request["wanted"]]
         # The Python function's own parameters get their gradients too, unless the caller has asked only for others.
-        only = None if torch.autograd._is_checkpoint_valid() else [x for x in wanted if x.requires_grad]
+        takes_all = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        only = None if takes_all else [x for x in wanted if x.requires_grad]
         if pairs and only != []:
             torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=True, inputs=only)  # type: ignore[misc]
         gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in wanted]
@@ -118,9 +122,13 @@ def call_from_core(
 ) -> tuple[list[int], object]:
     """Gives what compiled code will receive, and the tensors that must live until its call ends."""
     described, slots = externs[number], iter(values)
-    arguments = [_from_slots(leaf, slots, device, copy) for p in described["parameters"] for leaf in leaf_types(p["type"])]
+    arguments = [
+        _from_slots(leaf, slots, device, copy) for p in described["parameters"] for leaf in leaf_types(p["type"])
+    ]
     serve = Tape.current.get().serve if "tape" in described else call_extern
     sizes, results = serve(described, arguments, torch.device(device))
     kept = [tensors.plain(value).clone() if isinstance(value, torch.Tensor) else value for value in results]
-    bits = [x.data_ptr() if isinstance(x, torch.Tensor) else as_bits(x) if isinstance(x, float) else int(x) for x in kept]
+    bits = [
+        x.data_ptr() if isinstance(x, torch.Tensor) else as_bits(x) if isinstance(x, float) else int(x) for x in kept
+    ]
     return sizes + bits, kept

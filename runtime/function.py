@@ -14,6 +14,7 @@ from shapescript.runtime.arguments import BLOCK, Checker, is_tensor, library_of
 from shapescript.runtime.errors import Json
 from shapescript.runtime.values import Leaf, StructType, Subject, assembler, flatten, leaf_types, nest
 
+
 @dataclass
 class Call:
     """A call's arguments, taken apart."""
@@ -74,7 +75,7 @@ class Function:
             else p["type"]
             for p in self._parameters
         ]
-        variables = described.get("result_variables", {})
+        variables = described["result_variables"]
         self._result_types = [
             type_ | {"variable": variables[str(i)]} if str(i) in variables else type_
             for i, type_ in enumerate(leaf_types(described["result"]))
@@ -122,7 +123,9 @@ class Function:
     def _from_leaves(self, values: Sequence[Any]) -> Call:
         """For arguments that have been taken apart already."""
         rest = iter(values)
-        return self._flatten([nest(type_, rest, lambda t, parts: dict(zip(t["fields"], parts, strict=True))) for type_ in self._types])
+        return self._flatten(
+            [nest(type_, rest, lambda t, parts: dict(zip(t["fields"], parts, strict=True))) for type_ in self._types]
+        )
 
     def _check(self, call: Call, has_values: bool = True, keeps_arrays: bool = False) -> Checker:
         originals = [leaf.value for leaf in call.leaves]
@@ -140,7 +143,9 @@ class Function:
         checker = self._check(call, keeps_arrays=wants_arrays and self.takes_arrays)
         results, updates = run(checker, call)
         for target, update in zip(targets, updates, strict=True):
-            library_of(target).write_back(target, update.numpy() if arrays.is_array(target) and is_tensor(update) else update)
+            library_of(target).write_back(
+                target, update.numpy() if arrays.is_array(target) and is_tensor(update) else update
+            )
 
         def returned(type_: Json, value: Any) -> Any:
             if type_["kind"] != "tensor":

@@ -1,202 +1,128 @@
-"""Functions that run compiled code, through the C++ core."""
+"""Functions that run compiled code. A call takes the cheapest of four ways that can serve it.
+
+| Way | Serves |
+|---|---|
+| the C++ core alone | tensors and numbers that are exactly right |
+| `shortcuts.py` | the same, in structs and lists, or with keywords, `...` or `mut` |
+| `arguments.py`, and `autograd.py` around it | conversions, errors, gradients, and the first call |
+| `operators.py` | calls that PyTorch is tracing |
+"""
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import math
-import struct
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
 
-import torch
+from shapescript.runtime import errors
+from shapescript.runtime.arguments import BLOCK, Checker, is_tensor
+from shapescript.runtime.entries import Entries, Entry, Run, Variant, results_of
+from shapescript.runtime.errors import Json
+from shapescript.runtime.function import Call, Function
+from shapescript.runtime.shortcuts import Shortcut
+from shapescript.runtime.values import Leaf, gatherer
 
-from shapescript.runtime import _core, errors
-from shapescript.runtime.arguments import BLOCK, TORCH_DTYPES, Checker, evaluate
-from shapescript.runtime.compiled import Compiled
-from shapescript.runtime.errors import ArtifactError, DTypeError, Json
-from shapescript.runtime.externs import call_extern
-from shapescript.runtime.function import Function
-from shapescript.runtime.values import Leaf, leaf_types
-
-if TYPE_CHECKING:
-    from shapescript.runtime.cuda import Assembler
-
-# Gives a function's code, for its dtype variables' dtypes and a device.
-Provider = Callable[[tuple[str, ...], str], Compiled]
-Run = Callable[[tuple[Any, ...]], Any]
-Copy = Callable[[int, int, int], object]  # like `memmove`
-_BLOCK_AXIS = {"value": [[BLOCK]], "solves": [BLOCK, 1, 0]}
-
-
-def supported_cpus() -> list[str]:
-    return list(_core.supported_cpus())
-
-
-def _as_float(bits: int) -> float:
-    return float(struct.unpack("d", struct.pack("q", bits))[0])
-
-
-def _fail(sites: Sequence[Json], number: int, values: Sequence[int]) -> NoReturn:
-    site = sites[number]
-    if "found" not in site:
-        errors.fail(site, values)
-    convert = _as_float if site["found"] == "f64" else int
-    errors.fail(site, values[2:], (convert(values[0]), convert(values[1])))
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor as the core takes it. It is copied only if it must be."""
-    tensor = tensor.detach().as_subclass(torch.Tensor).resolve_neg().contiguous()
-    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
-
-
-def _from_slots(type_: Json, slots: Iterator[int], device: str, copy: Copy) -> Any:
-    """A tensor is copied, because the extern may keep it or change it."""
-    first = next(slots)
-    if type_["kind"] != "tensor":
-        return _as_float(first) if type_["kind"] == "float" else bool(first) if type_["kind"] == "bool" else first
-    shape = [next(slots) for _ in type_["axes"]]
-    tensor = torch.empty(shape, dtype=TORCH_DTYPES[type_["dtype"]], device=device)
-    copy(tensor.data_ptr(), first, math.prod(shape) * tensor.element_size())
-    return tensor
-
-
-def _call_extern(
-    externs: Sequence[Json], device: str, copy: Copy, number: int, values: Sequence[int]
-) -> tuple[list[int], object]:
-    described, slots = externs[number], iter(values)
-    arguments = [
-        _from_slots(leaf, slots, device, copy) for p in described["parameters"] for leaf in leaf_types(p["type"])
-    ]
-    sizes, results = call_extern(described, arguments, torch.device(device))
-    kept = [_plain(value).clone() if isinstance(value, torch.Tensor) else value for value in results]
-    bits = [
-        x.data_ptr()
-        if isinstance(x, torch.Tensor)
-        else struct.unpack("q", struct.pack("d", x))[0]
-        if isinstance(x, float)
-        else int(x)
-        for x in kept
-    ]
-    return sizes + bits, kept
-
-
-class _NoGradient(torch.autograd.Function):
-    """Ties a result to the inputs that need gradients, so that `backward` fails instead of leaving them out."""
-
-    @staticmethod
-    def forward(context: Any, name: str, result: list[torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
-        context.function_name = name
-        return result[0]
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise NotImplementedError(
-            f'`{context.function_name}` has no compiled gradient; to train, load it with backend="torch"'
-        )
+# Every living function, by its key and its `id`.
+FUNCTIONS: weakref.WeakValueDictionary[tuple[str, int], NativeFunction] = weakref.WeakValueDictionary()
 
 
 def _refuse(arguments: tuple[Any, ...]) -> Any:
     return NotImplemented
 
 
-class NativeFunction(Function):
-    """With `interpreted`, it runs the CUDA kernels on CPU tensors."""
+def _is_watched(torch: Any) -> bool:
+    """Whether PyTorch must see this call: a trace or a dispatch mode is on, or tensors may have tangents."""
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0
+    )
 
-    def __init__(
-        self,
-        described: Json,
-        devices: Sequence[str],
-        provider: Provider,
-        value_checks: bool,
-        interpreted: bool,
-        assemble: Assembler | None = None,
-    ) -> None:
-        super().__init__(described, ["cpu"] if interpreted else devices)
-        self._provider, self._value_checks, self._interpreted = provider, value_checks, interpreted
-        self._assemble_kernel = assemble
-        self._entries: dict[tuple[str, tuple[str, ...], tuple[int, ...]], Run] = {}
-        self._lock = threading.RLock()
-        # The core can take a call by itself unless something must be reshaped or written back.
-        self._is_simple = BLOCK not in described["generics"] and not any("mutable" in p for p in self._parameters)
-        self._is_flat = all(
-            type_["kind"] not in ("struct", "list", "tuple") for type_ in (*self._types, described["result"])
+
+class NativeFunction(Function):
+    """`key` is the same for the same function in any process."""
+
+    takes_arrays = True
+
+    def __init__(self, described: Json, devices: Sequence[str], entries: Entries, key: str) -> None:
+        super().__init__(described, ["cpu"] if entries.interpreted else devices)
+        self._entries, self._key = entries, key
+        self._gatherers = [gatherer(type_) for type_ in self._types]
+        self._is_simple = not (
+            any(self._gatherers)
+            or gatherer(described["result"])
+            or BLOCK in described["generics"]
+            or any("mutable" in p for p in self._parameters)
         )
-        self._direct: Run = _refuse  # takes the arguments as they come
-        self._latest: Run = _refuse  # takes their leaves
+        self._direct: Run = _refuse
+        self._shortcuts: dict[tuple[int, ...], dict[Variant, Shortcut]] = {}  # by the lists' lengths
+        FUNCTIONS[key, id(self)] = self
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if (torch := sys.modules.get("torch")) is not None:
+            if torch.compiler.is_dynamo_compiling():
+                from shapescript.runtime import dynamo
+
+                return self._assemble(dynamo.call(self._key, *self._gather(self._bind(arguments, keywords), [])))
+            if _is_watched(torch):
+                return self._assemble(self._route(self._flatten(self._bind(arguments, keywords)), is_watched=True))
         if not keywords and (result := self._direct(arguments)) is not NotImplemented:
             return result
-        groups = self._flatten(arguments, keywords)
-        if (result := self._latest(tuple([leaf.value for group in groups for leaf in group]))) is not NotImplemented:
-            return self._assemble(result if isinstance(result, tuple) else [result])
-        return self._checked_call(groups)
+        bound, lengths = self._bind(arguments, keywords), list[int]()
+        try:
+            values = self._gather(bound, lengths)
+        except (LookupError, AttributeError, TypeError):
+            pass
+        else:
+            for shortcut in self._shortcuts.get(tuple(lengths), {}).values():
+                if (results := shortcut(values)) is not NotImplemented:
+                    return self._assemble(results)
+        return self._assemble(self._route(self._flatten(bound), is_watched=False))
 
-    def _load(self, device: str, dtypes: dict[str, str], leaves: Sequence[Leaf]) -> Run:
-        code = self._provider(tuple(dtypes.values()), "cuda" if self._interpreted or device != "cpu" else "cpu")
-        cpu = next((name for name in supported_cpus() if name in code.libraries), None)
-        if cpu is None:
-            problem = f"`{self._name}` was built for {', '.join(code.libraries)}, and this CPU runs {', '.join(supported_cpus())}"
-            errors.raise_at(ArtifactError, self._described["where"], problem)
-        fail = functools.partial(_fail, code.sites)
-        launcher: object = None
-        copy: Copy = ctypes.memmove
-        if self._interpreted:
-            from shapescript.runtime.interpreter import Interpreter
+    def _gather(self, bound: Sequence[Any], lengths: list[int]) -> list[Any]:
+        values: list[Any] = []
+        for gather, value in zip(self._gatherers, bound, strict=True):
+            if gather:
+                gather(value, values, lengths)
+            else:
+                values.append(value)
+        return values
 
-            launcher = Interpreter(code.kernels, fail)
-        elif device != "cpu":
-            from shapescript.runtime import cuda
+    def _route(self, call: Call, is_watched: bool) -> list[Any]:
+        if not (is_watched or any(is_tensor(leaf.value) for leaf in call.leaves)) or call.has_only_arrays:
+            return self._checked_call(call, self._run)
+        from shapescript.runtime import operators
 
-            card, where = cuda.card_of(device), self._described["where"]
-            launcher = gpu = cuda.launcher(code.kernels, card, self._assemble_kernel, where, fail)
-            copy = gpu.copy
-        types = [
-            leaf.type
-            | {"dtype": dtypes.get(leaf.type.get("variable", ""), leaf.type["dtype"])}
-            | {"axes": [_BLOCK_AXIS if a == BLOCK else a for a in leaf.type["axes"]]}
-            if leaf.type["kind"] == "tensor"
-            else leaf.type
-            for leaf in leaves
-        ]
-        call = functools.partial(_call_extern, code.externs, device, copy)
-        run: Run = _core.Entry(
-            code.libraries[cpu], types, self._described["generics"], self._value_checks, fail, call, launcher, device
-        ).run
-        return run
+        return operators.route(self, call, is_watched)
 
-    def _run(
-        self, checker: Checker, leaves: list[Leaf], changed: list[Leaf]
-    ) -> tuple[Sequence[Any], Sequence[torch.Tensor]]:
-        tensors = [leaf for leaf in leaves if leaf.type["kind"] == "tensor"]
-        tracked = [leaf.value for leaf in tensors if leaf.value.requires_grad and torch.is_grad_enabled()]
-        for leaf in tensors:
-            if type(leaf.value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                leaf.fail(DTypeError, f"is a {type(leaf.value).__name__}, whose memory compiled code cannot read")
-            leaf.value = _plain(leaf.value)
-        dtypes = {name: checker.dtypes[name] for name in self._described["variables"]}
-        # A function that takes no tensor runs on the CPU if it may.
-        device = str(checker.device or ("cpu" if "cpu" in self._devices else f"cuda:{torch.cuda.current_device()}"))
-        key = device, tuple(dtypes.values()), tuple(leaf.value for leaf in leaves if "list" in leaf.type)
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = self._load(device, dtypes, leaves)
-        run = self._entries[key]
-        # An entry is made for lists of certain lengths, and trusts them.
-        if self._is_simple and all(
-            evaluate(leaf.type["size"], {}) is not None for leaf in leaves if "list" in leaf.type
-        ):
-            self._latest, self._direct = run, run if self._is_flat else _refuse
-        result = run(tuple(leaf.value for leaf in leaves))
-        if result is NotImplemented:
+    def _variant(self, checker: Checker, call: Call) -> Variant:
+        """A function that takes no tensor runs on the CPU if it may."""
+        dtypes = tuple(checker.dtypes[name] for name in self._described["variables"])
+        if not checker.device and "cpu" not in self._devices:
+            import torch
+
+            return Variant(f"cuda:{torch.cuda.current_device()}", dtypes, call.lengths)
+        return Variant("numpy" if checker.keeps_arrays else checker.device or "cpu", dtypes, call.lengths)
+
+    def _enter(self, entry: Entry, checker: Checker, leaves: Sequence[Leaf]) -> list[Any]:
+        for leaf in leaves:
+            leaf.value = checker.library.plain(leaf.value) if leaf.type["kind"] == "tensor" else leaf.value
+        returned = entry.run(tuple([leaf.value for leaf in leaves]))
+        if returned is NotImplemented:
             errors.raise_at(
                 errors.ShapeError, self._described["where"], f"the sizes of this call of `{self._name}` overflow"
             )
-        results = list(result) if isinstance(result, tuple) else [result]
-        for i, x in enumerate(results):
-            if tracked and isinstance(x, torch.Tensor) and x.is_floating_point():
-                results[i] = _NoGradient.apply(self._name, [x], *tracked)  # type: ignore[no-untyped-call]
-        return results, [leaf.value for leaf in changed]
+        return results_of(returned)
+
+    def _run(self, checker: Checker, call: Call) -> tuple[Sequence[Any], Sequence[Any]]:
+        variant, types = self._variant(checker, call), [leaf.type for leaf in call.leaves]
+        entry, known = self._entries.get(variant, types), self._shortcuts.get(variant.lengths, {})
+        assert entry is not None
+        # For arrays, Python must convert bf16, and a call without any must see whether PyTorch has been imported since.
+        is_exact = not checker.keeps_arrays or (
+            checker.device and all(checker.dtype(t) != "bf16" for t in (*types, *self._result_types) if "dtype" in t)
+        )
+        if is_exact and variant not in known:
+            shortcut = Shortcut(entry.run, types, call.changed, self._result_types)
+            self._shortcuts[variant.lengths] = {variant: shortcut} | known  # a new table, as other threads read it
+            self._direct = entry.run if self._is_simple else _refuse
+        return self._enter(entry, checker, call.leaves), [call.leaves[i].value for i in call.changed]

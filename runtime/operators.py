@@ -30,7 +30,7 @@ from shapescript.runtime.native import FUNCTIONS, NativeFunction
 Tensor = torch.Tensor
 _LETTERS = {"tensor": "t", "int": "i", "size": "i", "bool": "b", "float": "f"}
 _ARGUMENTS = "str function, str layout, Tensor[] tensors, SymInt[] integers, float[] floats"
-_library = torch.library.Library("shapescript", "DEF")
+_library: Any = torch.library.Library("shapescript", "DEF")  # type: ignore[no-untyped-call]
 _operators = torch.ops.shapescript
 _traced: dict[str, NativeFunction] = {}  # A graph may outlive the module that it calls.
 
@@ -39,7 +39,9 @@ def find(key: str) -> NativeFunction:
     if key not in _traced:
         function = next((function for (own, _), function in list(FUNCTIONS.items()) if own == key), None)
         if function is None:
-            raise ArtifactError(f"this graph calls `{key}`; load its file first, with the text and the options that it had")
+            raise ArtifactError(
+                f"this graph calls `{key}`; load its file first, with the text and the options that it had"
+            )
         _traced[key] = function
     return _traced[key]
 
@@ -66,7 +68,9 @@ def route(function: NativeFunction, call: Call, is_watched: bool) -> list[Any]:
 def _dispatch(function: NativeFunction, call: Call, tracks: bool) -> list[Any]:
     _traced.setdefault(function._key, function)
     checker, in_place = function._check(call, has_values=False), call.changed and not tracks
-    letters = ["m" if in_place and i in call.changed else _LETTERS[leaf.type["kind"]] for i, leaf in enumerate(call.leaves)]
+    letters = [
+        "m" if in_place and i in call.changed else _LETTERS[leaf.type["kind"]] for i, leaf in enumerate(call.leaves)
+    ]
 
     def values(kinds: str) -> list[Any]:
         return [leaf.value for leaf, letter in zip(call.leaves, letters, strict=True) if letter in kinds]
@@ -74,9 +78,12 @@ def _dispatch(function: NativeFunction, call: Call, tracks: bool) -> list[Any]:
     for leaf in call.leaves:  # A graph does not remember autocast, so its promotion is made here.
         if "variable" in leaf.type:
             leaf.value = tensors.converted(leaf.value, checker.dtype(leaf.type))
-    arguments, count = (function._key, "".join(letters), values("t"), values("ib"), values("f")), len(function._result_types)
+    arguments, count = (
+        (function._key, "".join(letters), values("t"), values("ib"), values("f")),
+        len(function._result_types),
+    )
     if in_place:
-        returned = in_place_operator(count)(*arguments, values("m"))
+        returned = _in_place_operator(count)(*arguments, values("m"))
         results = [returned] if count == 1 else list(returned or ())
     else:
         results = _operators.call(*arguments)
@@ -98,7 +105,9 @@ def _unpack(key: str, layout: str, *lists: Sequence[Any]) -> tuple[NativeFunctio
 
 def _packed(results: Sequence[Any]) -> list[Tensor]:
     return [
-        x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu")
+        x
+        if isinstance(x, Tensor)
+        else torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu")
         for x in results
     ]
 
@@ -148,7 +157,9 @@ def _token() -> Tensor:
     return torch.zeros(1, dtype=torch.uint8, device="cpu")
 
 
-def _forward(key: str, layout: str, inputs: list[Tensor], integers: Any, floats: Any, needs: list[bool]) -> list[Tensor]:
+def _forward(
+    key: str, layout: str, inputs: list[Tensor], integers: Any, floats: Any, needs: list[bool]
+) -> list[Tensor]:
     function, call, copies = _unpack_copies(key, layout, inputs, integers, floats)
     places = [i for i, letter in enumerate(layout) if letter == "t"]
     own = [n for n, i in enumerate(places) if i not in call.changed]
@@ -158,10 +169,14 @@ def _forward(key: str, layout: str, inputs: list[Tensor], integers: Any, floats:
     return [*_packed(results), *copies, token]
 
 
-def _backward(key: str, token: Tensor, inputs: list[Tensor], given: list[Tensor | None], needs: list[bool]) -> list[Tensor]:
+def _backward(
+    key: str, token: Tensor, inputs: list[Tensor], given: list[Tensor | None], needs: list[bool]
+) -> list[Tensor]:
     if "shapescript" not in vars(token.untyped_storage()):
         problem = "was copied between forward and backward, as a hook on saved tensors may do in a compiled graph"
-        errors.raise_at(RuntimeError, find(key)._described["where"], f"what `{find(key)._name}` keeps for its gradient {problem}")
+        errors.raise_at(
+            RuntimeError, find(key)._described["where"], f"what `{find(key)._name}` keeps for its gradient {problem}"
+        )
     recording, kept, own = vars(token.untyped_storage())["shapescript"]
     found = dict(zip(own, recording.backward([inputs[n] for n in own], kept, given), strict=True))
     # The gradients of a list's elements are parts of one tensor, and an operator's results must not be.
@@ -186,7 +201,9 @@ class _ThroughOperators:
         *results, token = _operators.forward(self.function._key, self.layout, inputs, *self.numbers, self.needs)
         return results, [token]
 
-    def backward(self, inputs: Sequence[Tensor], kept: Sequence[Tensor], given: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def backward(
+        self, inputs: Sequence[Tensor], kept: Sequence[Tensor], given: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
         given = given[: len(self.function._result_types)]
         gradients = iter(_operators.backward(self.function._key, kept[0], inputs, given, self.needs))
         return [next(gradients) if is_needed else None for is_needed in self.needs]
@@ -198,7 +215,11 @@ def _call_with_autograd(key: str, layout: str, inputs: list[Tensor], integers: A
             return list(_operators.call(key, layout, inputs, integers, floats))
     # A `mut` leaf is overwritten after the call, which autograd would hold against a saved input.
     _, call = _unpack(key, layout, inputs, integers, floats)
-    inputs = [leaf.value.clone() if i in call.changed else leaf.value for i, leaf in enumerate(call.leaves) if layout[i] == "t"]
+    inputs = [
+        leaf.value.clone() if i in call.changed else leaf.value
+        for i, leaf in enumerate(call.leaves)
+        if layout[i] == "t"
+    ]
     return autograd.differentiably(_ThroughOperators(find(key), layout, (integers, floats)), inputs)
 
 
@@ -211,7 +232,7 @@ def _define(schema: str, run: Any, shapes: Any, with_autograd: Any = torch.libra
 
 
 @functools.cache
-def in_place_operator(count: int) -> Any:
+def _in_place_operator(count: int) -> Any:
     """PyTorch can make a writing operator functional only if it knows the number of results."""
 
     def kernel(run: Any) -> Any:
@@ -223,6 +244,11 @@ def in_place_operator(count: int) -> Any:
 
     schema = f"call_in_place_{count}({_ARGUMENTS}, Tensor(a!)[] changed) -> ({', '.join(['Tensor'] * count)})"
     return _define(schema, kernel(_run), kernel(_shapes))
+
+
+def define_for(function: NativeFunction) -> None:
+    if any("mutable" in p for p in function._parameters):
+        _in_place_operator(len(function._result_types))
 
 
 _define(f"call({_ARGUMENTS}) -> Tensor[]", _call, _call_shapes, _call_with_autograd)

@@ -42,13 +42,18 @@ class Shortcut:
         if returned is NotImplemented:
             return NotImplemented
         results = results_of(returned)
-        return [with_block(*pair, block) for pair in zip(self._results, results, strict=True)] if block is not None else results
+        return (
+            [with_block(*pair, block) for pair in zip(self._results, results, strict=True)]
+            if block is not None
+            else results
+        )
 
     def _may_write(self, values: list[Any]) -> bool:
         """The core refuses what is not contiguous, so a tensor is the bytes that follow its first."""
         if isinstance(values[self._changed[0]], np.ndarray):
             return all(
-                values[i].flags.writeable and not any(np.may_share_memory(values[i], values[j]) for j in self._tensors if j != i)
+                values[i].flags.writeable
+                and not any(np.may_share_memory(values[i], values[j]) for j in self._tensors if j != i)
                 for i in self._changed
             )
         starts = [values[j].data_ptr() for j in self._tensors]
@@ -56,7 +61,10 @@ class Shortcut:
         for i in self._changed:
             first = values[i].data_ptr()
             last = first + values[i].nbytes
-            if first < last and len([0 for start, end in zip(starts, ends, strict=True) if start < last and first < end]) > 1:
+            if (
+                first < last
+                and len([0 for start, end in zip(starts, ends, strict=True) if start < last and first < end]) > 1
+            ):
                 return False
         return True
 

@@ -36,7 +36,7 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _from_array(leaf: Leaf) -> Tensor:
@@ -70,7 +70,10 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def fits(tensor: Tensor, dtype: str) -> bool:
-    wide, limits = tensor.to(torch.int64), torch.iinfo(TORCH_DTYPES[dtype])
+    own, limits = torch.iinfo(tensor.dtype), torch.iinfo(TORCH_DTYPES[dtype])
+    if limits.min <= own.min and own.max <= limits.max:  # Looking at the values would wait for a GPU.
+        return True
+    wide = tensor.to(torch.int64)
     least = limits.min if tensor.dtype.is_signed else 0  # The largest uint64s have wrapped.
     return not tensor.numel() or (least <= int(wide.min()) and int(wide.max()) <= limits.max)
 

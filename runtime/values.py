@@ -113,7 +113,10 @@ def gatherer(type_: Json) -> Gather | None:
     kind = type_["kind"]
     if kind not in ("struct", "tuple", "list"):
         return None
-    names, parts = tuple(type_.get("fields", ())), [gatherer(t) for t in ([type_["element"]] if kind == "list" else members(type_))]
+    names, parts = (
+        tuple(type_.get("fields", ())),
+        [gatherer(t) for t in ([type_["element"]] if kind == "list" else members(type_))],
+    )
     is_flat = not any(parts)
 
     def gather(value: Any, values: list[Any], lengths: list[int]) -> None:
@@ -142,7 +145,9 @@ def leaf_count(type_: Json) -> int:
     return sum(map(leaf_count, members(type_))) if type_["kind"] in ("struct", "tuple") else 1
 
 
-def leaf_places(type_: Json, lengths: Iterator[int], number: int = 0, at: tuple[int, ...] = ()) -> Iterator[Place | None]:
+def leaf_places(
+    type_: Json, lengths: Iterator[int], number: int = 0, at: tuple[int, ...] = ()
+) -> Iterator[Place | None]:
     """For each leaf that `flatten` gives, its number and its position in each list around it. None for a length."""
     if type_["kind"] == "list":
         yield None

@@ -153,7 +153,11 @@ def _stand_in(type_: Json, entry: Entry, file: WeightFile) -> Any:
 
 def load_weights(path: Path, struct: object, device: Any) -> Weights:
     described = _described(struct)
-    subject, checker, problems = Subject(described["where"], "", f" in {path}"), Checker(["meta"], has_values=False), list[Exception]()
+    subject, checker, problems = (
+        Subject(described["where"], "", f" in {path}"),
+        Checker(["meta"], has_values=False),
+        list[Exception](),
+    )
 
     def check(type_: Json, key: str, value: Any) -> None:
         try:

@@ -14,11 +14,12 @@ from shapescript import compiler
 from shapescript.dialect.types import DTYPES
 from shapescript.frontend.diagnostics import count
 from shapescript.frontend.functions import Definition
-from shapescript.frontend.interface import describe_module, show_signature
+from shapescript.frontend.interface import describe_function, describe_module, show_signature
 from shapescript.frontend.program import DefineError, Module, parse_dtype
 from shapescript.runtime import artifact
-from shapescript.runtime.compiled import Compiled
+from shapescript.runtime.compiled import Compiled, Training, entry_name
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.values import leaf_count, leaf_types
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Targets:
     devices: Sequence[str]
     cpus: Sequence[str]  # the plainest first
     gpus: Sequence[str]
+    gradients: bool = False
 
 
 def _instances(function: Definition, defines: Mapping[str, object]) -> list[tuple[str, ...]]:
@@ -39,9 +41,24 @@ def _instances(function: Definition, defines: Mapping[str, object]) -> list[tupl
     return list(itertools.product(*choices))
 
 
+def _entries(function: Definition, dtypes: tuple[str, ...], targets: Targets) -> list[Training | None]:
+    """Nobody knows yet which gradients will be needed, so the code for training gives them all."""
+    if not targets.gradients:
+        return [None]
+    described = describe_function(function, tuple(DTYPES[name] for name in dtypes))
+    wanted = tuple(range(sum(leaf_count(p["type"]) for p in described["parameters"])))
+    results = leaf_types(described["result"])
+    given = tuple(i for i, type_ in enumerate(results) if "dtype" in type_ and DTYPES[type_["dtype"]].is_float)
+    return [None, Training(wanted), Training(wanted, given)] if given else [None]
+
+
 def emit(module: Module, stage: str, targets: Targets) -> str:
-    functions = dict.fromkeys(module.functions.values())
-    instances = [(f, dtypes) for f in functions for dtypes in _instances(f, module.program.defines)]
+    instances = [
+        (f, dtypes, training)
+        for f in dict.fromkeys(module.functions.values())
+        for dtypes in _instances(f, module.program.defines)
+        for training in _entries(f, dtypes, targets)
+    ]
     device = "cuda" if stage in ("triton", "ptx") else targets.devices[0]
     return compiler.show_stage(stage, instances, device, targets.cpus[-1], targets.gpus[-1])
 
@@ -49,11 +66,10 @@ def emit(module: Module, stage: str, targets: Targets) -> str:
 _job: tuple[Module, Targets]  # Workers inherit it by `fork`, as a checked program does not pickle.
 
 
-def _compile(key: artifact.Key) -> tuple[Compiled, int]:
-    (module, targets), (name, dtypes, device) = _job, key
-    return compiler.compile_and_count(
-        module.functions[name], dtypes, device, targets.cpus if device == "cpu" else targets.cpus[:1]
-    )
+def _compile(task: tuple[str, tuple[str, ...], str, Training | None]) -> tuple[Compiled, int]:
+    (module, targets), (name, dtypes, device, training) = _job, task
+    cpus = targets.cpus if device == "cpu" else targets.cpus[:1]
+    return compiler.compile_function(module.functions[name], dtypes, device, cpus, training)
 
 
 def build(module: Module, targets: Targets, checks: Checks, output: Path) -> list[str]:
@@ -63,9 +79,15 @@ def build(module: Module, targets: Targets, checks: Checks, output: Path) -> lis
     instances = [
         (name, dtypes) for name, f in module.functions.items() for dtypes in _instances(f, module.program.defines)
     ]
-    keys = [(name, dtypes, device) for name, dtypes in instances for device in targets.devices]
+    tasks = [
+        (name, dtypes, device, training)
+        for name, dtypes in instances
+        for training in _entries(module.functions[name], dtypes, targets)
+        for device in targets.devices
+    ]
+    keys = [(entry_name(name, training), dtypes, device) for name, dtypes, device, training in tasks]
     with ProcessPoolExecutor(max(min(len(keys), os.cpu_count() or 1), 1), multiprocessing.get_context("fork")) as pool:
-        results = dict(zip(keys, pool.map(_compile, keys), strict=True))
+        results = dict(zip(keys, pool.map(_compile, tasks), strict=True))
     code = compiler.with_cubins({key: compiled for key, (compiled, _) in results.items()}, targets.gpus)
     artifact.write(
         artifact.Artifact(describe_module(module) | {"devices": list(targets.devices)}, checks, code), output
@@ -73,6 +95,9 @@ def build(module: Module, targets: Targets, checks: Checks, output: Path) -> lis
 
     def line(name: str, dtypes: tuple[str, ...]) -> str:
         counts = [f"{count(results[name, dtypes, device][1], 'kernel')} on {device}" for device in targets.devices]
+        for i, device in enumerate(targets.devices):
+            if backward := results.get((entry_name(name, Training((), ())), dtypes, device)):
+                counts[i] += f" ({backward[1]} backward)"
         return f"{show_signature(module.functions[name], tuple(DTYPES[d] for d in dtypes))}: {', '.join(counts)}"
 
     return [line(*instance) for instance in instances]

@@ -8,39 +8,46 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.dialect.gradients import passes
 from shapescript.dialect.types import DTYPES
 from shapescript.frontend import to_ss
 from shapescript.frontend.diagnostics import count
 from shapescript.frontend.functions import Definition
+from shapescript.frontend.interface import describe_extras
 from shapescript.lowering import pipeline
 from shapescript.lowering.cpu import library, target
 from shapescript.lowering.cuda.cubins import compile_kernels
 from shapescript.runtime.artifact import Key
-from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode
+from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode, Training, entry_name
+from shapescript.runtime.errors import Json
+
+Instance = tuple[Definition, Sequence[str], Training | None]
 
 
-def _lowered(function: Definition, dtypes: Sequence[str], device: str, until: str = "buffers") -> ir.Module:
-    module = to_ss.build(function, tuple(DTYPES[name] for name in dtypes), "_".join([function.name, *dtypes]))
-    return pipeline.lower(module, device, until)
+def _built(function: Definition, dtypes: Sequence[str], training: Training | None = None) -> tuple[ir.Module, Json]:
+    """The function in the `ss` dialect, or one of its entries for training. Also gives `Compiled.gradient`."""
+    types = tuple(DTYPES[name] for name in dtypes)
+    module = to_ss.build(function, types, "_".join([function.name, *dtypes]))
+    if training is None:
+        return module, {}
+    if training.given is None:
+        return passes.forward_entry(module, training.wanted), {}
+    backward = passes.backward_entry(module, training.wanted, training.given)
+    described = describe_extras(function, types, backward.symbols, backward.extras)
+    return backward.module, described | {"given": backward.given, "leaves": backward.leaves}
 
 
-def compile_and_count(
-    function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str]
+def compile_function(
+    function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str], training: Training | None = None
 ) -> tuple[Compiled, int]:
     """Also gives the number of kernels in the usual plan. CUDA kernels are still only source."""
     with mlir.session():
-        module = _lowered(function, dtypes, device)
+        module, gradient = _built(function, dtypes, training)
+        module = pipeline.lower(module, device)
         variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
-        code = variants[cpus[0]]
-        kernels = [CudaKernel(kernel) for kernel in code.kernels]
-        compiled = Compiled(
-            {cpu: library.link(each.module) for cpu, each in variants.items()}, code.sites, code.externs, kernels
-        )
+        code, libraries = variants[cpus[0]], {cpu: library.link(each.module) for cpu, each in variants.items()}
+        compiled = Compiled(libraries, code.sites, code.externs, list(map(CudaKernel, code.kernels)), gradient)
         return compiled, sum(kernel.instead is None for kernel in pipeline.summarise_kernels(module))
-
-
-def compile_function(function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str]) -> Compiled:
-    return compile_and_count(function, dtypes, device, cpus)[0]
 
 
 def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> dict[Key, Compiled]:
@@ -66,15 +73,13 @@ def _describe_kernels(name: str, module: ir.Module) -> str:
     return "\n".join(lines)
 
 
-def show_stage(
-    stage: str, instances: Sequence[tuple[Definition, Sequence[str]]], device: str, cpu: str, architecture: str
-) -> str:
+def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str, architecture: str) -> str:
     with mlir.session():
         modules = [
-            _lowered(f, dtypes, device, stage if stage in pipeline.MLIR_STAGES else "buffers")
-            for f, dtypes in instances
+            pipeline.lower(_built(*instance)[0], device, stage if stage in pipeline.MLIR_STAGES else "buffers")
+            for instance in instances
         ]
-        names = ["_".join([function.name, *dtypes]) for function, dtypes in instances]
+        names = [entry_name("_".join([f.name, *dtypes]), training) for f, dtypes, training in instances]
         if stage == "kernels":
             return "\n".join(map(_describe_kernels, names, modules))
         if stage in pipeline.MLIR_STAGES:

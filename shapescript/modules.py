@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import json
+import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,10 +14,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapescript.runtime import artifact, errors
-from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode
+from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode, Training, entry_name
+from shapescript.runtime.entries import Entries, supported_cpus
 from shapescript.runtime.errors import ArtifactError, Json
-from shapescript.runtime.function import attributes
-from shapescript.runtime.native import NativeFunction, supported_cpus
+from shapescript.runtime.function import Function, attribute
+from shapescript.runtime.native import NativeFunction
 from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
@@ -21,23 +26,69 @@ if TYPE_CHECKING:
     from shapescript.runtime.abi import TritonKernel
     from shapescript.runtime.cuda import Assembler
 
+# Opens a module again, in another process.
+Reopen = Callable[[], ModuleType]
+_unpickled: dict[str, ModuleType] = {}
+
+
+def _digest(interface: Json, *options: object) -> str:
+    """The same wherever the files lie."""
+    sources = [(os.path.basename(path), text) for path, text in interface["sources"].items()]
+    types = [[[p["type"] for p in f["parameters"]], f["result"]] for f in interface["functions"].values()]
+    values = {name: value for name, value in interface["values"].items() if not _is_kind(value, "struct")}
+    return hashlib.sha256(json.dumps([sources, types, values, *options]).encode()).hexdigest()[:16]
+
+
+def _is_kind(described: object, kind: str) -> bool:
+    return isinstance(described, dict) and described["kind"] == kind
+
+
+def _reopen(fill: Callable[..., ModuleType], name: str, *arguments: Any) -> ModuleType:
+    return fill(ModuleType(name), *arguments)
+
+
+def _unpickle(reopen: Reopen, digest: str, name: str) -> Function:
+    module = _unpickled.get(digest) or reopen()
+    function = getattr(module, name, None)
+    if not isinstance(function, Function) or not function._reduced or function._reduced[1][1] != digest:
+        raise ArtifactError(f"the module `{module.__name__}` has changed since its function `{name}` was pickled")
+    _unpickled[digest] = module
+    return function
+
+
+def _make_picklable(module: ModuleType, interface: Json, reopen: Reopen, digest: str) -> ModuleType:
+    for name in interface["functions"]:
+        vars(module)[name]._reduced = _unpickle, (reopen, digest, name)
+    return module
+
 
 def _fill(
     module: ModuleType,
     interface: Json,
-    provide: Callable[[str, tuple[str, ...], str], Compiled],
+    provide: Callable[[str, tuple[str, ...], str, Training | None], Compiled | None],
     checks: Checks,
     backend: str,
+    digest: str,
     assemble: Assembler | None = None,
-) -> ModuleType:
+) -> None:
     errors.register_sources(interface["sources"])
-    vars(module).update(attributes(interface))
+    values, uses_torch = interface["values"], sys.modules.get("torch") is not None
+
+    def dtype(name: str) -> Any:
+        if name not in values:
+            raise AttributeError(f"{interface['path']} has no `{name}`")
+        return attribute(values[name])
+
+    vars(module).update({name: attribute(v) for name, v in values.items() if uses_torch or not _is_kind(v, "dtype")})
+    vars(module)["__getattr__"] = dtype  # A dtype is PyTorch's, which is imported only if one is asked for.
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
-        vars(module)[name] = NativeFunction(
-            described, interface["devices"], provider, checks.values, backend == "cuda-interpreter", assemble
-        )
-    return module
+        entries = Entries(described, provider, checks.values, backend == "cuda-interpreter", assemble)
+        vars(module)[name] = function = NativeFunction(described, interface["devices"], entries, f"{name}#{digest}")
+        if uses_torch:  # An exported graph that is loaded next needs its operators.
+            from shapescript.runtime import operators
+
+            operators.define_for(function)
 
 
 def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
@@ -64,25 +115,29 @@ def fill_from_source(
     checked = program.check(source, define)
     for warning in checked.diagnostics:
         warnings.warn(f"\n{warning}", stacklevel=3)
-    interface = describe_module(checked.main)
+    interface, overrides = describe_module(checked.main), {key: str(value) for key, value in checked.defines.items()}
+    digest = _digest(interface, overrides, vars(checks), backend)
+    reopen = functools.partial(_reopen, fill_from_source, module.__name__, source, dict(define or {}), checks, backend)
     if backend == "torch":
         namespace: dict[str, Any] = {}
         exec(
             compile(to_torch.write(checked.main, **vars(checks)), f"<{module.__name__} as PyTorch>", "exec"), namespace
         )
         vars(module).update({name: namespace["__getattr__"](name) for name in namespace["__all__"]})
-        return module
+        return _make_picklable(module, interface, reopen, digest)
 
-    def provide(name: str, dtypes: tuple[str, ...], device: str) -> Compiled:
+    def provide(name: str, dtypes: tuple[str, ...], device: str, training: Training | None) -> Compiled:
         def build() -> Compiled:
             from shapescript.compiler import compile_function
 
-            return compile_function(checked.main.functions[name], dtypes, device, [cpu])
+            return compile_function(checked.main.functions[name], dtypes, device, [cpu], training)[0]
 
-        cpu, overrides = supported_cpus()[0], {key: str(value) for key, value in checked.defines.items()}
-        return cache.remember([interface["sources"], overrides, cpu], (name, dtypes, device), build)
+        cpu = supported_cpus()[0]
+        inputs = [interface["sources"], overrides, cpu, training and vars(training)]
+        return cache.remember(inputs, (entry_name(name, training), dtypes, device), build)
 
-    return _fill(module, interface, provide, checks, backend, _assemble)
+    _fill(module, interface, provide, checks, backend, digest, _assemble)
+    return _make_picklable(module, interface, reopen, digest)
 
 
 def fill_from_artifact(
@@ -90,17 +145,15 @@ def fill_from_artifact(
 ) -> ModuleType:
     stored = artifact.read(path)
 
-    def provide(name: str, dtypes: tuple[str, ...], device: str) -> Compiled:
+    def provide(name: str, dtypes: tuple[str, ...], device: str, training: Training | None) -> Compiled | None:
         if (name, dtypes, device) not in stored.code:
             variables = zip(stored.interface["functions"][name]["variables"], dtypes, strict=True)
             options = f"--target {device}" + "".join(f" -D {variable}={dtype}" for variable, dtype in variables)
             raise ArtifactError(f"{path} has no code for this call of `{name}`; build it with `ssc {options}`")
-        return stored.code[name, dtypes, device]
+        return stored.code.get((entry_name(name, training), dtypes, device))
 
-    return _fill(
-        module,
-        stored.interface,
-        provide,
-        Checks(checks or stored.checks.checks, value_checks or stored.checks.value_checks),
-        backend,
-    )
+    settings = Checks(checks or stored.checks.checks, value_checks or stored.checks.value_checks)
+    digest = _digest(stored.interface, sorted(stored.code), vars(settings), backend)
+    _fill(module, stored.interface, provide, settings, backend, digest)
+    reopen = functools.partial(_reopen, fill_from_artifact, module.__name__, path, checks, value_checks, backend)
+    return _make_picklable(module, stored.interface, reopen, digest)

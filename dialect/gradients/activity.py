@@ -57,9 +57,15 @@ def _edges(op: ir.OpView) -> Iterable[tuple[Node, Node]]:
         return [(leaf_of(op)[0], op.result)] if is_differentiable(op.result) else []
     if op.name == "scf.for":
         carried, yielded = op.inner_iter_args, mlir.terminator(op.body).operands
-        return [edge for pair in ((op.initArgs, carried), (yielded, carried), (carried, op.results)) for edge in zip(*pair, strict=True)]
+        return [
+            edge
+            for pair in ((op.initArgs, carried), (yielded, carried), (carried, op.results))
+            for edge in zip(*pair, strict=True)
+        ]
     if op.name == "scf.if":
-        return [edge for block in mlir.blocks(op) for edge in zip(mlir.terminator(block).operands, op.results, strict=True)]
+        return [
+            edge for block in mlir.blocks(op) for edge in zip(mlir.terminator(block).operands, op.results, strict=True)
+        ]
     function = ops.text(op, "function") if op.name == "ss.map" else None
     sources = list(op.operands)[: {"detach": 0, "sloped": 2}.get(str(function))]
     return [(source, result) for source in sources for result in op.results]
@@ -82,5 +88,9 @@ def needed(function: ir.OpView, wanted: Collection[int], given: Iterable[ir.Valu
             if all(is_differentiable(node) for node in (source, result) if isinstance(node, ir.Value)):
                 later[source].append(result)
                 earlier[result].append(source)
-    starts = [node for node in later if (node.number in wanted if isinstance(node, Leaf) else externs and isinstance(node, ir.Operation))]
+    starts = [
+        node
+        for node in later
+        if (node.number in wanted if isinstance(node, Leaf) else externs and isinstance(node, ir.Operation))
+    ]
     return _reach(starts, later) & _reach(given, earlier)

@@ -25,6 +25,7 @@ from shapescript.dialect.gradients.sums import Sums
 from shapescript.dialect.gradients.sweep import sweep
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.types import Kind, ScalarType, TensorType
+from shapescript.dialect.vectorise import vectorise_comprehensions
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Backward:
     extras: list[TensorType | ScalarType]  # the arguments that follow the function's own
     given: list[int]  # the results whose gradients it takes
     leaves: list[int]  # the leaves whose gradients it gives
+
+
+def _vectorised(module: ir.Module) -> ir.OpView:
+    """The other rewrites come after the gradient: a masked reduction computes places whose slope may be infinite."""
+    vectorise_comprehensions(module)
+    mlir.clean(module)
+    return mlir.functions(module)[0]
 
 
 def _symbol_ops(function: ir.OpView) -> list[ir.OpView]:
@@ -65,9 +73,9 @@ def _build(
     return module
 
 
-def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[int] | None, kept: Sequence[Key]) -> Backward:
+def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[int], kept: Sequence[Key]) -> Backward:
     block, symbols, results = mlir.body(function), _symbol_ops(function), _results(function)
-    seeds = {i: v for i, v in enumerate(results) if activity.is_differentiable(v) and (given is None or i in given)}
+    seeds = {i: v for i, v in enumerate(results) if activity.is_differentiable(v) and i in given}
     needed = activity.needed(function, wanted, seeds.values())
     leaves = sorted((node for node in needed if isinstance(node, activity.Leaf)), key=lambda leaf: leaf.number)
     names: list[Symbol] = []
@@ -97,13 +105,16 @@ def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[in
 
 
 def _kept(function: ir.OpView, wanted: Collection[int]) -> list[Key]:
-    keys, trial = keepable(function), _backward(function, wanted, None, []).module
-    return [keys[n] for n in sorted(op.attributes["kept"][0] for op in mlir.walk(trial.operation) if "kept" in op.attributes)]
+    keys, trial = keepable(function), _backward(function, wanted, range(len(_results(function))), []).module
+    return [
+        keys[n]
+        for n in sorted(op.attributes["kept"][0] for op in mlir.walk(trial.operation) if "kept" in op.attributes)
+    ]
 
 
 def forward_entry(module: ir.Module, wanted: Collection[int]) -> ir.Module:
     """`wanted` numbers the leaves whose gradients will be asked for."""
-    (function,) = mlir.functions(module)
+    function = _vectorised(module)
     block, symbols, kept = mlir.body(function), _symbol_ops(function), _kept(function, wanted)
 
     def run(replay: Replay, value_checks: Value) -> list[Value]:
@@ -116,9 +127,9 @@ def forward_entry(module: ir.Module, wanted: Collection[int]) -> ir.Module:
     return _build(function, "forward", symbols[: len(block.arguments) - 1], run)
 
 
-def backward_entry(module: ir.Module, wanted: Collection[int], given: Collection[int] | None) -> Backward:
-    """`given` numbers the results that have gradients. None is all of them."""
-    (function,) = mlir.functions(module)
+def backward_entry(module: ir.Module, wanted: Collection[int], given: Collection[int]) -> Backward:
+    """`given` numbers the results that have gradients."""
+    function = _vectorised(module)
     return _backward(function, wanted, given, _kept(function, wanted))
 
 

@@ -113,7 +113,10 @@ class Replay:
             return ScalarType(Kind.INT)
         if isinstance(of, Stack):
             owner = of.value.owner
-            loop, own = (owner if isinstance(owner, ir.Block) else owner.operation.block).owner, ops.from_mlir(of.value.type)
+            loop, own = (
+                (owner if isinstance(owner, ir.Block) else owner.operation.block).owner,
+                ops.from_mlir(of.value.type),
+            )
             of = TensorType.of(own.dtype, [ops.size_of(loop.upperBound), *_shape(of.value)])
         type_ = of if isinstance(of, TensorType) else ops.from_mlir(of.type)
         if isinstance(type_, ScalarType):
@@ -185,7 +188,9 @@ class Replay:
     def on_if(self, op: ir.OpView) -> None:
         if self.is_forward or op.operands[0] in self.values:  # The backward entry makes no optional checks.
             then, otherwise = mlir.blocks(op)
-            results = self.g.branch(self[op.operands[0]], lambda: self.inner().block(then), lambda: self.inner().block(otherwise))
+            results = self.g.branch(
+                self[op.operands[0]], lambda: self.inner().block(then), lambda: self.inner().block(otherwise)
+            )
             self.values |= zip(op.results, results, strict=True)
 
     def step(self, loop: ir.OpView, counter: Size) -> Replay:
@@ -197,7 +202,11 @@ class Replay:
         kept, keys, breaks = stacked(op), _loop_keys(op), "breaks" in op.attributes
 
         def pushed(stack: Value, value: Value, counter: Size) -> Value:
-            row = self.g.broadcast(value, [ONE]) if stack.rank == 1 and isinstance(value.type, ScalarType) else value.align(range(1, stack.rank), stack.rank)
+            row = (
+                self.g.broadcast(value, [ONE])
+                if stack.rank == 1 and isinstance(value.type, ScalarType)
+                else value.align(range(1, stack.rank), stack.rank)
+            )
             return stack.update(row, [counter, *[ZERO] * value.rank], [1] * stack.rank)
 
         def step(counter: Size, carried: list[Value]) -> list[Value]:

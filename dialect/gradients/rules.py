@@ -13,10 +13,10 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops
 from shapescript.dialect.builder import Builder, Value
+from shapescript.dialect.gradients.activity import leaf_of
 from shapescript.dialect.gradients.gathers import gather_gradient
 from shapescript.dialect.gradients.replay import Replay
 from shapescript.dialect.gradients.sums import Sums
-from shapescript.dialect.gradients.activity import leaf_of
 from shapescript.dialect.sizes import ZERO, Size
 from shapescript.dialect.types import DType, TensorType
 

@@ -31,7 +31,7 @@ def instances():
 @pytest.mark.parametrize(("function", "dtypes"), list(instances()))
 def test_kernels_compile(function, dtypes):
     key = ("f", dtypes, "cuda")
-    code = compiler.compile_function(function, dtypes, "cuda", [next(iter(compiler.target.family()))])
+    code, _ = compiler.compile_function(function, dtypes, "cuda", [next(iter(compiler.target.family()))])
     kernels = compiler.with_cubins({key: code}, ["sm_90"])[key].kernels
     assert kernels
     for kernel in kernels:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shapescript
 from shapescript import modules
-from shapescript.runtime.native import supported_cpus
+from shapescript.runtime.entries import supported_cpus
 
 LONG = os.environ.get("SHAPESCRIPT_FUZZ") == "long"
 

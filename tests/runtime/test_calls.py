@@ -108,16 +108,6 @@ def test_numpy_in_gives_numpy_out(m):
     assert isinstance(result, np.ndarray) and result.tolist() == [[3, 4, 5], [0, 2, 4]]
 
 
-def test_a_missing_gradient_is_never_silent(m, backend):
-    gain = GAIN.clone().requires_grad_()
-    loss = m.scaled(X, gain, 1.0).sum() + gain.sum()
-    if backend == "torch":
-        assert torch.autograd.grad(loss, gain)[0].tolist() == [4, 13]
-    else:
-        with pytest.raises(NotImplementedError, match="`scaled` has no compiled gradient"):
-            loss.backward()
-
-
 def test_many_threads():
     f = shapescript.compile("fn f(x: [n d]) -> [n d] = softmax(x as NonNeg, over=d) * d").f
 
