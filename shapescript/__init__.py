@@ -20,3 +20,10 @@ __all__ = [
     "save_weights",
     "synchronize",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext shapescript`"""
+    from shapescript.editor.notebook import register
+
+    register(shell)

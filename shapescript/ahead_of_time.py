@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,8 +72,10 @@ def _compile(task: tuple[str, tuple[str, ...], str, Training | None]) -> tuple[C
     return compiler.compile_function(module.functions[name], dtypes, device, cpus, training)
 
 
-def build(module: Module, targets: Targets, checks: Checks, output: Path) -> list[str]:
-    """Writes the `.ssx` file, and gives a line about each function."""
+def build(
+    module: Module, targets: Targets, checks: Checks, output: Path, show: Callable[[str], None] = lambda step: None
+) -> list[str]:
+    """Writes the `.ssx` file, and gives a line about each function. `show` is told of each step."""
     global _job
     _job = module, targets
     instances = [
@@ -87,7 +89,12 @@ def build(module: Module, targets: Targets, checks: Checks, output: Path) -> lis
     ]
     keys = [(entry_name(name, training), dtypes, device) for name, dtypes, device, training in tasks]
     with ProcessPoolExecutor(max(min(len(keys), os.cpu_count() or 1), 1), multiprocessing.get_context("fork")) as pool:
-        results = dict(zip(keys, pool.map(_compile, tasks), strict=True))
+        pending, results = pool.map(_compile, tasks), {}
+        for number, key in enumerate(keys, 1):
+            show(f"compiling {number} of {len(keys)}: {key[0]} for {key[2]}")
+            results[key] = next(pending)
+    if "cuda" in targets.devices:
+        show("assembling CUDA kernels")
     code = compiler.with_cubins({key: compiled for key, (compiled, _) in results.items()}, targets.gpus)
     artifact.write(
         artifact.Artifact(describe_module(module) | {"devices": list(targets.devices)}, checks, code), output

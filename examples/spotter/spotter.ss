@@ -31,10 +31,15 @@ fn across_channels(x: Sequence, up: [Width Hidden], down: [Hidden Width]) -> Seq
     return x + gelu(layer_norm(x, over=Width) @ up) @ down
 
 ## One score for each class, for each image.
-fn forward(images: Batch, embedding: [Patch*Patch Width],
-           token_up: [Tokens Hidden], token_down: [Hidden Tokens],
-           channel_up: [Width Hidden], channel_down: [Hidden Width],
-           classifier: [Width Classes]) -> [b Classes]:
+fn forward(
+    images: Batch,
+    embedding: [Patch*Patch Width],
+    token_up: [Tokens Hidden],
+    token_down: [Hidden Tokens],
+    channel_up: [Width Hidden],
+    channel_down: [Hidden Width],
+    classifier: [Width Classes],
+) -> [b Classes]:
     return tokenise(images, embedding)
         |> across_tokens(token_up, token_down)
         |> across_channels(channel_up, channel_down)
