@@ -149,4 +149,7 @@ WORKLOADS = {
     ),
     **awkward("pool", lambda x: F.max_pool2d(x, 2), lambda: [randn(37, 19, 62, 74)]),
     **awkward("symmetrise", lambda a, c: (a + c.T) / 2, lambda: [randn(1531, 2039), randn(2039, 1531)]),
+    **awkward("chances", lambda x: x.softmax(1), lambda: [randn(1009, 5003)]),
+    **awkward("running_total", lambda x: x.cumsum(1), lambda: [randn(1009, 5003)]),
+    **awkward("narrow_linear", F.linear, lambda: [randn(n, 769).bfloat16() for n in (333, 1531)], 333 * 769 * 1531),
 }

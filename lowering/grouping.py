@@ -8,6 +8,7 @@ depend on each other in a circle.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,8 +44,8 @@ class Group:
         return [self.ops[0].extents[axis[self.ops[0]]] for axis in self.axes]
 
     @property
-    def work(self) -> Size:
-        return sum((work(op) for op in self.ops), sizes.ZERO)
+    def work(self) -> int:
+        return sum(estimate(op.work) for op in self.ops)
 
     def splits_columns(self, op: Generic) -> bool:
         return op.rank - 1 in self.tiled_loops(op)
@@ -61,11 +62,6 @@ class Group:
     @property
     def may_have_large_weights(self) -> bool:
         return bool(self.axes) and estimate(self.weights) > LARGE_WEIGHTS
-
-
-def work(op: Generic) -> Size:
-    """In multiply-adds, or what takes as long."""
-    return sizes.product(op.extents) * (1 if op.product else op.cost + 2 * len(op.inputs) + 2)
 
 
 def source_dimension(shapes: Shapes, view: ir.OpView, dimension: int) -> int | None:
@@ -118,11 +114,10 @@ def why_not(group: Group, budget: Budget, split_columns: bool) -> str | None:
     """What is wrong with a kernel of these ops, if anything."""
     if not group.axes:
         fits_one_core = (
-            all(size.literal is not None for op in group.ops for size in op.extents)
-            and estimate(group.work) < _MUCH_WORK >> 4
+            all(size.literal is not None for op in group.ops for size in op.extents) and group.work < _MUCH_WORK >> 4
         )
         return None if fits_one_core else "they have no parallel axis in common"
-    unit = sizes.ZERO
+    unit = 0
     for op in group.ops:
         kept = [size for loop, size in enumerate(op.shape) if loop not in group.tiled_loops(op)]
         if op.rank > 1 and 0 not in group.tiled_loops(op) and estimate(op.shape[0]) > 16:
@@ -133,11 +128,11 @@ def why_not(group: Group, budget: Budget, split_columns: bool) -> str | None:
             return "this plan shares a product's columns among the cores"
         if _holds_a_batch(group, op) and group.may_have_large_weights:
             return "a tile with enough rows for the weights would hold a whole batch of products"
-        unit += sizes.product(kept) * element_bytes(op.element)
-    if estimate(unit) > budget.unit_bytes:
+        unit += math.prod(map(estimate, kept)) * element_bytes(op.element)
+    if unit > budget.unit_bytes:
         return "the tile would not fit"
     tiles = sizes.product(group.extents).literal
-    if tiles is not None and tiles < _FEW_TILES and estimate(group.work) > _MUCH_WORK:
+    if tiles is not None and tiles < _FEW_TILES and group.work > _MUCH_WORK:
         return "too few tiles would be left to keep the cores busy"
     return None
 
@@ -174,7 +169,7 @@ def form_groups(shapes: Shapes, ops: Sequence[ir.OpView], budget: Budget, split_
             close(open_.get(root_of(value)), "its result is read at computed places")
         current = Group.of(generic)
         candidates = dict.fromkeys(open_[root] for value, _ in generic.inputs if (root := root_of(value)) in open_)
-        for group in sorted(candidates, key=lambda g: -estimate(g.work)):
+        for group in sorted(candidates, key=lambda g: -g.work):
             joined = _joined(shapes, group, current, generic)
             if reason := why_not(joined, budget, split_columns):
                 close(group, f"with the op at {', '.join(source_lines(op.location))}, {reason}")

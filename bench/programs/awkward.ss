@@ -32,3 +32,9 @@ fn depthwise(x: [c (h + 2) (w + 2)], filters: [c 3 3]) -> [c h w]:
 fn pool(x: [b c 2*h 2*w]) -> [b c h w] = reduce(x, b c (h 2) (w 2) -> b c h w, max)
 
 fn symmetrise(a: [n m], c: [m n]) -> [n m] = (a + rearrange(c, m n -> n m)) / 2
+
+fn chances(scores: [n c]) -> [n c] = softmax(scores, over=c)
+
+fn running_total(x: [n m]) -> [n m] = cumsum(x, over=m)
+
+fn narrow_linear(x: bf16[m k], weight: bf16[n k]) -> bf16[m n] = einsum(x, weight: m k, n k -> m n)

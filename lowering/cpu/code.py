@@ -309,7 +309,6 @@ class Unit:
             function.attributes["ss.features"] = ir.StringAttr.get(",".join(features))
         if not public:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
-            function.attributes["no_inline"] = ir.UnitAttr.get()
         with ir.InsertionPoint(function.add_entry_block()):
             yield list(function.arguments)
             func.ReturnOp([])

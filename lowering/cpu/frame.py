@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Unit
-from shapescript.lowering.cpu.lanes import Lanes, Memory, Spread, held_type, memory_type
+from shapescript.lowering.cpu.lanes import held_type, memory_type
 from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.kernels import Kernel
 from shapescript.lowering.shapes import Layout
@@ -23,7 +22,7 @@ def kernel_inputs() -> list[ir.Type]:
 
 @dataclass
 class Frame:
-    """What a stage's code can see: the kernel's arguments, and the tile that it is on."""
+    """The kernel's arguments, and the tile that it is on."""
 
     unit: Unit
     cpu: Cpu
@@ -55,22 +54,12 @@ class Frame:
     def size(self, size: Size) -> Int:
         return code.evaluate(size, self.symbols)
 
-    def lanes(self, count: int | None = None, mask: ir.Value | None = None) -> Lanes:
-        return Lanes(self.unit, self.cpu, count, mask)
-
     def address(self, layout: Layout) -> ir.Value:
         return code.advance(
             self.addresses[layout.root], self.size(layout.offset), memory_type(layout.root.type.element_type)
         )
 
-    def memory(self, layout: Layout) -> Memory:
-        return Memory(self.address(layout), [self.size(stride) for stride in layout.strides])
-
-    def captured(self, value: ir.Value) -> Spread:
-        if mlir.constant_value(value) is not None:
-            return self.lanes().constant(value)
-        return Spread(
-            self.size(self.kernel.shapes.read(value)).ir
-            if isinstance(value.type, ir.IndexType)
-            else self.scalars[value]
-        )
+    def scalar(self, value: ir.Value) -> ir.Value:
+        """One that a stage's body takes from outside."""
+        is_size = isinstance(value.type, ir.IndexType)
+        return self.size(self.kernel.shapes.read(value)).ir if is_size else self.scalars[value]

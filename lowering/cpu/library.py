@@ -25,6 +25,7 @@ def to_llvm(module: ir.Module, cpu: Cpu) -> None:
     for function in module.body.operations:
         if function.operation.name == "llvm.func" and mlir.blocks(function):
             function.attributes["target_cpu"] = ir.StringAttr.get(cpu.llvm_cpu)
+            function.attributes["no_inline"] = ir.UnitAttr.get()  # Code that is shared is to be compiled once.
             own = function.attributes["ss.features"].value.split(",") if "ss.features" in function.attributes else []
             features = json.dumps([cpu.base_feature, *own])
             function.attributes["target_features"] = ir.Attribute.parse(f"#llvm.target_features<{features}>")

@@ -15,8 +15,8 @@ from shapescript.dialect import mlir, scalars
 from shapescript.dialect.sizes import estimate
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values
-from shapescript.lowering.cpu.frame import Frame
 from shapescript.lowering.cpu.lanes import Lanes, Spread, calls_libm, extreme, memory_type
+from shapescript.lowering.cpu.scope import Scope
 from shapescript.lowering.generics import accumulator_dtype, cost_of
 from shapescript.lowering.shapes import element_bytes
 from shapescript.lowering.stages import Stage
@@ -44,23 +44,22 @@ def _choose_vector_loop(stage: Stage) -> int | None:
 
 
 class LoopNest:
-    def __init__(self, frame: Frame, stage: Stage) -> None:
-        self.frame, self.stage, self.op = frame, stage, stage.op
+    def __init__(self, scope: Scope, stage: Stage) -> None:
+        self.scope, self.stage, self.op = scope, stage, stage.op
         self.across = _choose_vector_loop(stage)
-        self.extents = [frame.size(loop.extent) for loop in stage.loops]
-        self.strides = [[frame.size(stride) for stride in loop.strides] for loop in stage.loops]
-        self.addresses = [frame.address(layout) for layout in stage.operands]
+        self.extents = [scope.size(loop.extent) for loop in stage.loops]
+        self.strides = [[scope.size(stride) for stride in loop.strides] for loop in stage.loops]
+        self.addresses = scope.addresses
         self.staged: dict[int, ir.Value] = {}  # where an input's current row is, if it has been copied
-        self.memories = {value: frame.memory(layout) for value, layout in stage.gathered.items()}
         types = [
             self.op.element,
             *(value.type for value in self.stage.elements),
             *(r.type for op in self.op.nested for r in op.results),
         ]
         floats = [element_bytes(type_) for type_ in types if isinstance(type_, ir.FloatType)]
-        self.width = frame.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
+        self.width = scope.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
         is_slow = any(map(calls_libm, self.op.nested)) or stage.gathered or self.is_strided
-        roomy = frame.cpu.registers >= 32
+        roomy = scope.cpu.registers >= 32
         self.cost = cost_of(stage.body)
         self.unroll = 1 if is_slow or self.cost > 100 else 4 if roomy or self.cost < 8 else 2
 
@@ -84,13 +83,13 @@ class LoopNest:
         }
 
         def lookup(value: ir.Value) -> Spread:
-            return values[value] if value in values else self.frame.captured(value)
+            return values[value] if value in values else self.scope.captured(value)
 
         def index(dimension: int) -> Spread:
             i = next(i for i, loop in enumerate(self.stage.loops) if loop.dimension == dimension)
             return Spread(point[i].ir, int(i == self.across))
 
-        lanes.run(self.stage.body, lookup, values, index, self.memories.__getitem__)
+        lanes.run(self.stage.body, lookup, values, index, self.scope.memories.__getitem__)
         return [lanes.vector(lookup(value)) for value in wanted]
 
     def combine(self, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -155,7 +154,7 @@ class LoopNest:
         while extent.known is not None and unroll > 1 and extent.known < single * unroll * (2 if totals else 1):
             unroll //= 2
         if unroll > 1:
-            wide, done = self.frame.lanes(single * unroll), extent - extent % (single * unroll)
+            wide, done = self.scope.lanes(single * unroll), extent - extent % (single * unroll)
 
             def wide_steps() -> Values:
                 start = [self.identity(wide.count) for _ in totals]
@@ -169,10 +168,10 @@ class LoopNest:
             totals = code.choose(done > 0, wide_steps, totals) if totals and done.known is None else wide_steps()
         left = extent % single
         steps = self.fold_blocks if totals and unroll == 1 else code.fold
-        totals = steps(done, extent - left, single, totals, lambda at, sums: body(at, self.frame.lanes(single), sums))
+        totals = steps(done, extent - left, single, totals, lambda at, sums: body(at, self.scope.lanes(single), sums))
 
         def last_step() -> Values:
-            return body(extent - left, self.frame.lanes(single, code.first_lanes(left, single)), totals)
+            return body(extent - left, self.scope.lanes(single, code.first_lanes(left, single)), totals)
 
         return totals if left.known == 0 else last_step() if left.known else code.choose(left > 0, last_step, totals)
 
@@ -207,7 +206,7 @@ class LoopNest:
 
         def row(point: Point) -> None:
             if across is None:
-                write(point, self.frame.lanes())
+                write(point, self.scope.lanes())
             else:
                 self.sweep([], lambda at, lanes, _: write({**point, across: at}, lanes), self.unroll)
 
@@ -302,7 +301,7 @@ class LoopNest:
 
             def one_row(j: Int) -> None:
                 self.staged = {i: code.advance(squares[i], j * side, type_) for i, type_ in types.items()}
-                write({**point, down: row + j, across: column}, self.frame.lanes(side, code.first_lanes(width, side)))
+                write({**point, down: row + j, across: column}, self.scope.lanes(side, code.first_lanes(width, side)))
                 self.staged = {}
 
             code.repeat(0, height, 1, one_row)

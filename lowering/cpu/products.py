@@ -18,6 +18,7 @@ from shapescript.lowering.cpu.lanes import memory_type
 from shapescript.lowering.cpu.loops import LoopNest
 from shapescript.lowering.cpu.panels import PairedPanels, Panels
 from shapescript.lowering.cpu.routines import Routine, Shape
+from shapescript.lowering.cpu.scope import call_shared
 from shapescript.lowering.stages import Loop, Stage
 
 
@@ -78,5 +79,5 @@ def _emit_product(frame: Frame, stage: Stage, left: int, right: int) -> None:
 
 def emit_stage(frame: Frame, stage: Stage) -> None:
     if stage.factors is None or stage.parallel[-1].strides[-1] != ONE or not stage.product_loops()[1]:
-        return LoopNest(frame, stage).emit()
+        return call_shared(frame, stage, lambda scope: LoopNest(scope, stage).emit())
     return _emit_product(frame, stage, *stage.factors)

@@ -1,0 +1,95 @@
+"""Puts a stage's loops in a function of their own, which all stages that do the same work share.
+
+A deep model repeats a few kinds of stage many times, so this keeps its code, and LLVM's time, small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.dialect.sizes import Size
+from shapescript.lowering.cpu.code import Int, Unit
+from shapescript.lowering.cpu.frame import Frame
+from shapescript.lowering.cpu.lanes import Lanes, Memory, Spread
+from shapescript.lowering.cpu.target import Cpu
+from shapescript.lowering.stages import Stage
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What that function can see."""
+
+    unit: Unit
+    cpu: Cpu
+    addresses: list[ir.Value]  # of the stage's operands
+    memories: dict[ir.Value, Memory]  # of what it gathers from
+    scalars: dict[ir.Value, ir.Value]
+    size: Callable[[Size], Int]
+
+    def lanes(self, count: int | None = None, mask: ir.Value | None = None) -> Lanes:
+        return Lanes(self.unit, self.cpu, count, mask)
+
+    def captured(self, value: ir.Value) -> Spread:
+        return Spread(self.scalars[value]) if value in self.scalars else self.lanes().constant(value)
+
+
+def _known_factor(size: Size) -> int:
+    """It stays in the code, where it rules out remainders."""
+    return math.gcd(*(int(factor) for _, factor in size.terms))
+
+
+def _describe_body(stage: Stage, scalars: list[ir.Value]) -> Hashable:
+    """Equal for bodies that compute the same. The outer scalars that it reads are added to `scalars`."""
+    names: dict[ir.Value, Hashable] = {x: i for i, x in enumerate((*stage.elements, *stage.gathered))}
+
+    def name(value: ir.Value) -> Hashable:
+        if value not in names:
+            if (constant := mlir.defined_by(value, "arith.constant")) is not None:
+                return constant.attributes["value"]  # type: ignore[no-any-return]
+            names[value] = len(names), value.type
+            scalars.append(value)
+        return names[value]
+
+    ops = []
+    for op in (inner for outer in stage.body for inner in mlir.walk(outer)):
+        attributes = (op.attributes[key] for key in ("predicate", "dim", "value") if key in op.attributes)
+        ops.append((op.name, *map(name, op.operands), *attributes, *(result.type for result in op.results)))
+        names |= {result: ("result", len(ops)) for result in op.results}
+    inputs = tuple(value.type for value in stage.elements), tuple(x.type.element_type for x in stage.gathered)
+    return inputs, tuple(ops), name(stage.op.value), stage.op.combiner, stage.op.element
+
+
+def call_shared(frame: Frame, stage: Stage, emit: Callable[[Scope], None]) -> None:
+    """`emit` writes the function, if no stage before has needed it."""
+    scalars: list[ir.Value] = []
+    body = _describe_body(stage, scalars)
+    used = [size for loop in stage.loops for size in (loop.extent, *loop.strides)]
+    used += [stride for layout in stage.gathered.values() for stride in layout.strides]
+    passed = list(dict.fromkeys(size for size in used if size.literal is None))
+    sizes = tuple((passed.index(size), _known_factor(size)) if size in passed else size.literal for size in used)
+    arguments = [
+        *(frame.address(layout) for layout in (*stage.operands, *stage.gathered.values())),
+        *map(frame.scalar, scalars),
+        *(frame.size(Size((m, f // _known_factor(size)) for m, f in size.terms)).ir for size in passed),
+    ]
+
+    def define(name: str) -> None:
+        with frame.unit.function(name, [value.type for value in arguments]) as parameters:
+            rest = iter(parameters)
+            addresses, sources, values = ([next(rest) for _ in x] for x in (stage.operands, stage.gathered, scalars))
+            numbers = {size: Int(next(rest)) * _known_factor(size) for size in passed}
+
+            def size_of(size: Size) -> Int:
+                return numbers[size] if size.literal is None else Int(size.literal)
+
+            pairs = zip(stage.gathered.items(), sources, strict=True)
+            memories = {value: Memory(at, list(map(size_of, layout.strides))) for (value, layout), at in pairs}
+            emit(Scope(frame.unit, frame.cpu, addresses, memories, dict(zip(scalars, values, strict=True)), size_of))
+
+    loops = tuple((loop.is_reduction, loop.dimension) for loop in stage.loops)
+    frame.unit.call(frame.unit.once((body, loops, sizes), "stage", define), arguments)
