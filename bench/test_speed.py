@@ -1,11 +1,9 @@
 """Times every workload on every rival, after checking its result. `report.py` makes the table."""
 
-import ctypes
-import subprocess
 import time
-from pathlib import Path
 
 import numpy as np
+import peaks
 import pytest
 import torch
 from rivals import RIVALS, Unavailable
@@ -42,15 +40,8 @@ def test_workload(benchmark, name, rival):
 
 
 @pytest.mark.benchmark(group="peak")
-def test_multiply_add_peak(benchmark, tmp_path):
-    library, flags = (
-        tmp_path / "peak.so",
-        ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"],
-    )
-    subprocess.run(["cc", *flags, Path(__file__).with_name("peak.c"), "-o", library], check=True)
-    function = ctypes.CDLL(str(library)).multiply_add
-    function.restype = ctypes.c_long
-    benchmark.extra_info["multiply_adds"] = benchmark(function, ctypes.c_long(1 << 20), torch.get_num_threads())
+def test_multiply_add_peak(benchmark):
+    benchmark.extra_info["multiply_adds"] = benchmark(peaks.multiply_add)
 
 
 @pytest.mark.benchmark(group="peak")

@@ -78,7 +78,9 @@ def _emit_plans(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget
     if always_splits_columns(group, budget):
         return _emit_by_columns(shapes, group, outputs, budget)
     branch = scf.IfOp(splits_columns(shapes, group, budget), [op.result.type for op in outputs], has_else=True)
-    branch.attributes["ss.plans"] = ir.StringAttr.get(f"few{' or wide' * bool(budget.fused_width)} rows meet large weights")
+    branch.attributes["ss.plans"] = ir.StringAttr.get(
+        f"few{' or wide' * bool(budget.fused_width)} rows meet large weights"
+    )
     with ir.InsertionPoint(branch.then_block):
         scf.YieldOp(_emit_by_columns(shapes, group, outputs, budget))
     with ir.InsertionPoint(branch.else_block):

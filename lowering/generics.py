@@ -13,7 +13,7 @@ from functools import cached_property
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir, scalars, sizes
+from shapescript.dialect import mlir, scalars
 from shapescript.dialect.sizes import CALLS, ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import DType
 from shapescript.lowering.shapes import Shapes
@@ -180,11 +180,6 @@ class Generic:
                 varying.add(op.result)
                 ops.append(op)
         return cost_of(ops)
-
-    @cached_property
-    def work(self) -> Size:
-        """In multiply-adds, or what takes as long."""
-        return sizes.product(self.extents) * (1 if self.product else self.cost + 2 * len(self.inputs) + 2)
 
     def as_size(self, value: ir.Value) -> Size | None:
         """An integer of the body in terms of sizes and of `loop_symbol`s, if it is only arithmetic on those."""

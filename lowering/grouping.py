@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch_mlir import ir
 
@@ -43,9 +44,9 @@ class Group:
     def extents(self) -> list[Size]:
         return [self.ops[0].extents[axis[self.ops[0]]] for axis in self.axes]
 
-    @property
+    @cached_property
     def work(self) -> int:
-        return sum(estimate(op.work) for op in self.ops)
+        return sum(estimate(work(op)) for op in self.ops)
 
     def splits_columns(self, op: Generic) -> bool:
         return op.rank - 1 in self.tiled_loops(op)
@@ -62,6 +63,11 @@ class Group:
     @property
     def may_have_large_weights(self) -> bool:
         return bool(self.axes) and estimate(self.weights) > LARGE_WEIGHTS
+
+
+def work(op: Generic) -> Size:
+    """In multiply-adds, or what takes as long."""
+    return sizes.product(op.extents) * (1 if op.product else op.cost + 2 * len(op.inputs) + 2)
 
 
 def source_dimension(shapes: Shapes, view: ir.OpView, dimension: int) -> int | None:
@@ -99,9 +105,10 @@ def _joined(shapes: Shapes, group: Group, into: Group, op: Generic) -> Group:
             loop in map_ and _root_dimension(shapes, value, map_.index(loop)) == theirs[p] for p, value, map_ in reads
         )
 
-    return Group(
-        group.ops + into.ops, [theirs | ours for theirs in group.axes for ours in into.axes if agree(theirs, ours[op])]
-    )
+    axes = [theirs | ours for theirs in group.axes for ours in into.axes if agree(theirs, ours[op])]
+    joined = Group(group.ops + into.ops, axes)
+    joined.work = group.work + into.work  # Counting anew would take time with the square of a chain's length.
+    return joined
 
 
 def _holds_a_batch(group: Group, op: Generic) -> bool:

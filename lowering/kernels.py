@@ -10,6 +10,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
 from shapescript.lowering.generics import Generic
+from shapescript.lowering.grouping import work
 from shapescript.lowering.shapes import Layout, Shapes, element_bytes, is_tensor, root_of
 from shapescript.lowering.stages import Stage, TileAxis, read_stage
 
@@ -138,7 +139,7 @@ def read_kernel(op: ir.OpView, shapes: Shapes, guards_gathers: bool) -> Kernel:
     ops = [Generic(inner, shapes) for inner in body.operations if inner.name == "linalg.generic"]
     kernel.stages = [read_stage(generic, placed, kernel.axes, guards_gathers) for generic in ops]
     _lay_out_scratch(kernel, [generic for generic in ops if generic.result not in placed])
-    kernel.work = sum((op.work + _loading(op) for op in ops), ZERO).substitute(
+    kernel.work = sum((work(op) + _loading(op) for op in ops), ZERO).substitute(
         {axis.extent: axis.size for axis in kernel.axes} | {symbol: size for symbol, (size, _) in limits.items()}
     )
 

@@ -71,6 +71,9 @@ fn project(x: [b n Width], cosine: [n Half], sine: [n Half], block: Block) -> (Q
     v = linear(x, block.self_attn.v_proj) |> rearrange(b n (Heads Head) -> b Heads n Head)
     return rotate(q, cosine, sine), rotate(k, cosine, sine), v
 
+fn mlp(x: [... Width], p: Mlp) -> [... Width]:
+    return silu(linear(x, p.gate_proj)) * linear(x, p.up_proj) |> linear(p.down_proj)
+
 ## The rest of a block, once the queries, keys and values are known. The queries are the last `n` of `m` positions.
 fn mix(x: [b n Width], q: Queries, k: [b Heads m Head], v: [b Heads m Head], block: Block) -> [b n Width]:
     x = einsum(q, k: b Heads Group n Head, b Heads m Head -> b Heads Group n m)
@@ -80,8 +83,7 @@ fn mix(x: [b n Width], q: Queries, k: [b Heads m Head], v: [b Heads m Head], blo
         |> einsum(v: b Heads Group n m, b Heads m Head -> b n (Heads Group Head))
         |> linear(block.self_attn.o_proj)
         |> add(x)
-    normed = norm(x, block.post_attention_layernorm)
-    return x + linear(silu(linear(normed, block.mlp.gate_proj)) * linear(normed, block.mlp.up_proj), block.mlp.down_proj)
+    return x + mlp(norm(x, block.post_attention_layernorm), block.mlp)
 
 ## The scores of the token that follows each position.
 fn logits(ids: Index(Vocabulary)[b n], p: Model) -> [b n Vocabulary]:

@@ -90,5 +90,6 @@ fn logits(images: [b 3 Side Side], p: Model) -> [b Classes]:
     x = embed(images, p.vit.embeddings)
     for block in p.vit.encoder.layer:
         x = x + attend(norm(x, block.layernorm_before), block.attention)
-        x = x + (norm(x, block.layernorm_after) |> linear(block.intermediate.dense) |> gelu |> linear(block.output.dense))
+        hidden = norm(x, block.layernorm_after) |> linear(block.intermediate.dense) |> gelu
+        x = x + linear(hidden, block.output.dense)
     return norm(x[:, 0], p.vit.layernorm) |> linear(p.classifier)

@@ -53,13 +53,21 @@ PROGRAMS = {
         lambda q, k, v: ((q[:, None] @ k.mT).softmax(-1) @ v)[:, 0],
         [[(3, 8), (3, 700, 8), (3, 700, 8)]],
     ),
-    "softmax": ("(x: T[n m]) -> T[n m] = softmax(x * 20, over=m)", lambda x: (x * 20).softmax(-1), [[(5, 48)], [(2, 4200)]]),
+    "softmax": (
+        "(x: T[n m]) -> T[n m] = softmax(x * 20, over=m)",
+        lambda x: (x * 20).softmax(-1),
+        [[(5, 48)], [(2, 4200)]],
+    ),
     "scores that are returned": (
         "(q: T[n 16], k: T[m 16]) -> T[n m] = softmax(einsum(q, k: n d, m d -> n m), over=m)",
         lambda q, k: (q @ k.T).softmax(-1),
         [[(70, 16), (136, 16)]],
     ),
-    "norm with a gain": ("(x: T[b n d], gain: T[d]) -> T[b n d] = layer_norm(x, over=d) * gain", lambda x, g: norm(x) * g, [[(3, 5, 1032), (1032,)], [(3, 15, 56), (56,)]]),
+    "norm with a gain": (
+        "(x: T[b n d], gain: T[d]) -> T[b n d] = layer_norm(x, over=d) * gain",
+        lambda x, g: norm(x) * g,
+        [[(3, 5, 1032), (1032,)], [(3, 15, 56), (56,)]],
+    ),
     "slices of a product": (
         "(x: T[b 24], w: T[24 64]) -> T[b 32]:\n    p, q = split(x @ w, b (2 u) -> b u)\n    return sigmoid(p) * tanh(q)",
         gates,
@@ -71,7 +79,11 @@ PROGRAMS = {
         lambda x, t, c: t.T @ norm((x @ c).flatten(1, 2)),
         [[(9, 4, 4, 16), (16, 32), (16, 16)]],
     ),
-    "gradient of a weight": ("(x: T[n 16], y: T[n 24]) -> T[16 24] = einsum(x, y: n i, n j -> i j)", lambda x, y: x.T @ y, [[(704, 16), (704, 24)]]),
+    "gradient of a weight": (
+        "(x: T[n 16], y: T[n 24]) -> T[16 24] = einsum(x, y: n i, n j -> i j)",
+        lambda x, y: x.T @ y,
+        [[(704, 16), (704, 24)]],
+    ),
 }
 
 
