@@ -1,12 +1,17 @@
-"""The interpreter accepts more than Triton's compiler does, so every kind of kernel is compiled too."""
+"""What Triton and ptxas make of each kind of kernel, in every plan."""
 
 import re
+import subprocess
+from dataclasses import replace
 
 import pytest
+from cubin_checks import check_cubin
+from triton.backends.nvidia.compiler import get_ptxas
 
 from shapescript import compiler
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
+from shapescript.lowering.cuda.cubins import ARCHITECTURES, compile_kernel
 
 FUNCTIONS = "sqrt exp expm1 log log1p sin cos tanh erf floor ceil round abs sign gelu"
 PROGRAMS = [
@@ -16,28 +21,70 @@ PROGRAMS = [
     "fn f[T](x: T[n m]) -> (T[n], i64[m], T[]) = max(x, over=m), argmin(x, over=n), prod(x) + sum(x) to T",
     "fn f[T](x: T[n m], ids: i64[n]) -> (T[n m], T[n m]) = scatter_add(x, ids, x[ids]), cumsum(x, over=m) to T",
     "fn f(x: [n], flag: bool, s: float) -> [?k] = pad(sort(x[(x > s) | flag])[0], 1, 2)",
-    "fn f(q: [n 8], v: [m 8]) -> [n 8] = (einsum(q, v: n d, m d -> n m) |> masked_fill(!causal[n m], -inf) |> softmax(over=m)) @ v",
 ]
+CHAIN = """dim D = 128
+fn f(x: bf16[m D], up: bf16[D h], down: bf16[h D]) -> bf16[m D] = x + gelu(layer_norm(x, over=D) @ up) @ down"""
+ATTENTION = """fn f(q: bf16[b n 64], k: bf16[b m 64], v: bf16[b m 64]) -> bf16[b n 64]:
+    scores = einsum(q, k: b n d, b m d -> b n m) |> scale(0.125) |> masked_fill(!causal[n m], -inf)
+    return softmax(scores, over=m) @ v"""
+
+
+def kernels_of(text, dtypes=()):
+    function = program.check(Source("f.ss", text)).main.functions["f"]
+    code, _ = compiler.compile_function(function, dtypes, "cuda", [next(iter(compiler.target.family()))])
+    assert code.kernels
+    return [kernel.triton for kernel in code.kernels]
 
 
 def instances():
-    for text in PROGRAMS:
-        function = program.check(Source("f.ss", text)).main.functions["f"]
-        admitted = [str(dtype) for dtypes in function.variables.values() for dtype in dtypes]
+    for number, text in enumerate(PROGRAMS):
+        variables = program.check(Source("f.ss", text)).main.functions["f"].variables
+        admitted = [str(dtype) for dtypes in variables.values() for dtype in dtypes]
         for dtypes in [(name,) for name in admitted if name in ("f32", "f64", "bf16", "i64", "u8")] or [()]:
-            yield pytest.param(function, dtypes, id=f"{PROGRAMS.index(text)}{dtypes}")
+            yield pytest.param(text, dtypes, id=f"{number}{dtypes}")
 
 
-@pytest.mark.parametrize(("function", "dtypes"), list(instances()))
-def test_kernels_compile(function, dtypes):
-    key = ("f", dtypes, "cuda")
-    code, _ = compiler.compile_function(function, dtypes, "cuda", [next(iter(compiler.target.family()))])
-    kernels = compiler.with_cubins({key: code}, ["sm_90"])[key].kernels
-    assert kernels
-    for kernel in kernels:
-        built = kernel.architectures["sm_90"]
-        assert built.cubin.startswith(b"\x7fELF") and "trap;" not in built.ptx
-        # Every argument is one 8-byte slot, and Triton adds two scratch pointers of its own.
-        assert re.findall(r"\.param \.(\w+)", built.ptx.partition(".entry")[2].partition(")")[0]) == ["u64"] * (
-            len(kernel.triton.parameters) + 2
-        )
+@pytest.mark.parametrize(("text", "dtypes"), list(instances()))
+def test_kernels_compile(text, dtypes):
+    for kernel in kernels_of(text, dtypes):
+        assert check_cubin(kernel) or kernel.is_optional
+
+
+def spilled_bytes(ptx, folder):
+    target = re.search(r"\.target (\w+)", ptx)[1]
+    (folder / "kernel.ptx").write_text(ptx)
+    command = [get_ptxas(90).path, "-v", "--fmad=false", f"-arch={target}", "kernel.ptx", "-o", "kernel.cubin"]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    assert "Performance Loss" not in report  # as when `wgmma` is serialised
+    return int(re.search(r"(\d+) bytes spill stores", report)[1])
+
+
+@pytest.mark.parametrize(("architecture", "instruction"), [("sm_80", "mma.sync"), ("sm_90", "wgmma.mma_async")])
+@pytest.mark.parametrize("text", [CHAIN, ATTENTION], ids=["chain", "attention"])
+def test_fused_bf16_products_run_on_tensor_cores_without_spills(text, architecture, instruction, tmp_path):
+    fused = next(kernel for kernel in kernels_of(text) if kernel.source.count("tl.dot") == 2)
+    ptx = check_cubin(fused, architecture).ptx
+    assert instruction in ptx and "cp.async" in ptx and "barrier" not in fused.source
+    assert spilled_bytes(ptx, tmp_path) == 0
+
+
+def test_f32_products_have_plans_on_tensor_cores_and_off_them():
+    kernels = kernels_of("fn f(a: [m k], b: [k n]) -> [m n] = a @ b")
+    assert {("mma" in check_cubin(kernel).ptx, kernel.is_tf32) for kernel in kernels} == {(True, True), (False, False)}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture(architecture):
+    assert check_cubin(kernels_of("fn f(a: f16[m k], b: f16[k n]) -> f16[m n] = a @ b")[0], architecture)
+
+
+def test_a_plan_that_needs_too_much_shared_memory_gets_fewer_stages():
+    kernel = kernels_of("fn f(a: f16[m k], b: f16[k n]) -> f16[m n] = a @ b")[0]
+    assert 48 << 10 < compile_kernel(replace(kernel, stages=6), "sm_80").shared_bytes <= 99 << 10
+
+
+def test_a_plan_that_spills_is_dropped_unless_it_is_the_last():
+    kernel = kernels_of("dim W = 4096\nfn f(x: f64[n W]) -> f64[n W] = layer_norm(x, over=W)")[0]
+    bloated = replace(kernel, source=kernel.source.replace("4096", "65536"), warps=8)
+    assert compile_kernel(bloated, "sm_90") is None
+    assert compile_kernel(replace(bloated, is_optional=False), "sm_90") is not None
