@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 LINKS := build/links/shapescript
 PARTS := dialect frontend lowering runtime
 
-.PHONY: install demo test test-models fuzz lint bench clean
+.PHONY: install demo test test-models fuzz lint bench gpu-bundle clean
 
 install: $(INSTALLED)
 
@@ -33,6 +33,10 @@ bench: $(INSTALLED)
 	$(BIN)/pytest -q bench --benchmark-json build/bench.json
 	$(BIN)/python bench/report.py build/bench.json
 	$(BIN)/python bench/costs.py
+
+gpu-bundle: $(INSTALLED)
+	rm -rf build/gpu-bundle
+	$(BIN)/python bench/gpu/bundle.py build/gpu-bundle
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they get a tree of links.
 lint: $(INSTALLED)

@@ -68,7 +68,7 @@ def built(tmp_path_factory):
     def build(architecture):
         output = source.with_name(f"{architecture}.ssx")
         if not output.exists():
-            assert commands.ssc([str(source), "--target", "cuda", "--arch", architecture, "-o", str(output)]) == 0
+            assert commands.ssc([str(source), "--arch", architecture, "-o", str(output)]) == 0
         return output
 
     return build
