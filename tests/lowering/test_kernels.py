@@ -117,6 +117,11 @@ PROGRAMS = {
 }
 
 
+def stage_of(text, stage="kernels", device="cpu"):
+    function = program.check(Source("f.ss", text)).main.functions["f"]
+    return compiler.show_stage(stage, [(function, (), None)], device, "", "")
+
+
 def check_values(function, twin, calls):
     torch.manual_seed(0)
     for shapes in calls:
@@ -132,8 +137,7 @@ def check_values(function, twin, calls):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_number_of_kernels(name, device):
     kernels, text, _, _ = PROGRAMS[name]
-    function = program.check(Source("f.ss", f"fn f{text}")).main.functions["f"]
-    assert compiler.show_stage("kernels", [(function, ())], device, "", "").startswith(f"f: {kernels} kernel")
+    assert stage_of(f"fn f{text}", device=device).startswith(f"f: {kernels} kernel")
 
 
 @pytest.mark.parametrize("cpu", supported_cpus())
@@ -177,25 +181,20 @@ def test_products_of_bf16_are_exact_on_small_whole_numbers(left, right, cpu, mon
             assert torch.equal(product(guarded(x, at_end), guarded(w, at_end)), want)
 
 
-def kernels_of(text):
-    function = program.check(Source("f.ss", text)).main.functions["f"]
-    return compiler.show_stage("kernels", [(function, ())], "cpu", "", "")
-
-
 def test_a_mask_in_a_loop_is_not_stored_because_its_range_is_used_outside():
     text = """fn f(x: [n n], steps: size) -> [n n]:
     x = x + arange(n)[:, None]
     for t in steps:
         x = softmax(masked_fill(x, !causal[n n], -inf) as [i=n j=n], over=j)
     return x"""
-    assert kernels_of(text).startswith("f: 3 kernels")  # before the loop, in it, and the copy of its result
+    assert stage_of(text).startswith("f: 3 kernels")  # before the loop, in it, and the copy of its result
 
 
 def test_weights_known_to_be_large_get_one_plan_that_keeps_attention_whole():
     text = """fn f(q: [h=4 n 256], k: [h=4 m 256], out: [1024 1024]) -> [n 1024]:
     weights = softmax(einsum(q, k: h n d, h m d -> h n m), over=m)
     return gelu(einsum(weights, k: h n m, h m d -> n (h d)) @ out)"""
-    kernels = kernels_of(text)
+    kernels = stage_of(text)
     assert kernels.startswith("f: 2 kernels")
     assert "only when" not in kernels
 
@@ -213,7 +212,5 @@ def test_the_same_call_gives_the_same_bits_on_any_number_of_threads():
 
 
 def test_a_schedule_sets_the_tiles():
-    function = program.check(Source("f.ss", "@schedule(tile=(m=77))\nfn f(x: [m n]) -> [m n] = x * 2")).main.functions[
-        "f"
-    ]
-    assert "arith.constant 77 : index" in compiler.show_stage("fused", [(function, ())], "cpu", "", "")
+    text = "@schedule(tile=(m=77))\nfn f(x: [m n]) -> [m n] = x * 2"
+    assert "arith.constant 77 : index" in stage_of(text, "fused")
