@@ -8,6 +8,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import einops
+
 from shapescript.commands import ssc
 
 HERE = Path(__file__).parent
@@ -21,7 +23,7 @@ def bundle(folder: Path, names: list[str]) -> None:
     sources = {workload.source for name, workload in all_workloads().items() if not names or name in names}
     folder.mkdir(parents=True, exist_ok=True)
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]["wheel"]["packages"]
-    for package, source in packages.items():
+    for package, source in (packages | {"einops": Path(einops.__file__).parent}).items():  # A twin uses einops.
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / source, folder / package, ignore=ignored, dirs_exist_ok=True)
     shutil.copy(ROOT / "CMakeLists.txt", folder / "shapescript")

@@ -29,7 +29,8 @@ _SHARED_BYTES = dict.fromkeys(("sm_80", "sm_86", "sm_87", "sm_89"), 99 << 10) | 
 ARCHITECTURES = tuple(_SHARED_BYTES)
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_90")
 _MOST_WARPS = 8
-_STACK_BYTES = 64  # `sin` and `cos` keep a small table on the stack. More than this is spilled registers.
+_TABLE_BYTES = 48  # what `sin` and `cos` keep on the stack, which is no spill
+_BAD_SPILL_BYTES = 128  # Less costs too little to give up a plan for.
 
 
 @dataclass(frozen=True)
@@ -77,12 +78,12 @@ def compile_kernel(kernel: TritonKernel, architecture: str) -> Cubin | None:
             compiled = triton.compile(source, target=target, options=options)
             used, cubin = compiled.metadata, compiled.asm["cubin"]
             is_too_large = used.shared > _SHARED_BYTES[architecture] or used.global_scratch_size
-            spills = not is_too_large and _stack_bytes(cubin, folder) > _STACK_BYTES
+            spilled = _stack_bytes(cubin, folder) - _TABLE_BYTES * bool(re.search(r"tl\.(sin|cos)", kernel.source))
             if is_too_large and stages > 1:
                 stages -= 1
-            elif spills and warps < _MOST_WARPS:
+            elif spilled > 0 and warps < _MOST_WARPS:
                 warps *= 2
-            elif (is_too_large or spills) and kernel.is_optional:
+            elif (is_too_large or spilled > _BAD_SPILL_BYTES) and kernel.is_optional:
                 return None
             elif is_too_large:
                 raise ToolError(f"a kernel needs more memory than {architecture} gives a block")

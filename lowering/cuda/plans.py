@@ -37,7 +37,7 @@ class Cores:
 
 _HALF = Cores(Room(elements=16384, held=256, streamed=64, depth=64), rows=128, columns=128, widths=(64, 128, 256))
 _TF32 = Cores(Room(elements=8192, held=128, streamed=64, depth=32), rows=64, columns=128, widths=(64, 128))
-_FULL = Cores(Room(elements=2048, held=64, streamed=32, depth=16), rows=32, columns=64, widths=(64,))
+_FULL = Cores(Room(elements=4096, held=64, streamed=32, depth=16), rows=64, columns=64, widths=(64,))
 _NO_PRODUCT = Cores(Room(elements=2048, held=4096, streamed=512, depth=0), rows=0, columns=128, widths=(64, 256, 1024, 4096))
 _FEW_TILES = 32  # the side of a product's tile where large ones would leave multiprocessors idle
 
