@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from shapescript.dialect import sizes
@@ -71,8 +71,14 @@ class ShapeAlias:
 class Struct:
     module: Module
     syntax: s.Struct
+    _instances: dict[tuple[Size, ...], StructType] = field(default_factory=dict, compare=False)
 
     def instantiate(self, arguments: Sequence[Size]) -> StructType:
+        if (key := tuple(arguments)) not in self._instances:
+            self._instances[key] = self._resolve(key)
+        return self._instances[key]
+
+    def _resolve(self, arguments: tuple[Size, ...]) -> StructType:
         parameters, fields = self.syntax.parameters, self.syntax.fields
         check_distinct(parameters, "size")
         check_distinct((name for name, _ in fields), "field")
@@ -81,7 +87,7 @@ class Struct:
             (Annotations(self.module, axes).type(node) for _, node in fields), self.syntax.name.span
         )
         names = tuple(name.text for name, _ in fields)
-        return StructType(self.syntax.name.text, str(self.syntax.span), tuple(arguments), names, members)
+        return StructType(self.syntax.name.text, str(self.syntax.span), arguments, names, members)
 
 
 @dataclass(frozen=True)

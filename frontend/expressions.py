@@ -21,7 +21,8 @@ from shapescript.frontend.types import StructType, TupleType, show, symbols_in
 
 def check(scope: Scope, node: s.Node) -> Expr:
     value = _check(scope, node)
-    limits.check_type(value.type, node.span)
+    if not isinstance(node, s.Name | s.Field | s.Pipe | Checked):  # Those have types that were checked before.
+        limits.check_type(value.type, node.span)
     scope.observe(node.span, value.type)
     return value if isinstance(node, s.Pipe | Checked) else replace(value, span=node.span)
 

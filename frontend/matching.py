@@ -129,7 +129,8 @@ class Matcher:
     def finish(self) -> dict[Symbol, Size]:
         for bare in (True, False):
             for size, axis, path, subject in self._pairs:
-                found = solvable(size, [symbol for symbol in self.unknown if symbol not in self.solved])
+                unsolved = [symbol for symbol in self.unknown if symbol not in self.solved]
+                found = solvable(size, unsolved) if unsolved else None
                 if found and bare == (size.atom is not None):
                     symbol, factor, offset = found
                     quotient = axis.size if bare else sizes.divide_exactly(axis.size - offset, factor)
@@ -160,7 +161,8 @@ class Matcher:
         return {symbol: axis.size for symbol, axis in self.solved.items()}
 
     def substitute(self, size: Size) -> Size:
-        return size.substitute({symbol: axis.size for symbol, axis in self.solved.items()})
+        found = {symbol: self.solved[symbol].size for symbol in size.symbols() if symbol in self.solved}
+        return size.substitute(found) if found else size
 
     def result(self, type_: Type, expand_block: bool = True) -> Type:
         """A type in the solved sizes. A generic takes the axis, name included, that it was read from."""

@@ -15,11 +15,13 @@ from shapescript.frontend.lexer import KEYWORDS, Token
 from shapescript.frontend.source import Span
 
 T = TypeVar("T")
+_LOOK_AHEAD = 4  # ends that follow a line, so that peeking never runs out
 PATTERN_CALLS = ("rearrange", "reduce", "repeat", "einsum", "split")
 TYPE_CALLS = ("zeros", "ones", "full")
 SIZE_CALLS = ("cdiv", "min", "max")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-LEVELS = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "//", "%", "@"))
+_LOOSEST_FIRST = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "//", "%", "@"))
+LEVELS = {operator: level for level, operators in enumerate(_LOOSEST_FIRST) for operator in operators}
 _LITERALS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 # What is written here for each of Python's spellings.
 _HABITS = {
@@ -59,22 +61,22 @@ class ExpressionParser:
         if len(tokens) > limits.TOKENS.most:
             raise limits.TOKENS.exceeded(tokens[0].span)
         last = tokens[-1].span
-        self.tokens = [*tokens, Token("end", Span(last.source, last.end, last.end))]
+        self.tokens = [*tokens, *[Token("end", Span(last.source, last.end, last.end))] * _LOOK_AHEAD]
         self.at = 0
         self.depth = 0
 
     def peek(self, ahead: int = 0) -> Token:
-        return self.tokens[min(self.at + ahead, len(self.tokens) - 1)]
+        return self.tokens[self.at + ahead]
 
     def take(self) -> Token:
         self.at += 1
         return self.tokens[self.at - 1]
 
     def sees(self, *kinds: str) -> bool:
-        return self.peek().kind in kinds
+        return self.tokens[self.at].kind in kinds
 
     def accept(self, *kinds: str) -> Token | None:
-        return self.take() if self.sees(*kinds) else None
+        return self.take() if self.tokens[self.at].kind in kinds else None
 
     def since(self, first: Token) -> Span:
         return first.span.to(self.tokens[self.at - 1].span)
@@ -153,18 +155,16 @@ class ExpressionParser:
             else:
                 type_ = self.type()
                 value = s.Cast(self.since(first), operator.kind, value, type_)
-            if self.sees("**", ".", "[", *(kind for level in LEVELS for kind in level)):
+            if self.sees("**", ".", "[", *LEVELS):
                 after = "a pipe stage" if operator.kind == "|>" else "a type"
                 message, span = f"`{self.peek().text}` cannot follow {after}", self.peek().span
                 raise error("E0102", message, span, (value.span, "put this in parentheses"))
         return value
 
-    def binary(self, level: int = 0) -> s.Node:
-        if level == len(LEVELS):
-            return self.unary()
-        first, value = self.peek(), self.binary(level + 1)
-        while operator := self.accept(*LEVELS[level]):
-            right = self.binary(level + 1)
+    def binary(self, loosest: int = 0) -> s.Node:
+        first, value = self.peek(), self.unary()
+        while (level := LEVELS.get(self.peek().kind, -1)) >= loosest:
+            operator, right = self.take(), self.binary(level + 1)
             value = s.Binary(self.since(first), operator.kind, value, right)
             if operator.kind in COMPARISONS and self.sees(*COMPARISONS):
                 raise error("E0102", "comparisons don't chain", self.peek().span, help="write `a < b & b < c`")

@@ -202,11 +202,14 @@ class Module:
 
     def _struct(self, item: s.Struct) -> Struct:
         generics = [Size.of(Symbol(p.text)) for p in item.parameters]
-        for each in item.fields:  # One field's error must not hide another's.
-            with self.program.recovering(each[0].span):
-                Struct(self, replace(item, fields=(each,))).instantiate(generics)
         struct = Struct(self, item)
-        struct.instantiate(generics)
+        try:
+            struct.instantiate(generics)
+        except Failure:
+            for each in item.fields:  # One field's error must not hide another's.
+                with self.program.recovering(each[0].span):
+                    Struct(self, replace(item, fields=(each,))).instantiate(generics)
+            raise
         return struct
 
     def _overridden(self, name: str, written: object) -> object:

@@ -56,12 +56,13 @@ def show(type_: Type) -> str:
 
 def parts(type_: Type) -> Iterator[Type]:
     """The type and all that it holds, in order."""
-    yield type_
-    if isinstance(type_, ListType):
-        yield from parts(type_.element)
-    elif isinstance(type_, TupleType | StructType):
-        for member in type_.members:
-            yield from parts(member)
+    pending = [type_]
+    while pending:
+        yield (part := pending.pop())
+        if isinstance(part, ListType):
+            pending.append(part.element)
+        elif isinstance(part, (TupleType, StructType)):
+            pending += part.members[::-1]
 
 
 def holds_list(type_: Type) -> bool:

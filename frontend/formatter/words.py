@@ -89,7 +89,7 @@ class Words:
             case s.Binary(_, operator, left):
                 at = next(i for i in itertools.count(self._index(left.span.end)) if self.all[i].kind == operator)
                 if self.all[at].is_spaced:
-                    self.all[at].cut = OPERATOR + next((i for i, kinds in enumerate(LEVELS) if operator in kinds), 9)
+                    self.all[at].cut = OPERATOR + LEVELS.get(operator, len(LEVELS))
             case s.Call(_, _, arguments):
                 for keyword in (argument.keyword for argument in arguments if argument.keyword):
                     self._join(self._index(keyword.span.end), self._index(keyword.span.end) + 1)

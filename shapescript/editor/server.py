@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -135,6 +136,7 @@ def _opened(ls: _Server, params: lsp.DidOpenTextDocumentParams) -> None:
 def _changed(ls: _Server, params: lsp.DidOpenTextDocumentParams | lsp.DidChangeTextDocumentParams) -> None:
     ls.refresh(params.text_document.uri)
     ls.refresh_importers(params.text_document.uri)
+    gc.collect()
 
 
 def _closed(ls: _Server, params: lsp.DidCloseTextDocumentParams) -> None:
@@ -223,4 +225,7 @@ def serve() -> None:
     server = _Server()
     for name, handler, options in _FEATURES:
         server.feature(name, options)(handler)
+    # Each edit leaves an analysis as garbage. It is collected after that edit's answer, and not in the middle of a later one.
+    gc.freeze()
+    gc.set_threshold(100_000)
     server.start_io()
