@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
-import os
-import secrets
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from shapescript.runtime import abi
+from shapescript.runtime import _core, abi
+from shapescript.runtime.atomic import write_whole
 from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.settings import Checks
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
+_ZIP_START, _ZIP_END = b"PK\3\4", b"PK\5\6"
 # A function's name, its dtype variables' dtypes, and the device.
 Key = tuple[str, tuple[str, ...], str]
 
@@ -62,14 +62,25 @@ def write(artifact: Artifact, path: Path) -> None:
         "interface": artifact.interface,
         "code": entries,
     }
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, data in {_MANIFEST: json.dumps(manifest).encode(), **files}.items():
-                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, data in {_MANIFEST: json.dumps(manifest).encode(), **files}.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    write_whole(path, packed.getvalue())
+
+
+def _check_suitable(manifest: Json, path: Path) -> None:
+    """The versions come first, as a newer file's other fields may mean anything."""
+    if manifest["format"] > FORMAT or manifest["abi"] > abi.VERSION:
+        versions = (
+            f"format {manifest['format']} and ABI {manifest['abi']}; this one reads up to {FORMAT} and {abi.VERSION}"
+        )
+        raise ArtifactError(f"{path} was built by a newer ShapeScript, with {versions}")
+    ours = _core.supported_cpus()
+    for built in (entry["libraries"] for entry in manifest["code"]):
+        if built and built.keys().isdisjoint(ours):
+            problem = f"it was built for {', '.join(built)}, and this CPU runs {', '.join(ours)}"
+            raise ArtifactError(f"{path} is for another architecture: {problem}; build it with `ssc --arch {ours[0]}`")
 
 
 def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
@@ -91,11 +102,7 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
         return CudaKernel(abi.TritonKernel(**fields), architectures)
 
     manifest = json.loads(archive.read(_MANIFEST))
-    if manifest["format"] > FORMAT or manifest["abi"] > abi.VERSION:
-        versions = (
-            f"format {manifest['format']} and ABI {manifest['abi']}; this one reads up to {FORMAT} and {abi.VERSION}"
-        )
-        raise ArtifactError(f"{path} was built by a newer ShapeScript, with {versions}")
+    _check_suitable(manifest, path)
     code = {
         (entry["function"], tuple(entry["dtypes"]), entry["device"]): Compiled(
             {cpu: content(name) for cpu, name in entry["libraries"].items()},
@@ -109,21 +116,23 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
     return Artifact(manifest["interface"], Checks(manifest["checks"], manifest["value_checks"]), code)
 
 
+def _diagnose(data: bytes, error: Exception) -> str:
+    """A zip starts with its first member's header, here the manifest's, and ends with a record of 22 bytes."""
+    signs = [_ZIP_START.startswith(data[:4]), _MANIFEST.encode().startswith(data[30:43])]
+    has_end = data[-22:].startswith(_ZIP_END)
+    if all(signs) and not has_end:
+        return f"is truncated: it stops after {len(data):,} bytes"
+    if not all(signs) and _MANIFEST.encode() not in data:
+        return "is not a .ssx file; `ssc` makes one from a .ss file"
+    return f"is damaged: {error!r}"
+
+
 def read(path: Path) -> Artifact:
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return _parse(archive, path)
-        except ArtifactError:
-            raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            OSError,
-            EOFError,
-            RuntimeError,
-            LookupError,
-            ValueError,
-            TypeError,
-        ) as error:
-            raise ArtifactError(f"{path} is truncated, damaged or not a .ssx file: {error}") from None
+    data = path.read_bytes()
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return _parse(archive, path)
+    except (ArtifactError, MemoryError):
+        raise
+    except Exception as error:  # One changed byte can make `zipfile` raise nearly anything.
+        raise ArtifactError(f"{path} {_diagnose(data, error)}") from None

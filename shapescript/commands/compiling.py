@@ -42,7 +42,7 @@ def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
     for name in (name for name in asked if name not in (*family(), *ARCHITECTURES)):
         raise UsageError(f"unknown --arch `{name}`; choose from native, {', '.join([*family(), *ARCHITECTURES])}")
     gpus = [name for name in ARCHITECTURES if name in asked] or DEFAULT_ARCHITECTURES
-    return Targets(devices, [name for name in family() if name in asked] or list(family()), gpus)
+    return Targets(devices, [name for name in family() if name in asked] or list(family()), gpus, options.grad)
 
 
 def _compile(options: argparse.Namespace) -> None:
@@ -56,8 +56,7 @@ def _compile(options: argparse.Namespace) -> None:
     else:
         output = prepared(options.output or Path(options.file).with_suffix(".ssx"), module)
         with terminal.progress() as show:
-            show("compiling")
-            lines = ahead_of_time.build(module, targets, Checks(options.checks, options.value_checks), output)
+            lines = ahead_of_time.build(module, targets, Checks(options.checks, options.value_checks), output, show)
         write_output("".join(f"{line}\n" for line in lines), None)
 
 
@@ -78,6 +77,7 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("-o", dest="output", metavar="OUT", type=Path, help="by default, FILE with the suffix .ssx")
     add_defines(parser)
     parser.add_argument("--arch", action="append", default=[], help="such as sm_90, x86-64-v3 or native")
+    parser.add_argument("--grad", action="store_true", help="add the backward kernels, for training")
     parser.add_argument("--emit", choices=_STAGES, help="print a stage instead")
     add_checks(parser)
     parser.set_defaults(command=_compile)

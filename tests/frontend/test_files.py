@@ -39,6 +39,7 @@ FORMS = {
     "utf-16-le": codecs.BOM_UTF16_LE + TEXT.encode("utf-16-le"),
     "utf-16-be": codecs.BOM_UTF16_BE + TEXT.replace("\n", "\r\n").encode("utf-16-be"),
     "a tab beside spaces": TEXT.replace("    y", "\ty").encode(),
+    "non-breaking spaces": TEXT.replace("    ", "\u00a0" * 4).replace(" = ", "\u00a0=\u202f").encode(),
     "combining accents": TEXT.replace("fn größe", "fn gro\u0308ße").encode(),
 }
 

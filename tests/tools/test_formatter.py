@@ -18,7 +18,7 @@ from shapescript.frontend.program import analyse
 from shapescript.frontend.source import Source
 
 ROOT = Path(__file__).parents[2]
-FILES = [path for folder in ("bench", "tests") for path in sorted(ROOT.glob(f"{folder}/**/*.ss"))]
+FILES = [path for folder in ("examples", "bench", "tests") for path in sorted(ROOT.glob(f"{folder}/**/*.ss"))]
 WITH_SYNTAX_ERRORS = {"items", "signatures", "statements", "habits", "independent"}  # on purpose, in tests/frontend
 CORPUS = (ROOT / "tests/properties/corpus.ss").read_text(encoding="utf-8").split("# ---\n")
 ROUNDS = 30 if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else 1

@@ -52,7 +52,10 @@ def test_colour():
 
 def test_progress_is_erased_before_the_result():
     *steps, result = on_terminal("ssc model.ss --target cpu --arch native").split("\r\x1b[K")
-    assert "compiling" in "".join(steps) and result == "forward(x: [b Width]) -> [b Width]: 1 kernel on cpu\n"
+    assert (
+        "compiling 1 of 1: forward for cpu" in steps
+        and result == "forward(x: [b Width]) -> [b Width]: 1 kernel on cpu\n"
+    )
 
 
 def test_output_that_cannot_show_a_name():
