@@ -10,10 +10,9 @@ import torch
 from shapescript.runtime import errors, externs, tensors
 from shapescript.runtime.arguments import Checker
 from shapescript.runtime.compiled import Training
-from shapescript.runtime.entries import results_of
+from shapescript.runtime.entries import Entry, results_of
 from shapescript.runtime.errors import ArtifactError, DeviceError
 from shapescript.runtime.function import Call
-from shapescript.runtime.values import leaf_places
 
 if TYPE_CHECKING:
     from shapescript.runtime.native import NativeFunction
@@ -59,54 +58,62 @@ class Recording:
 
     def __init__(self, function: NativeFunction, call: Call) -> None:
         self.function, self._call, self._inputs, self._tape = function, call, input_positions(call), externs.Tape()
-        lengths = iter(call.lengths)
-        self._places = list(leaf_places({"kind": "tuple", "members": function._types}, lengths))
-        self._types = [leaf.type for leaf in call.leaves]
+        self._places, self._types = function._places(call.lengths), [leaf.type for leaf in call.leaves]
+
+    def _entry(self, given: tuple[int, ...] | None) -> Entry | None:
+        return self.function._entries.get(self._variant._replace(training=Training(self._wanted, given)), self._types)
 
     def forward(self, inputs: Sequence[Tensor], needs: Sequence[bool]) -> tuple[list[Any], list[Tensor]]:
-        self._needs, kept = needs, list[Tensor]()
+        function, call, kept = self.function, vars(self).pop("_call"), list[Tensor]()
         places = (self._places[i] for i, is_needed in zip(self._inputs, needs, strict=True) if is_needed)
-        self._wanted = tuple(sorted({place[0] for place in places if place}))
+        self._needs, self._wanted = needs, tuple(sorted({place[0] for place in places if place}))
+        count, key = len(function._result_types), (call.lengths, self._wanted)
 
-        def run(checker: Checker, call: Call) -> tuple[Sequence[Any], Sequence[Any]]:
-            self._variant, count = self.function._variant(checker, call), len(self.function._result_types)
-            entry = self.function._entries.get(self._variant._replace(training=Training(self._wanted)), self._types)
-            if entry is None:  # Inference needs no backward code, so only backward may complain.
-                return self.function._run(checker, call)
-            with self._tape:
-                values = self.function._enter(entry, checker, call.leaves)
+        def note(values: list[Any]) -> list[Any]:
             self._arguments = [leaf.value for leaf in call.leaves]
             for i in self._inputs:
                 self._arguments[i] = _form(self._arguments[i])
             self._results, self._kept = list(map(_form, values[:count])), list(map(_form, values[count:]))
             kept.extend(value for value in values[count:] if isinstance(value, Tensor))
-            return values[:count], [call.leaves[i].value for i in call.changed]
+            return values[:count]
 
-        return self.function._checked_call(vars(self).pop("_call"), run), kept
+        def run(checker: Checker, call: Call) -> tuple[Sequence[Any], Sequence[Any]]:
+            self._variant = function._variant(checker, call)
+            if (entry := self._entry(None)) is None:  # Inference needs no backward code, so only backward may complain.
+                return function._run(checker, call)
+            if not call.changed and checker.block is None:
+                function._trained[key] = self._variant, entry.run
+            return note(function._enter(entry, checker, call.leaves)), [call.leaves[i].value for i in call.changed]
+
+        with self._tape:
+            if key in function._trained:
+                self._variant, enter = function._trained[key]
+                if (returned := enter(tuple([leaf.value for leaf in call.leaves]))) is not NotImplemented:
+                    return note(results_of(returned)), kept
+            return function._checked_call(call, run), kept
 
     def backward(
         self, inputs: Sequence[Tensor], kept: Sequence[Tensor], given: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         name, where = self.function._name, self.function._described["where"]
-        training = Training(self._wanted, tuple(i for i, d in enumerate(given) if d is not None))
-        entry = self.function._entries.get(self._variant._replace(training=training), self._types)
-        if entry is None:
+        if (entry := self._entry(tuple(i for i, d in enumerate(given) if d is not None))) is None:
             errors.raise_at(
                 ArtifactError, where, f"`{name}` was built without its backward code; build it with `ssc --grad`"
             )
         rest = iter((*inputs, *kept))
-        values = [
-            tensors.plain(x.of(next(rest))) if isinstance(x, _Form) else x for x in (*self._arguments, *self._kept)
-        ]
+        values = [x.of(next(rest)) if isinstance(x, _Form) else x for x in (*self._arguments, *self._kept)]
         for i in entry.gradient["given"]:  # Code that was built ahead of time takes them all.
             form, d = self._results[i], given[i]
-            zeros = torch.zeros(form.shape, dtype=form.dtype, device=self._variant.device) if d is None else None
-            values.append(zeros if d is None else tensors.plain(form.of(d)))
+            d = torch.zeros(form.shape, dtype=form.dtype, device=self._variant.device) if d is None else d
+            values.append(form.of(d).contiguous())
         with self._tape:
-            returned = entry.run(tuple(values))
+            if (returned := entry.run(tuple(values))) is NotImplemented:
+                returned = entry.run(tuple(tensors.plain(x) if tensors.is_readable(x) else x for x in values))
         if returned is NotImplemented:
             errors.raise_at(
-                DeviceError, where, f"a tensor that the gradient of `{name}` needs has moved, or has no memory"
+                DeviceError,
+                where,
+                f"a tensor that the gradient of `{name}` needs has moved, is batched or fake, or has no memory",
             )
         sums = dict(zip(entry.gradient["leaves"], results_of(returned), strict=True))
         gradients: list[Tensor | None] = []

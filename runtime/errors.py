@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import math
 from collections.abc import Mapping, Sequence
+from types import CodeType
 from typing import Any, NoReturn
 
 Json = dict[str, Any]
@@ -42,13 +44,18 @@ def register_sources(sources: Mapping[str, str]) -> None:
         linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
 
 
-def raise_at(kind: type[Exception], where: str, message: str) -> NoReturn:
-    """Raises from a frame that stands at `where`, which is `file:line:column`."""
+@functools.lru_cache(maxsize=1024)
+def _raising_code(where: str) -> CodeType:
     path, line, _ = where.rsplit(":", 2)
     statement = ast.parse("raise errors.pop()")
     for node in ast.walk(statement):
         node.__dict__.update(lineno=int(line), end_lineno=int(line), col_offset=-1, end_col_offset=-1)
-    exec(compile(statement, path, "exec").replace(co_name="<shapescript>"), {"errors": [kind(f"{where}: {message}")]})
+    return compile(statement, path, "exec").replace(co_name="<shapescript>")
+
+
+def raise_at(kind: type[Exception], where: str, message: str) -> NoReturn:
+    """Raises from a frame that stands at `where`, which is `file:line:column`."""
+    exec(_raising_code(where), {"errors": [kind(f"{where}: {message}")]})
     raise AssertionError
 
 

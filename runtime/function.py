@@ -27,14 +27,10 @@ class Call:
         return tuple(leaf.value for leaf in self.leaves if "list" in leaf.type)
 
     @property
-    def has_only_arrays(self) -> bool:
-        values = [leaf.value for leaf in self.leaves if leaf.type["kind"] == "tensor"]
-        return any(map(arrays.is_array, values)) and not any(map(is_tensor, values))
-
-    @property
     def wants_arrays(self) -> bool:
         """Results are arrays if the arguments are. If there are none, they are tensors for a program that uses PyTorch."""
-        return self.has_only_arrays or not sys.modules.get("torch")
+        values = [leaf.value for leaf in self.leaves if leaf.type["kind"] == "tensor"]
+        return not any(map(is_tensor, values)) and (any(map(arrays.is_array, values)) or not sys.modules.get("torch"))
 
 
 # Takes a call that has been checked. Gives the result's leaves, and each `mut` leaf's new value.

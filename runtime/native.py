@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from shapescript.runtime.entries import Entries, Entry, Run, Variant, results_of
 from shapescript.runtime.errors import Json
 from shapescript.runtime.function import Call, Function
 from shapescript.runtime.shortcuts import Shortcut
-from shapescript.runtime.values import Leaf, gatherer
+from shapescript.runtime.values import Leaf, gatherer, leaf_places
 
 # Every living function, by its key and its `id`.
 FUNCTIONS: weakref.WeakValueDictionary[tuple[str, int], NativeFunction] = weakref.WeakValueDictionary()
@@ -31,11 +32,13 @@ def _refuse(arguments: tuple[Any, ...]) -> Any:
     return NotImplemented
 
 
-def _is_watched(torch: Any) -> bool:
-    """Whether PyTorch must see this call: a trace or a dispatch mode is on, or tensors may have tangents."""
-    return bool(
-        torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0
-    )
+def _is_watched() -> object:
+    """For a function that was loaded before PyTorch was imported."""
+    if sys.modules.get("torch") is None:
+        return False
+    from shapescript.runtime import tracing
+
+    return tracing.is_watched()
 
 
 class NativeFunction(Function):
@@ -55,16 +58,21 @@ class NativeFunction(Function):
         )
         self._direct: Run = _refuse
         self._shortcuts: dict[tuple[int, ...], dict[Variant, Shortcut]] = {}  # by the lists' lengths
+        # By the lists' lengths and the leaves that need gradients: the forward entry that was last used for training.
+        self._trained: dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[Variant, Run]] = {}
+        parameters = {"kind": "tuple", "members": self._types}
+        self._places = functools.cache(lambda lengths: list(leaf_places(parameters, iter(lengths))))
+        self._is_watched = _is_watched
         FUNCTIONS[key, id(self)] = self
+        if sys.modules.get("torch") is not None:
+            from shapescript.runtime import operators, tracing
+
+            self._is_watched = tracing.is_watched
+            operators.define_for(self)  # An exported graph that is loaded next needs them.
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if (torch := sys.modules.get("torch")) is not None:
-            if torch.compiler.is_dynamo_compiling():
-                from shapescript.runtime import dynamo
-
-                return self._assemble(dynamo.call(self._key, *self._gather(self._bind(arguments, keywords), [])))
-            if _is_watched(torch):
-                return self._assemble(self._route(self._flatten(self._bind(arguments, keywords)), is_watched=True))
+        if self._is_watched():
+            return self._assemble(self._watched_call(self._bind(arguments, keywords)))
         if not keywords and (result := self._direct(arguments)) is not NotImplemented:
             return result
         bound, lengths = self._bind(arguments, keywords), list[int]()
@@ -78,6 +86,15 @@ class NativeFunction(Function):
                     return self._assemble(results)
         return self._assemble(self._route(self._flatten(bound), is_watched=False))
 
+    def _watched_call(self, bound: Sequence[Any]) -> Sequence[Any]:
+        import torch
+
+        if not torch.compiler.is_dynamo_compiling():
+            return self._route(self._flatten(bound), is_watched=True)
+        from shapescript.runtime import dynamo
+
+        return list(dynamo.call(self._key, *self._gather(bound, [])))
+
     def _gather(self, bound: Sequence[Any], lengths: list[int]) -> list[Any]:
         values: list[Any] = []
         for gather, value in zip(self._gatherers, bound, strict=True):
@@ -88,7 +105,7 @@ class NativeFunction(Function):
         return values
 
     def _route(self, call: Call, is_watched: bool) -> list[Any]:
-        if not (is_watched or any(is_tensor(leaf.value) for leaf in call.leaves)) or call.has_only_arrays:
+        if not any(is_tensor(leaf.value) for leaf in call.leaves) and (call.wants_arrays or not is_watched):
             return self._checked_call(call, self._run)
         from shapescript.runtime import operators
 

@@ -48,6 +48,9 @@ def find(key: str) -> NativeFunction:
 
 def route(function: NativeFunction, call: Call, is_watched: bool) -> list[Any]:
     """Runs a call that PyTorch may have to know about. Gives the result's leaves."""
+    if is_watched and torch._C._is_tracing():
+        problem = f"`torch.jit.trace` cannot record `{function._name}`; use `torch.export`"
+        errors.raise_at(NotImplementedError, function._described["where"], problem)
     found = [leaf for leaf in call.leaves if isinstance(leaf.value, Tensor)]
     for leaf in found:
         if tensors.is_transformed(leaf.value):

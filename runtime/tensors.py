@@ -31,8 +31,9 @@ def is_dispatched(tensor: Tensor) -> bool:
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """By `torch.func`."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    """By `torch.func`, or by autograd's own batching."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
 def has_tangent(tensor: Tensor) -> bool:
@@ -50,6 +51,11 @@ def _from_array(leaf: Leaf) -> Tensor:
 def _has_memory(tensor: Tensor) -> bool:
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return not tensor.numel() or tensor.storage_offset() + reach < tensor.untyped_storage().nbytes() // tensor.itemsize
+
+
+def is_readable(value: object) -> bool:
+    """Whether it is a tensor whose values lie in its memory."""
+    return isinstance(value, Tensor) and not (is_dispatched(value) or is_transformed(value)) and _has_memory(value)
 
 
 def accept(leaf: Leaf, has_values: bool = True) -> Tensor:

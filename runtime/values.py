@@ -7,7 +7,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from shapescript.runtime.errors import DTypeError, Json, ShapeError, raise_at
@@ -48,9 +47,10 @@ def _field(value: Any, name: str) -> Any:
 def fields(value: Any, names: Sequence[str]) -> list[Any]:
     """A struct's fields. Raises `LookupError` or `AttributeError` if one is missing."""
     own = value if type(value) is dict else {}
-    if hasattr(value, "_modules"):
+    if (children := getattr(value, "_modules", None)) is not None:
         # A `torch.nn.Module`'s tables are faster than its `__getattr__`, and no method hides a field called `float`.
-        own = {**value._parameters, **value._buffers, **value._modules}
+        parameters, buffers = value._parameters, value._buffers
+        own = {**parameters, **buffers, **children} if buffers or (parameters and children) else parameters or children
     return [own[name] if name in own else _field(value, name) for name in names]
 
 
@@ -180,8 +180,18 @@ def nest(type_: Json, values: Iterator[Any], make_struct: Callable[[Json, list[A
     return make_struct(type_, parts) if type_["kind"] == "struct" else tuple(parts)
 
 
-class Struct(SimpleNamespace):
-    """A struct's value in Python."""
+class Struct:
+    """A struct's value in Python. It is no `SimpleNamespace`, as `torch.compile` cannot make those."""
+
+    def __init__(self, /, **named: Any) -> None:
+        for name, value in named.items():
+            setattr(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Struct) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_object, ({"name": type(self).__name__, "fields": tuple(vars(self))}, list(vars(self).values()))
@@ -209,8 +219,7 @@ def struct_class(name: str, fields: tuple[str, ...]) -> type[Struct]:
         given = dict(zip(fields, values, strict=False)) | named
         if len(values) + len(named) != len(fields) or given.keys() != set(fields):
             raise TypeError(f"`{name}` takes exactly these fields: {', '.join(fields)}")
-        for field in fields:
-            setattr(self, field, given[field])
+        Struct.__init__(self, **{field: given[field] for field in fields})
 
     return type(name, (Struct,), {"__init__": initialise})
 

@@ -15,7 +15,7 @@ import torch
 from shapescript.runtime import errors
 from shapescript.runtime.arguments import Checker, evaluate
 from shapescript.runtime.errors import CHECK_ERRORS, DTypeError, Json, ShapeError
-from shapescript.runtime.values import Leaf, StructType, Subject, flatten, members
+from shapescript.runtime.values import Leaf, StructType, Subject, fields, flatten, members
 from shapescript.runtime.weight_files import Entry, WeightFile
 
 _METADATA_KEY = "shapescript"
@@ -25,9 +25,9 @@ _NUMBER_DTYPES = {"float": torch.float64, "bool": torch.bool, "int": torch.int64
 class Weights(torch.nn.Module):
     """A struct's value. Float tensors are parameters and others are buffers, so `state_dict` has the file's keys."""
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__()
-        for name, value in fields.items():
+        for name, value in values.items():
             # Unlike `setattr`, this lets a field share its name with a method, such as `float`.
             if isinstance(value, torch.nn.Module):
                 self._modules[name] = value
@@ -44,13 +44,13 @@ class WeightList(Weights):
 
     def __init__(self, items: Sequence[Any]) -> None:
         super().__init__({str(i): item for i, item in enumerate(items)})
-        self._length = len(items)
+        self._names = [str(i) for i in range(len(items))]
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._names)
 
     def __iter__(self) -> Iterator[Any]:
-        return (getattr(self, str(i)) for i in range(self._length))
+        return iter(fields(self, self._names))
 
     def __getitem__(self, index: int | slice) -> Any:
         return list(self)[index]

@@ -84,11 +84,7 @@ def _fill(
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
         entries = Entries(described, provider, checks.values, backend == "cuda-interpreter", assemble)
-        vars(module)[name] = function = NativeFunction(described, interface["devices"], entries, f"{name}#{digest}")
-        if uses_torch:  # An exported graph that is loaded next needs its operators.
-            from shapescript.runtime import operators
-
-            operators.define_for(function)
+        vars(module)[name] = NativeFunction(described, interface["devices"], entries, f"{name}#{digest}")
 
 
 def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:

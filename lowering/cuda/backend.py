@@ -39,7 +39,9 @@ class CudaBackend:
         return Int(self.kernels.setdefault(kernel, len(self.kernels))).ir
 
     def handle(self, kernel: Primitive | Report) -> ir.Value:
-        return self._number(_module(*print_primitive(kernel) if isinstance(kernel, Primitive) else print_report(kernel)))
+        return self._number(
+            _module(*print_primitive(kernel) if isinstance(kernel, Primitive) else print_report(kernel))
+        )
 
     def launches(self, kernel: Kernel) -> list[Launch]:
         return [self._launch(kernel, plan) for plan in choose_plans(kernel)]
@@ -50,13 +52,27 @@ class CudaBackend:
         arguments = list(places.arguments)
         divisors = {shapes.values[symbol]: multiple for symbol, multiple in plan.multiples.items()}
         multiples = [VECTOR_BYTES if is_tensor(x) and not plan.is_general else divisors.get(x, 1) for x in arguments]
-        types = {name: pointer_type(x.type.element_type) if is_tensor(x) else "i64" for x, name in places.arguments.items()}
+        types = {
+            name: pointer_type(x.type.element_type) if is_tensor(x) else "i64" for x, name in places.arguments.items()
+        }
         module = _module(types, [f"    {line}" for line in places.function.lines], multiples)
-        module = replace(module, warps=plan.warps, stages=plan.stages, is_tf32=plan.is_tf32, is_optional=not plan.is_general)
+        module = replace(
+            module, warps=plan.warps, stages=plan.stages, is_tf32=plan.is_tf32, is_optional=not plan.is_general
+        )
         launch = Launch(self._number(module), arguments, sizes.product(places.counts), places.scratch_bytes)
         if plan.is_general:
             return launch
-        spans = [sizes.product(shapes.of(x)) if is_tensor(x) else shapes.read(x) for x in arguments if is_tensor(x) or isinstance(x.type, ir.IndexType)]
-        spans += [launch.tiles, launch.scratch_bytes, *(d.volume.substitute(blocks.steps.largest) for d in blocks.dims.values())]
+        spans = [
+            sizes.product(shapes.of(x)) if is_tensor(x) else shapes.read(x)
+            for x in arguments
+            if is_tensor(x) or isinstance(x.type, ir.IndexType)
+        ]
+        spans += [
+            launch.tiles,
+            launch.scratch_bytes,
+            *(d.volume.substitute(blocks.steps.largest) for d in blocks.dims.values()),
+        ]
         at_most = dict.fromkeys(spans, _NARROW) | dict(blocks.room.bounds)
-        return replace(launch, at_most=list(at_most.items()), multiples=multiples, must_fill_device=plan.must_fill_device)
+        return replace(
+            launch, at_most=list(at_most.items()), multiples=multiples, must_fill_device=plan.must_fill_device
+        )

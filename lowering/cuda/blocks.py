@@ -163,7 +163,9 @@ class Blocks:
         bound = self.room.bounds.get(largest, largest.literal)
         return power_of_two(bound) if bound is not None and power_of_two(bound) <= min(most, self.room.held) else None
 
-    def _divide(self, step: Step, groups: Sequence[Sequence[int]], around: Sequence[Dim]) -> tuple[list[Dim], dict[int, Size]]:
+    def _divide(
+        self, step: Step, groups: Sequence[Sequence[int]], around: Sequence[Dim]
+    ) -> tuple[list[Dim], dict[int, Size]]:
         """A dimension for each group of loops. The innermost has the first claim on the room."""
         groups = [loops for loops in groups if step.volume(loops) != 1]
         left, blocks = max(self.room.elements // elements(around), 1), list[tuple[int, bool]]()
@@ -175,7 +177,11 @@ class Blocks:
         place: dict[int, Size] = {}
         for loops, (block, is_whole) in zip(groups, blocks, strict=True):
             volume, outer = step.volume(loops), [*around, *dims]
-            dims.append(self._whole(volume, block, outer) if is_whole else self._new(Kind.STREAMED, volume, block, _innermost(outer)))
+            dims.append(
+                self._whole(volume, block, outer)
+                if is_whole
+                else self._new(Kind.STREAMED, volume, block, _innermost(outer))
+            )
             place.update(zip(loops, unravel(dims[-1].position, [step.extents[loop] for loop in loops]), strict=True))
         return dims, place
 

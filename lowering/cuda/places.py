@@ -42,7 +42,9 @@ class Places:
         self.text = Text(self.tile)
         self._names: dict[Symbol, Block] = {}
         self._loops: dict[Dim, Scope] = {}
-        self._enter_tile(self.text.let("tile", f"tl.cast({'tile' if self.is_persistent else 'tl.program_id(0)'}, {self.integer})"))
+        self._enter_tile(
+            self.text.let("tile", f"tl.cast({'tile' if self.is_persistent else 'tl.program_id(0)'}, {self.integer})")
+        )
 
     def _enter_tile(self, flat: str) -> None:
         text, fixed, grid = self.text, self.steps.fixed, self.blocks.grid
@@ -59,7 +61,9 @@ class Places:
             flat = text.let("tile", f"{flat} // {count}") if i else flat
         for axis, number in zip(fixed, numbers, strict=False):
             self._names[axis.position] = Block(number)
-            self._names[axis.extent] = self.size(sizes.minimum(axis.tile, axis.size - Size.of(axis.position) * axis.tile))
+            self._names[axis.extent] = self.size(
+                sizes.minimum(axis.tile, axis.size - Size.of(axis.position) * axis.tile)
+            )
         ends = {axis.position: ZERO for axis in self.steps.free} | {axis.extent: axis.size for axis in self.steps.free}
         for dim, number in zip(grid, numbers[len(fixed) :], strict=True):
             self._place_dim(dim, f"{number} * {dim.block}")
@@ -119,10 +123,16 @@ class Places:
             for dim in dims
             if dim.volume.literal is None or dim.volume.literal % dim.block or dim.volume == 0
         ]
-        return self.text.combine(" & ".join(["{}"] * len(masks)), masks, order) if len(masks) > 1 else next(iter(masks), None)
+        return (
+            self.text.combine(" & ".join(["{}"] * len(masks)), masks, order)
+            if len(masks) > 1
+            else next(iter(masks), None)
+        )
 
     def address(self, element: Element, order: Sequence[Dim]) -> Block:
-        return self.text.combine(f"{self.argument(element.root, 'buffer')} + {{0}}", [self.size(element.offset, order)], order)
+        return self.text.combine(
+            f"{self.argument(element.root, 'buffer')} + {{0}}", [self.size(element.offset, order)], order
+        )
 
     def home(self, step: Step, place: Place, order: Sequence[Dim]) -> Block:
         """The address where a stored step's result lies."""
@@ -137,7 +147,9 @@ class Places:
         offset = self.size(ravel([*lanes, *(place[loop] for loop in step.inner_loops)], row_major(extents)), order)
         element = "tl.int8" if str(step.op.element) == "i1" else type_name(step.op.element)
         own = f"scratch + tl.program_id(0).to(tl.int64) * scratch_bytes + {self.size(start).name}"
-        return self.text.combine(self.text.let("local", f"({own}).to(tl.pointer_type({element}))") + " + {0}", [offset], order)
+        return self.text.combine(
+            self.text.let("local", f"({own}).to(tl.pointer_type({element}))") + " + {0}", [offset], order
+        )
 
     def load(self, address: Block, element: ir.Type, mask: Block | None) -> Block:
         masked = f", mask={self.text.aligned(mask, address.dims)}, other=0" if mask else ""
@@ -145,7 +157,9 @@ class Places:
         return Block(name, address.dims)
 
     def store(self, address: Block, value: Block, element: ir.Type, dims: Sequence[Dim], scope: Scope) -> None:
-        where = self.text.aligned(address, dims) + f" + tl.zeros({shape(dims)}, tl.int32)" * (len(address.dims) < len(dims))
+        where = self.text.aligned(address, dims) + f" + tl.zeros({shape(dims)}, tl.int32)" * (
+            len(address.dims) < len(dims)
+        )
         what = self.text.aligned(value, dims) + ".to(tl.int8)" * (str(element) == "i1")
         mask = f", mask={self.text.aligned(live, dims)}" if (live := self.live(dims, dims)) else ""
         scope.lines.append(f"tl.store({where}, {what}{mask})")

@@ -53,7 +53,9 @@ class Printer:
         self.stored.add(step)
         use, inner = self.blocks.stored[step]
         places, loops = self.places, [dim for dim in inner if dim.kind is Kind.STREAMED]
-        dims = list(dict.fromkeys([*self.blocks.shape_of(use.place), *(d for d in self.blocks.grid if not d.is_scalar)]))
+        dims = list(
+            dict.fromkeys([*self.blocks.shape_of(use.place), *(d for d in self.blocks.grid if not d.is_scalar)])
+        )
         value, address = self.value(use), places.home(step, use.place, dims)
         places.store(address, value, step.op.element, dims, places.scope(loops[-1] if loops else None))
         for dim in reversed(loops):
@@ -129,7 +131,9 @@ class Printer:
     def order(self, use: Use) -> list[Dim]:
         return self.blocks.shape_of([*use.place, *(dim.position for dim in use.summed)])
 
-    def padded(self, block: Block, summed: Sequence[Dim], identity: float, element: ir.Type, order: Sequence[Dim]) -> Block:
+    def padded(
+        self, block: Block, summed: Sequence[Dim], identity: float, element: ir.Type, order: Sequence[Dim]
+    ) -> Block:
         """The block with all of `summed`, and the identity wherever those have ended."""
         summed = [dim for dim in summed if not dim.is_scalar]
         if live := self.places.live([dim for dim in summed if identity != 0 or dim not in block.zero_past], order):
@@ -154,7 +158,9 @@ class Printer:
     def reduction(self, use: Use) -> Block:
         op, order, function = use.step.op, self.order(use), str(use.step.op.combiner)
         identity = scalars.identity(function, accumulator_dtype(op.element))
-        terms = self.padded(self.compute(use.step, op.value, use.everywhere, order), use.summed, identity, op.element, order)
+        terms = self.padded(
+            self.compute(use.step, op.value, use.everywhere, order), use.summed, identity, op.element, order
+        )
         if loops := [dim for dim in use.summed if dim.kind is Kind.STREAMED]:
             total = self.accumulator(identity, op.element, terms.dims, loops[0])
             length = sizes.product(dim.volume for dim in loops).literal
@@ -183,8 +189,12 @@ class Printer:
             if weight and factor != _narrowest(weight[0]):
                 block = weight[1]
             else:
-                block = self.padded(self.compute(use.step, factor, use.everywhere, order), [depth], 0, factor.type, order)
-            operands.append(f"{self.text.matrix(block, down, across)}.to({type_name(factor.type) if is_half else 'tl.float32'})")
+                block = self.padded(
+                    self.compute(use.step, factor, use.everywhere, order), [depth], 0, factor.type, order
+                )
+            operands.append(
+                f"{self.text.matrix(block, down, across)}.to({type_name(factor.type) if is_half else 'tl.float32'})"
+            )
         is_flat = len(rows) == len(columns) == 1
         if start:
             operands.append(start if is_flat else f"tl.reshape({start}, {[elements(rows), elements(columns)]})")
@@ -225,7 +235,9 @@ class Printer:
             else:
                 terms = weights
                 if partner is not None:
-                    terms = text.combine("{0} * {1}", [weights, self.compute(use.step, partner, use.everywhere, own)], own)
+                    terms = text.combine(
+                        "{0} * {1}", [weights, self.compute(use.step, partner, use.everywhere, own)], own
+                    )
                     terms = self.padded(terms, [dim], 0, element, own)
                 update = f"{faded} + {text.aligned(self.reduced(terms, [dim], 'add', element), dims)}"
             scope.lines.append(f"{total.name} = {update}")
@@ -248,4 +260,6 @@ class Printer:
         total = self.text.combine(f"tl.where({{0}} == {lowest}, {nan}, {{1}})", [peak, total], total.dims)
         if shared.dim.volume.literal:
             return total
-        return self.text.combine(f"tl.where({self.places.size(shared.dim.volume, is_wide=True).name} > 0, {{0}}, 0.0)", [total], total.dims)
+        return self.text.combine(
+            f"tl.where({self.places.size(shared.dim.volume, is_wide=True).name} > 0, {{0}}, 0.0)", [total], total.dims
+        )

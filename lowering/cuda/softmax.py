@@ -47,7 +47,12 @@ class _Matcher:
             return known.get(operand, operand) if constant is None else (repr(constant), str(operand.type))
 
         for op in ops:
-            key: Hashable = (op.name, str(op.result.type), *map(of, op.operands), *(str(op.attributes[name]) for name in op.attributes))
+            key: Hashable = (
+                op.name,
+                str(op.result.type),
+                *map(of, op.operands),
+                *(str(op.attributes[name]) for name in op.attributes),
+            )
             if op.name in ("linalg.index", "scf.if"):
                 key = place[op.attributes["dim"].value] if op.name == "linalg.index" else op.result
             known[op.result] = self.numbers.setdefault(key, len(self.numbers))

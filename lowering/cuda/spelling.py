@@ -92,7 +92,11 @@ def size_text(size: Size, symbols: Mapping[Symbol, str]) -> str:
         if item.function != "//":
             return f"tl.{item.function}imum({a}, {b})"
         # Triton's own division rounds towards zero.
-        return f"({a} // {b})" if sizes.at_least(item.left, 0) and sizes.at_least(item.right, 0) else f"_floor_divide({a}, {b})"
+        return (
+            f"({a} // {b})"
+            if sizes.at_least(item.left, 0) and sizes.at_least(item.right, 0)
+            else f"_floor_divide({a}, {b})"
+        )
 
     terms = [
         "*".join([str(f)] * (f != 1 or not m) + [atom(a) for a, power in m for _ in range(power)])

@@ -156,7 +156,9 @@ class Steps:
                 place = [ravel([place[i] for i in g], row_major([after[i] for i in g])) for g in reassociation(view)]
             else:
                 groups = zip(place, reassociation(view), strict=True)
-                place = [at for flat, g in groups for at in unravel(flat, [before[i] for i in g])] or [ZERO] * len(before)
+                place = [at for flat, g in groups for at in unravel(flat, [before[i] for i in g])] or [ZERO] * len(
+                    before
+                )
             value = source
         return Result(self._made[value], tuple(place))
 

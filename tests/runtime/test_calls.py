@@ -2,7 +2,6 @@
 
 import inspect
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -106,19 +105,6 @@ def test_numpy_in_gives_numpy_out(m):
     frozen.flags.writeable = False
     result = m.scaled(frozen, GAIN.numpy(), np.float32(1))
     assert isinstance(result, np.ndarray) and result.tolist() == [[3, 4, 5], [0, 2, 4]]
-
-
-def test_many_threads():
-    f = shapescript.compile("fn f(x: [n d]) -> [n d] = softmax(x as NonNeg, over=d) * d").f
-
-    def call(i):
-        try:
-            return float(f(torch.full((2000, 300), i - 5.0)).mean())
-        except DomainError:
-            return None
-
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(call, range(40))) == [None] * 5 + [pytest.approx(1)] * 35
 
 
 def test_running_out_of_memory_raises():

@@ -1,0 +1,20 @@
+"""Says whether PyTorch must see a call. Every call asks, so the names are looked up once."""
+
+from __future__ import annotations
+
+from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch
+
+
+def is_watched() -> object:
+    """Under a tracer or a dispatch mode, or where tensors may have tangents."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        # The modes of `torch.export` are on another stack, and the flag alone may be another thread's.
+        or (_python_dispatch._is_in_torch_dispatch_mode and _len_torch_function_stack())
+    )
