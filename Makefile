@@ -47,7 +47,7 @@ lint: $(INSTALLED)
 	cd $(dir $(LINKS)) && $(abspath $(BIN))/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p shapescript
 	cd $(dir $(LINKS)) && PYTHONPATH=.:$$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])') \
 		$(abspath $(BIN))/python -S $(abspath $(BIN))/lint-imports --no-cache --config $(abspath pyproject.toml)
-	$(BIN)/clang-format --dry-run --Werror runtime/core/*
+	$(BIN)/clang-format --dry-run --Werror runtime/core/* tests/*/*.cpp
 
 clean:
 	rm -rf build .venv

@@ -21,3 +21,9 @@ def guarded(tensor, at_end=True):
         .view(tensor.shape)
         .copy_(tensor)
     )
+
+
+def guard_new_tensors(monkeypatch):
+    """Entries that are loaded from now on make their results, and the interpreter's intermediates, against a guard."""
+    real = torch.empty_strided
+    monkeypatch.setattr(torch, "empty_strided", lambda *sizes, **options: guarded(real(*sizes, **options)))

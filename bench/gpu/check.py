@@ -30,11 +30,18 @@ SMALL = 24  # what a run-time size is cut to under the interpreter
 
 def all_workloads() -> dict[str, Workload]:
     def chain(m: int, d: int) -> Workload:
-        return Workload(HERE / "half.ss", "mlp", mlp, lambda: [x.bfloat16() for x in (torch.randn(m, d), weight(d, 4 * d), weight(4 * d, d))])
+        return Workload(
+            HERE / "half.ss",
+            "mlp",
+            mlp,
+            lambda: [x.bfloat16() for x in (torch.randn(m, d), weight(d, 4 * d), weight(4 * d, d))],
+        )
 
     return WORKLOADS | {
         "spotter_65536": spotter_at(65536),
-        "norm_gelu_large": replace(WORKLOADS["norm_gelu"], arguments=lambda: [torch.randn(131072, 768), *torch.randn(2, 768)]),
+        "norm_gelu_large": replace(
+            WORKLOADS["norm_gelu"], arguments=lambda: [torch.randn(131072, 768), *torch.randn(2, 768)]
+        ),
         "bf16_chain_128": chain(262144, 128),
         "bf16_chain_1024": chain(32768, 1024),
         "bf16_attention": Workload(
@@ -72,7 +79,9 @@ def cut_down(function: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]
         _, factor, offset = ("", 1, 0) if isinstance(axis, str) else axis.get("solves", ("", 0, size))
         return slice(min(size, factor * SMALL + offset))
 
-    parts = [x[tuple(map(cut, p["type"]["axes"], x.shape))] for p, x in zip(function._parameters, arguments, strict=False)]
+    parts = [
+        x[tuple(map(cut, p["type"]["axes"], x.shape))] for p, x in zip(function._parameters, arguments, strict=False)
+    ]
     return [(x if x.is_floating_point() else x % SMALL).contiguous() for x in parts]
 
 
@@ -117,7 +126,9 @@ def check_workload(workload: Workload, rivals: bool) -> str:
         return report
     ours = seconds(function, arguments)
     moved = sum(x.numel() * x.element_size() for x in (*arguments, got))
-    report += f", {ours * 1e6:.1f} us, {moved / ours / 1e9:.0f} GB/s, {seconds(workload.eager, arguments) / ours:.2f}x eager"
+    report += (
+        f", {ours * 1e6:.1f} us, {moved / ours / 1e9:.0f} GB/s, {seconds(workload.eager, arguments) / ours:.2f}x eager"
+    )
     if rivals:
         torch.compiler.reset()
         report += f", {seconds(torch.compile(workload.eager), arguments) / ours:.2f}x torch.compile"

@@ -37,8 +37,11 @@ class Cores:
 
 _HALF = Cores(Room(elements=16384, held=256, streamed=64, depth=64), rows=128, columns=128, widths=(64, 128, 256))
 _TF32 = Cores(Room(elements=8192, held=128, streamed=64, depth=32), rows=64, columns=128, widths=(64, 128))
-_FULL = Cores(Room(elements=4096, held=64, streamed=32, depth=16), rows=64, columns=64, widths=(64,))
-_NO_PRODUCT = Cores(Room(elements=2048, held=4096, streamed=512, depth=0), rows=0, columns=128, widths=(64, 256, 1024, 4096))
+_FULL = Cores(Room(elements=2048, held=64, streamed=32, depth=16), rows=32, columns=64, widths=(64,))
+_FULL_TILED = replace(_FULL, rows=64, room=replace(_FULL.room, elements=4096))  # One product alone has room for more.
+_NO_PRODUCT = Cores(
+    Room(elements=2048, held=4096, streamed=512, depth=0), rows=0, columns=128, widths=(64, 256, 1024, 4096)
+)
 _FEW_TILES = 32  # the side of a product's tile where large ones would leave multiprocessors idle
 
 
@@ -97,7 +100,9 @@ class _Planner:
 
     def _memory_axes(self) -> list[list[int]]:
         axes = list(range(len(self.steps.free)))
-        breaks = [k for k in axes[1:] if not all(runs_on(s, s.free_loops[k - 1], s.free_loops[k]) for s in self.steps.all)]
+        breaks = [
+            k for k in axes[1:] if not all(runs_on(s, s.free_loops[k - 1], s.free_loops[k]) for s in self.steps.all)
+        ]
         cut = max(breaks, default=0)
         return [side for side in (axes[:cut], axes[cut:]) if side]
 
@@ -106,7 +111,9 @@ class _Planner:
         return block if volume is None else min(power_of_two(volume), block)
 
     def _blocks(self, sides: Sequence[int], room: Room) -> Blocks:
-        grid = [(self.batch, 1)] * bool(self.batch) + [(s, self._fitted(s, b)) for s, b in zip(self.sides, sides, strict=True)]
+        grid = [(self.batch, 1)] * bool(self.batch) + [
+            (s, self._fitted(s, b)) for s, b in zip(self.sides, sides, strict=True)
+        ]
         return Blocks(self.steps, self.softmaxes, grid, room)
 
     def _for_products(self, cores: Cores) -> Blocks:
@@ -117,7 +124,9 @@ class _Planner:
 
         def cost(blocks: Blocks) -> tuple[bool, int, int]:
             dim = blocks.grid[-len(self.sides)]
-            spans = [elements(side) for use in blocks.uses[heaviest].values() for side in use.sides or () if dim in side]
+            spans = [
+                elements(side) for use in blocks.uses[heaviest].values() for side in use.sides or () if dim in side
+            ]
             span = min(max(spans, default=dim.block), cores.rows)
             return blocks.largest > blocks.room.elements, _scratch_users(blocks), -span
 
@@ -129,7 +138,9 @@ class _Planner:
         room = cores.room
 
         def inner(step: Step) -> int:
-            extents = [step.extents[loop].substitute(self.steps.largest) for loop in (*step.inner_loops, *step.summed_loops)]
+            extents = [
+                step.extents[loop].substitute(self.steps.largest) for loop in (*step.inner_loops, *step.summed_loops)
+            ]
             bounds = [room.bounds.get(extent, extent.literal) for extent in extents]
             return math.prod(room.streamed if n is None or n > room.held else power_of_two(n) for n in bounds)
 
@@ -172,16 +183,28 @@ class _Planner:
         positions, wanted = {axis.position for axis in self.steps.fixed}, list[tuple[Size, int]]()
         for step in self.steps.all:
             for x in step.layouts:
-                runs = [extent for extent, stride in zip(x.shape, x.strides, strict=True) if stride == 1 and extent != 1]
+                runs = [
+                    extent for extent, stride in zip(x.shape, x.strides, strict=True) if stride == 1 and extent != 1
+                ]
                 is_large = step.op.product or all(stride != 0 for stride in x.strides)
-                if runs and is_large and (step.inner_loops or step.summed_loops or not any(s.op.combiner for s in self.steps.all)):
+                if (
+                    runs
+                    and is_large
+                    and (step.inner_loops or step.summed_loops or not any(s.op.combiner for s in self.steps.all))
+                ):
                     lanes = min(VECTOR_BYTES // element_bytes(x.root.type.element_type), 8)
                     wanted += [(size, lanes) for size in (*runs, x.offset, *(s for s in x.strides if s != 1))]
-        terms = [(term, lanes) for size, lanes in wanted for term in size.substitute({**self.steps.largest, **own}).terms]
+        terms = [
+            (term, lanes) for size, lanes in wanted for term in size.substitute({**self.steps.largest, **own}).terms
+        ]
         chosen: dict[Symbol, int] = {}
         for (monomial, factor), lanes in sorted(terms, key=lambda item: len(item[0][0])):
             symbols = [atom for atom, _ in monomial if isinstance(atom, Symbol) and atom not in positions]
-            if symbols and (missing := lanes // math.gcd(int(factor) * math.prod(chosen.get(s, 1) for s in symbols), lanes)) > 1:
+            if (
+                symbols
+                and (missing := lanes // math.gcd(int(factor) * math.prod(chosen.get(s, 1) for s in symbols), lanes))
+                > 1
+            ):
                 chosen[symbols[-1]] = chosen.get(symbols[-1], 1) * missing
         return chosen
 
@@ -190,12 +213,16 @@ class _Planner:
         streamed = self.blocks(cores, {})
         for bound in cores.widths if widths else ():
             blocks = self.blocks(cores, dict.fromkeys(widths, bound))
-            if not _scratch_users(blocks) and any(dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values()):
+            if not _scratch_users(blocks) and any(
+                dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values()
+            ):
                 yield Plan(blocks, is_tf32=is_tf32, multiples=multiples)
         is_tiled = len(self.sides) == 2 and bool(self.products) and elements(streamed.grid) > 2 * _FEW_TILES**2
         yield Plan(streamed, is_tf32=is_tf32, must_fill_device=is_tiled, multiples=multiples)
         if is_tiled:
-            small = replace(cores, rows=_FEW_TILES, columns=_FEW_TILES, room=replace(cores.room, depth=2 * cores.room.depth))
+            small = replace(
+                cores, rows=_FEW_TILES, columns=_FEW_TILES, room=replace(cores.room, depth=2 * cores.room.depth)
+            )
             yield Plan(self.blocks(small, {}), is_tf32=is_tf32, multiples=multiples)
 
 
@@ -207,7 +234,7 @@ def choose_plans(kernel: Kernel) -> list[Plan]:
     if kernel.work.literal is None or kernel.work.literal > _SLIGHT_WORK:
         if cores is _FULL:
             plans += [plan for plan in planner.guarded(_TF32, is_tf32=True) if plan.has_dots]
-        plans += planner.guarded(cores, is_tf32=False)
+        plans += planner.guarded(_FULL_TILED if cores is _FULL and len(planner.sides) == 2 else cores, is_tf32=False)
     if cores is _HALF:  # Addresses of 64 bits, one for each element, leave fewer registers.
         cores = replace(cores, rows=64, columns=64, room=replace(cores.room, elements=4096, depth=32))
     return [*plans, Plan(planner.blocks(cores, {}), is_general=True)]

@@ -11,9 +11,9 @@ namespace {
 constexpr struct {
   const char *name, *codes;
   int width;
-} kDTypes[kDTypeCount] = {{"float64", "d", 8}, {"float32", "f", 4}, {"float16", "e", 2}, {"uint16", "H", 2},
-                          {"int64", "lq", 8},  {"int32", "i", 4},   {"int16", "h", 2},   {"int8", "b", 1},
-                          {"uint8", "B", 1},   {"bool", "?", 1}};
+} kArrayTypes[kDTypeCount] = {{"float64", "d", 8}, {"float32", "f", 4}, {"float16", "e", 2}, {"uint16", "H", 2},
+                              {"int64", "lq", 8},  {"int32", "i", 4},   {"int16", "h", 2},   {"int8", "b", 1},
+                              {"uint8", "B", 1},   {"bool", "?", 1}};
 
 class NumPy final : public Tensors {
  public:
@@ -21,7 +21,7 @@ class NumPy final : public Tensors {
     const nb::object numpy = nb::module_::import_("numpy");
     array_type_ = numpy.attr("ndarray");
     empty_ = numpy.attr("empty");
-    for (int i = 0; i < kDTypeCount; i++) dtypes_[i] = numpy.attr("dtype")(kDTypes[i].name);
+    for (int i = 0; i < kDTypeCount; i++) dtypes_[i] = numpy.attr("dtype")(kArrayTypes[i].name);
   }
 
   bool view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const override {
@@ -32,8 +32,8 @@ class NumPy final : public Tensors {
       return false;
     }
     // Another byte order shows as a prefix to the code.
-    const bool fits = buffer.ndim == rank && buffer.itemsize == kDTypes[dtype].width &&
-                      std::strlen(buffer.format) == 1 && std::strchr(kDTypes[dtype].codes, buffer.format[0]) &&
+    const bool fits = buffer.ndim == rank && buffer.itemsize == kArrayTypes[dtype].width &&
+                      std::strlen(buffer.format) == 1 && std::strchr(kArrayTypes[dtype].codes, buffer.format[0]) &&
                       reinterpret_cast<uintptr_t>(buffer.buf) % buffer.itemsize == 0;
     *data = buffer.buf;
     if (fits) std::copy_n(buffer.shape, rank, shape);

@@ -33,8 +33,10 @@ CUresult pass_on(const char* name, Arguments... arguments) {
   return static_cast<CUresult>(hook(name, values, sizeof...(arguments)));
 }
 
-#define PASS(...) \
-  { return pass_on(__func__, ##__VA_ARGS__); }
+#define PASS(...)                            \
+  {                                          \
+    return pass_on(__func__, ##__VA_ARGS__); \
+  }
 
 CUresult cuInit(unsigned flags) PASS(flags);
 CUresult cuGetErrorName(CUresult status, const char** text) PASS(status, text);
@@ -52,8 +54,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
 CUresult cuMemcpyDtoHAsync(void* into, CUdeviceptr from, size_t bytes, CUstream s) PASS(into, from, bytes, s);
 CUresult cuMemcpyDtoDAsync(CUdeviceptr into, CUdeviceptr from, size_t bytes, CUstream s) PASS(into, from, bytes, s);
 CUresult cuStreamSynchronize(CUstream stream) PASS(stream);
-CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
-                        unsigned shared, CUstream stream, void** parameters, void** extra)
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                        unsigned bz, unsigned shared, CUstream stream, void** parameters, void** extra)
     PASS(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra);
 
 // Only Triton's launcher uses these.

@@ -173,7 +173,9 @@ def test_a_driver_error_is_raised_and_the_next_call_works(driver, model, name):
     assert model.positive(TABLE).tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("name", ["cuInit", "cuDevicePrimaryCtxRetain", "cuMemHostAlloc", "cuFuncSetAttribute", "cuCtxSynchronize"])
+@pytest.mark.parametrize(
+    "name", ["cuInit", "cuDevicePrimaryCtxRetain", "cuMemHostAlloc", "cuFuncSetAttribute", "cuCtxSynchronize"]
+)
 def test_an_error_in_a_step_that_is_seldom_taken(driver, model, name, tmp_path, monkeypatch):
     again = tmp_path / "link.so"  # The core takes another path for a driver that it has not yet set up.
     again.symlink_to(driver.path)
@@ -189,7 +191,9 @@ def test_a_missing_driver(tmp_path):
         _core.Driver.open(str(tmp_path / "libcuda.so.1"))
 
 
-@pytest.mark.parametrize(("architecture", "capability", "is_cubin"), [("sm_90", 90, True), ("sm_80", 86, True), ("sm_80", 120, False)])
+@pytest.mark.parametrize(
+    ("architecture", "capability", "is_cubin"), [("sm_90", 90, True), ("sm_80", 86, True), ("sm_80", 120, False)]
+)
 def test_a_file_serves_a_gpu_by_its_cubin_or_its_ptx(driver, built, architecture, capability, is_cubin):
     driver.capability = capability
     assert shapescript.load(built(architecture)).add(TABLE).tolist() == [1, 2, 3, 4]
@@ -209,12 +213,16 @@ def test_tritons_own_launcher_asks_the_driver_for_the_same(driver, model, tmp_pa
     (ours,) = driver.launches
     module, driver.runs_kernels = driver.modules[ours.function - 1], False
     source, extension = tmp_path / "launcher.c", tmp_path / "launcher.so"
-    source.write_text(make_launcher({}, dict(enumerate(module.kernel.parameters)), None).replace("libcuda.so.1", driver.path))
+    source.write_text(
+        make_launcher({}, dict(enumerate(module.kernel.parameters)), None).replace("libcuda.so.1", driver.path)
+    )
     headers = [f"-I{stand_in.CUDA_HEADERS}", f"-I{sysconfig.get_path('include')}"]
     subprocess.run(["cc", "-shared", "-fPIC", *headers, source, driver.path, "-o", extension], check=True)
     theirs = importlib.util.module_from_spec(importlib.util.spec_from_file_location("__triton_launcher", extension))
     driver.contexts.append(module.context)
     shape = (module.kernel.warps, 1, ours.shared_bytes)
-    theirs.launch(*ours.grid, ours.stream, ours.function, 0, 0, None, None, shape, None, None, None, *ours.arguments[:-2])
+    theirs.launch(
+        *ours.grid, ours.stream, ours.function, 0, 0, None, None, shape, None, None, None, *ours.arguments[:-2]
+    )
     driver.contexts.pop()
     assert driver.launches == [ours, ours]

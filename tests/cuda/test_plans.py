@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from guarded import guarded
+from guarded import guard_new_tensors, guarded
 
 import shapescript
 from shapescript.lowering.cuda import plans
@@ -105,6 +105,7 @@ def each_plan(monkeypatch, compiling_interpreter):
                 return
             withdrawn.update(launched)
 
+    guard_new_tensors(monkeypatch)
     monkeypatch.setattr(interpreter, "interpret", interpret)
     monkeypatch.setattr(interpreter.Interpreter, "offers", lambda self, i: self.kernels[i].triton not in withdrawn)
     return results
