@@ -1,4 +1,4 @@
-# A two-layer LSTM that continues a prompt, word by word, inside one call.
+# A two-layer LSTM that learns a text, and continues a prompt word by word inside one call. `lstm.py` runs it.
 
 dim Words = 5000
 dim Embedded = 64
@@ -34,3 +34,13 @@ fn generate(prompt: Index(Words)[b (n + 1)], model: Model, more: size) -> i64[b 
         if t >= n:
             text[:, t + 1] = argmax(h2 @ model.head, over=Words)
     return text
+
+## How badly the model foretells each word of `text` from those before it: the mean cross-entropy.
+fn loss(text: Index(Words)[b (n + 1)], model: Model) -> []:
+    h1, c1, h2, c2 = zeros([b Units]), zeros([b Units]), zeros([b Units]), zeros([b Units])
+    embedded, states = model.table[text], zeros([b n Units])
+    for t in n:
+        h1, c1 = step(embedded[:, t], h1, c1, model.first)
+        h2, c2 = step(h1, h2, c2, model.second)
+        states[:, t] = h2
+    return mean(cross_entropy(states @ model.head, text[:, 1:], over=Words))

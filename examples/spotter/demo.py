@@ -1,4 +1,4 @@
-"""Trains the spotter for a moment in PyTorch, then runs the compiled one and times both.
+"""Trains the spotter, then runs it and times it beside eager PyTorch.
 
 Usage: python demo.py [spotter.ss | spotter.ssx]
 """
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from drawing import SHAPES, draw
 from einops import rearrange
 from torch.utils.benchmark import Timer
+from train import Spotter, train
 
 import shapescript
 
@@ -26,27 +27,15 @@ def eager(images: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
     return norm(x).mean(1) @ classifier
 
 
-def trained_weights(steps: int = 400) -> list[torch.Tensor]:
-    shapes = [(16, 32), (16, 64), (64, 16), (32, 64), (64, 32), (32, 4)]
-    weights = [(torch.randn(shape) / shape[0] ** 0.5).requires_grad_() for shape in shapes]
-    optimizer = torch.optim.AdamW(weights, lr=5e-3)
-    for step in range(steps):
-        images, labels = draw(256, seed=step + 1)
-        F.cross_entropy(eager(images / 255, *weights), labels).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return [weight.detach() for weight in weights]
-
-
 def microseconds(call: partial[torch.Tensor]) -> float:
     timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
     return timer.blocked_autorange(min_run_time=0.5).median * 1e6
 
 
 def main() -> None:
-    torch.manual_seed(0)
+    train(model := Spotter())
     spotter = shapescript.load(sys.argv[1] if sys.argv[1:] else Path(__file__).with_name("spotter.ss"))
-    weights, (pictures, labels) = trained_weights(), draw(1024)
+    weights, (pictures, labels) = [weight.detach() for weight in model.weights], draw(1024)
     images = spotter.drawn(spotter.pixels(pictures))
     scores = spotter.forward(images, *weights)
     torch.testing.assert_close(scores, eager(images, *weights), rtol=1e-3, atol=1e-3)
