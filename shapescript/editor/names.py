@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shapescript.dialect.sizes import Size
@@ -13,6 +13,7 @@ from shapescript.dialect.types import DTYPES, RANGES, TensorType
 from shapescript.editor.analysis import Analysis
 from shapescript.frontend import syntax as s
 from shapescript.frontend.builtins import BUILTINS
+from shapescript.frontend.parse_expressions import SIZE_CALLS
 from shapescript.frontend.program import Module
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.types import ListType, StructType, Type, show
@@ -45,6 +46,22 @@ def line_before(word: Span) -> str:
 
 def _holds(node: s.Node, offset: int) -> bool:
     return node.span.start <= offset <= node.span.end
+
+
+def _axis_names(nodes: Sequence[s.Node]) -> Iterator[s.Name]:
+    """Every name that is written as an axis or in a size."""
+    sizes: list[object] = []
+    for node in nodes:
+        match node:
+            case s.Struct(parameters=parameters):
+                sizes += parameters
+            case s.Type(_, words, shape):
+                sizes += [shape, *(word.arguments for word in words if isinstance(word, s.Call))]
+            case s.Pattern():
+                sizes.append(node)
+    for part in s.walk(sizes):
+        if isinstance(part, s.Name | s.Fresh):
+            yield part if isinstance(part, s.Name) else s.Name(part.span, part.name)
 
 
 def _declaration(module: Module, item: s.Item) -> str:
@@ -121,33 +138,22 @@ class Place:
                     yield from (variable for variable, _ in ranges)
 
     def variables(self) -> dict[str, Meaning]:
+        """Each by its latest binding. The one at this place has the type that it has here."""
         found = {}
         for name in sorted(self._bindings(), key=lambda name: name.span.start):
             here = self.analysis.show_type(self.word) if self.word.text == name.span.text else None
             shown = here or self.analysis.show_type(name.span)
-            found[name.text] = Meaning(
-                name.text, "variable", name.text + (f": {shown}" if shown else ""), None, name.span
-            )
+            declaration = f"{name.text}: {shown}" if shown else name.text
+            found[name.text] = Meaning(name.text, "variable", declaration, None, name.span)
         return found
 
     def axes(self) -> dict[str, Meaning]:
         """The function's own, each where it is first written. One from a shape alias may be written nowhere."""
         if not isinstance(self.item, s.Function | s.Struct) or not self.analysis.module:
             return {}
-        written = [*(self.item.parameters if isinstance(self.item, s.Struct) else ())]
-        for node in self.nodes:
-            if isinstance(node, s.Type | s.Pattern):
-                calls = (
-                    [word.arguments for word in node.words if isinstance(word, s.Call)]
-                    if isinstance(node, s.Type)
-                    else []
-                )
-                for part in s.walk([calls, node.shape] if isinstance(node, s.Type) else node):
-                    if isinstance(part, s.Name | s.Fresh):
-                        written.append(part if isinstance(part, s.Name) else s.Name(part.span, part.name))
         places: dict[str, Span | None] = {}
-        for name in sorted(written, key=lambda name: name.span.start):
-            if name.span.start <= self.word.start and name.text not in ("cdiv", "min", "max"):
+        for name in sorted(_axis_names(self.nodes), key=lambda name: name.span.start):
+            if name.span.start <= self.word.start and name.text not in SIZE_CALLS:
                 places.setdefault(name.text, name.span)
         shown: dict[str, str] = {}
         for node in sorted(self.nodes, key=lambda node: abs(node.span.end - self.word.start)):

@@ -10,11 +10,16 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from shapescript.dialect.types import DTYPES
+from shapescript.editor.analysis import Analysis
+from shapescript.editor.completion import completions
+from shapescript.editor.names import Place
 from shapescript.frontend import to_torch
 from shapescript.frontend.builtins import BUILTINS
-from shapescript.frontend.diagnostics import render
+from shapescript.frontend.diagnostics import CompileError, render
+from shapescript.frontend.formatter import format_source
 from shapescript.frontend.lexer import KEYWORDS
 from shapescript.frontend.program import analyse
+from shapescript.frontend.reading import read_source
 from shapescript.frontend.source import Source
 
 CORPUS = Path(__file__).with_name("corpus.ss").read_text(encoding="utf-8").split("# ---\n")
@@ -172,3 +177,26 @@ def test_a_mutant_gives_diagnostics_or_a_program(text, path):
     event("a program" if not errors else "a syntax error" if min(errors) < "E02" else "a checker's error")
     if not errors:
         compile(to_torch.write(program.main), "mutant.py", "exec")
+
+
+@settings(max_examples=SOURCES // 10)
+@given(text=mutants(), random=st.randoms(use_true_random=True))
+def test_the_editor_s_tools_take_a_mutant(text, random, path):
+    source = Source(path, text)
+    analysis = Analysis(source, read_source)
+    assert all(0 <= offset <= len(source.text) for offset, _ in analysis.hints())
+    for _ in range(5):
+        place = Place(analysis, random.randrange(len(source.text) + 1))
+        meanings = [place.meaning(), *completions(place)]
+        assert all(
+            each.span.text.lstrip("?") in (each.name, "")
+            for each in meanings
+            if each and each.span and each.span.text.isascii()
+        )
+    try:
+        tidy = Source(path, format_source(source))
+    except CompileError as error:
+        assert error.diagnostics[0] in analysis.program.diagnostics
+    else:
+        assert format_source(tidy) == tidy.text
+        assert [d.code for d in analyse(tidy).diagnostics] == [d.code for d in analysis.program.diagnostics]
