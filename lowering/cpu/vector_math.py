@@ -15,20 +15,13 @@ from torch_mlir.dialects import llvm
 
 from shapescript.dialect.mlir import constant
 from shapescript.dialect.scalars import compare, op, select
+from shapescript.lowering import fits
 from shapescript.lowering.cpu.code import integer, lanes_of, multiply_add, vector_of
 
 _LN2_HIGH = 0.693359375  # so few bits that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROOT_HALF = 0x3F3504F3  # the bits of sqrt(1/2)
 _EXP = (0.5, 0.166665767, 0.0416664643, 0.00836322707, 0.00139337132)  # (exp(r) - 1 - r) / r^2
-_ERF = (
-    (1.12837899, 0.289362669, 0.0638024956, 0.00746424589, 0.000271480385),
-    (1, 0.589768171, 0.153164133, 0.0224407408, 0.0018807248, 1.62222095e-05),
-)
-_TANH = (
-    (1, 0.134068742, 0.00352640077, 2.11223687e-05, 1.40824561e-08),
-    (1, 0.467401952, 0.0259938966, 0.0003336269, 8.07063032e-07),
-)
 
 
 def _with(name: str, x: ir.Value, number: float) -> ir.Value:
@@ -60,7 +53,6 @@ def _polynomial(coefficients: Sequence[float], x: ir.Value) -> ir.Value:
 
 
 def _saturating(x: ir.Value, limit: float, above: Sequence[float], below: Sequence[float]) -> ir.Value:
-    """An odd function that levels off at 1. Past `limit` the quotient grows with x, so the clamp is reached."""
     square = _at_most(op("arith.mulf", x, x), limit * limit)
     result = _at_most(op("arith.divf", op("arith.mulf", x, _polynomial(above, square)), _polynomial(below, square)), 1)
     return select(compare("olt", result, -1), -1, result)
@@ -170,8 +162,8 @@ F32_FUNCTIONS: dict[str, Callable[[ir.Value], ir.Value]] = {
     "math.expm1": expm1,
     "math.log": log,
     "math.log1p": log1p,
-    "math.erf": lambda x: _saturating(x, 3.8, *_ERF),
-    "math.tanh": lambda x: _saturating(x, 8.6, *_TANH),
+    "math.erf": lambda x: _saturating(x, *fits.ERF),
+    "math.tanh": lambda x: _saturating(x, *fits.TANH),
 }
 
 

@@ -18,7 +18,7 @@ from shapescript.lowering.launches import Launch
 from shapescript.lowering.shapes import is_tensor
 from shapescript.runtime.abi import LAUNCH_PARAMETERS, TritonKernel
 
-_NARROW = 1 << 30  # A block past this many elements still has 32-bit positions.
+_NARROW = 10**9  # Two positions in blocks that start below this still add up within 32 bits.
 
 
 def _module(own: Mapping[str, str], lines: Sequence[str], multiples: Sequence[int] = ()) -> TritonKernel:

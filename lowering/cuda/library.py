@@ -2,11 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Sequence
 
+from shapescript.lowering import fits
 from shapescript.lowering.cuda.spelling import pointer_type, type_name
 from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.kernels import STRIP, Primitive, Report
+
+
+def _saturating(fit: fits.Saturating, otherwise: str) -> str:
+    """The body of a function that takes the fit for f32, and `otherwise` for f64."""
+
+    def polynomial(coefficients: Sequence[float]) -> str:
+        *rest, leading = (f"tl.full([], {c!r}, tl.float32)" for c in coefficients)
+        return functools.reduce(lambda inner, c: f"tl.fma({inner}, s, {c})", reversed(rest), leading)
+
+    return f"""
+if x.dtype == tl.float32:
+    s = tl.minimum(x * x, {fit.limit**2})
+    above = {polynomial(fit.above)}
+    below = {polynomial(fit.below)}
+    return _greater(_lesser(x * above * _reciprocal(below), 1.0), -1.0)
+else:
+    return {otherwise}"""
+
 
 # These use no libdevice function that the interpreter lacks, so that both run the same code.
 _FUNCTIONS = {
@@ -50,10 +71,25 @@ return tl.where(tl.abs(x) < 0.35, x * series, tl.exp(x) - 1.0)""",
     "_log1p(x)": """
 total = 1.0 + x
 return tl.where((total == 1.0) | ((total == x) & (x * 0.5 == x) & (x > 0)), x, tl.log(total) * (x / (total - 1.0)))""",
-    "_tanh(x)": """
+    "_erf(x)": _saturating(fits.ERF, "tl.erf(x)"),
+    "_tanh(x)": _saturating(fits.TANH, "_exact_tanh(x)"),
+    "_exact_tanh(x)": """
 e = _expm1(tl.abs(x) * -2.0)
 size = (0.0 - e) / (e + 2.0)
 return tl.where(x < 0, size * -1.0, size)""",
+    # `exp` for the terms of a sum that has a term of 1, so that subnormal results may be flushed.
+    "_weight(x)": """
+if x.dtype == tl.float32:
+    return tl.exp2(x * 1.4426950408889634)
+else:
+    return tl.exp(x)""",
+    # The interpreter has its own versions of these two instructions.
+    "_reciprocal(x)": """
+return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)""",
+    # The upper of two packed bf16 values, above a zero, is that value as an f32.
+    "_as_bf16(x)": """
+packed = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.int32, True, 1)
+return packed.to(tl.float32, bitcast=True)""",
     "_power(a, b)": """
 x, y = a.to(tl.float64), b.to(tl.float64)
 size = tl.where((y == 0) | (tl.abs(x) == 1.0) & (y == y) | (x == 1.0), 1.0, tl.exp(y * tl.log(tl.abs(x))))

@@ -23,6 +23,7 @@ class Places:
 
     def __init__(self, blocks: Blocks, is_narrow: bool) -> None:
         self.blocks, self.steps = blocks, blocks.steps
+        self.is_narrow = is_narrow
         self.integer = "tl.int32" if is_narrow else "tl.int64"
         self.arguments: dict[ir.Value, str] = {}  # the buffers and scalars that the kernel turns out to need
         self.counts = [axis.count for axis in self.steps.fixed] + [sizes.cdiv(d.volume, d.block) for d in blocks.grid]

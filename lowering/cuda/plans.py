@@ -59,8 +59,9 @@ class Plan:
 
     @property
     def warps(self) -> int:
-        """Four warps make one group for `wgmma`."""
-        return 8 if self.blocks.largest > 8192 or (not self.has_dots and self.blocks.largest > 2048) else 4
+        """Four warps make one group for `wgmma`. With no more, two tiles of a product share a multiprocessor."""
+        is_tiled = sum(not dim.is_scalar for dim in self.blocks.grid) == 2
+        return 8 if self.blocks.largest > (8192 * (1 + is_tiled) if self.has_dots else 2048) else 4
 
     @property
     def stages(self) -> int:

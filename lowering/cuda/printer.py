@@ -10,9 +10,10 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, scalars, sizes
 from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind, Pass, Use, elements
+from shapescript.lowering.cuda.bodies import Bodies
 from shapescript.lowering.cuda.places import Places
-from shapescript.lowering.cuda.spelling import constant, spell, type_name
-from shapescript.lowering.cuda.steps import Element, Place, Source, Step
+from shapescript.lowering.cuda.spelling import constant, slots, spell, type_name
+from shapescript.lowering.cuda.steps import Element, Source, Step
 from shapescript.lowering.cuda.text import Block, shape
 from shapescript.lowering.generics import CASTS, accumulator_dtype
 
@@ -25,16 +26,13 @@ def _narrowest(value: ir.Value) -> ir.Value:
     return value if (cast := mlir.defined_by(value, *CASTS)) is None else cast.operands[0]
 
 
-def _slots(count: int) -> list[str]:
-    return [f"{{{i}}}" for i in range(count)]
-
-
 class Printer:
     """Prints on construction."""
 
     def __init__(self, blocks: Blocks, is_narrow: bool, is_tf32: bool) -> None:
         self.blocks, self.places = blocks, Places(blocks, is_narrow)
         self.text, self.precision = self.places.text, "tf32" if is_tf32 else "ieee"
+        self.bodies = Bodies(self.places, self.read)
         self.values: dict[Use, Block] = {}
         self.passes: dict[Pass, dict[Use | None, Block]] = {}  # each sum, and the maximum
         self.stored: set[Step] = set()
@@ -75,47 +73,6 @@ class Printer:
         block = self.places.load(address, element, self.places.live(address.dims, order))
         return replace(block, zero_past=frozenset(address.dims))
 
-    def gather(self, step: Step, op: ir.OpView, place: Sequence[Block], order: Sequence[Dim]) -> Block:
-        """Every gather is masked to its source's bounds, as a failed check has not stopped the device."""
-        layout, slots = step.stage.gathered[op.operands[0]], _slots(len(place))
-
-        def size(value: sizes.Size) -> str:
-            return self.places.size(self.blocks.steps.whole(value), is_wide=value.literal is None).name
-
-        start = self.places.address(Element(layout.root, self.blocks.steps.whole(layout.offset)), ())
-        terms = [f"{at} * {size(stride)}" for at, stride in zip(slots, layout.strides, strict=True)]
-        bounds = [f"({at} >= 0) & ({at} < {size(extent)})" for at, extent in zip(slots, layout.shape, strict=True)]
-        mask = self.text.combine(" & ".join(bounds), place, order) if place else None
-        return self.places.load(self.text.combine(" + ".join([start.name, *terms]), place, order), op.result.type, mask)
-
-    def outer(self, value: ir.Value) -> Block:
-        """A value from outside the body."""
-        if (number := mlir.constant_value(value)) is not None:
-            return Block(self.text.let("c", constant(number, value.type)))
-        if isinstance(value.type, ir.IndexType):
-            return self.places.size(self.blocks.steps.whole(self.blocks.steps.kernel.shapes.read(value)), is_wide=True)
-        decode = {"f64": "{}.to(tl.float64, bitcast=True)", "i1": "{} != 0"}.get(str(value.type), "{}")
-        return Block(self.text.let("c", decode.format(self.places.argument(value, "scalar"))))
-
-    def compute(self, step: Step, value: ir.Value, place: Place, order: Sequence[Dim]) -> Block:
-        """One value of a step's body."""
-        ops, read = step.needs(value)
-        known = {element: self.read(step.sources[element].at(place), element.type, order) for element in read}
-
-        def block(operand: ir.Value) -> Block:
-            return known.get(operand) or self.outer(operand)
-
-        for op in ops:
-            if op.name == "linalg.index":
-                known[op.result] = self.places.size(place[op.attributes["dim"].value], order, is_wide=True)
-            elif op.name in ("tensor.extract", "scf.if"):
-                extract = op if op.name == "tensor.extract" else mlir.body(op).operations[0]
-                known[op.result] = self.gather(step, extract, [block(at) for at in list(extract.operands)[1:]], order)
-            elif op.name != "arith.constant":
-                operands = [block(operand) for operand in op.operands]
-                known[op.result] = self.text.combine(spell(op, _slots(len(operands))), operands, order)
-        return block(value)
-
     def value(self, use: Use) -> Block:
         if use not in self.values:
             if use.online:
@@ -125,7 +82,7 @@ class Printer:
             elif use.step.op.combiner:
                 self.values[use] = self.reduction(use)
             else:
-                self.values[use] = self.compute(use.step, use.step.op.value, use.place, self.order(use))
+                self.values[use] = self.bodies.compute(use.step, use.step.op.value, use.place, self.order(use))
         return self.values[use]
 
     def order(self, use: Use) -> list[Dim]:
@@ -159,7 +116,7 @@ class Printer:
         op, order, function = use.step.op, self.order(use), str(use.step.op.combiner)
         identity = scalars.identity(function, accumulator_dtype(op.element))
         terms = self.padded(
-            self.compute(use.step, op.value, use.everywhere, order), use.summed, identity, op.element, order
+            self.bodies.compute(use.step, op.value, use.everywhere, order), use.summed, identity, op.element, order
         )
         if loops := [dim for dim in use.summed if dim.kind is Kind.STREAMED]:
             total = self.accumulator(identity, op.element, terms.dims, loops[0])
@@ -190,7 +147,7 @@ class Printer:
                 block = weight[1]
             else:
                 block = self.padded(
-                    self.compute(use.step, factor, use.everywhere, order), [depth], 0, factor.type, order
+                    self.bodies.compute(use.step, factor, use.everywhere, order), [depth], 0, factor.type, order
                 )
             operands.append(
                 f"{self.text.matrix(block, down, across)}.to({type_name(factor.type) if is_half else 'tl.float32'})"
@@ -217,13 +174,13 @@ class Printer:
         text, dim, step = self.text, shared.dim, shared.peak.step
         element, place, scope = step.op.element, (*shared.peak.place, dim.position), self.places.scope(dim)
         order, rows = self.blocks.shape_of(place), self.blocks.shape_of(shared.peak.place)
-        scores = self.padded(self.compute(step, step.op.value, place, order), [dim], -math.inf, element, order)
+        scores = self.padded(self.bodies.compute(step, step.op.value, place, order), [dim], -math.inf, element, order)
         peak = self.accumulator(-math.inf, element, rows, dim)
         highest = text.aligned(self.reduced(scores, [dim], "max", element), rows)
         grown = text.variable("peak", f"_greater({peak.name}, {highest})", scope)
         shift = Block(text.let("x", f"tl.where({grown} == {constant(-math.inf, element)}, 0.0, {grown})"), peak.dims)
-        fade = text.combine("tl.exp({0} - {1})", [peak, shift], order)
-        weights = text.combine("tl.exp({0} - {1})", [scores, shift], order)
+        fade = text.combine("_weight({0} - {1})", [peak, shift], order)
+        weights = text.combine("_weight({0} - {1})", [scores, shift], order)
         results: dict[Use | None, Block] = {None: peak}
         for use in shared.sums:
             own, partner = self.order(use), self.blocks.softmaxes[use.step].partner
@@ -236,7 +193,7 @@ class Printer:
                 terms = weights
                 if partner is not None:
                     terms = text.combine(
-                        "{0} * {1}", [weights, self.compute(use.step, partner, use.everywhere, own)], own
+                        "{0} * {1}", [weights, self.bodies.compute(use.step, partner, use.everywhere, own)], own
                     )
                     terms = self.padded(terms, [dim], 0, element, own)
                 update = f"{faded} + {text.aligned(self.reduced(terms, [dim], 'add', element), dims)}"
@@ -254,7 +211,7 @@ class Printer:
         total = self.passes[shared][use]
         for op, source in self.blocks.softmaxes[use.step].factors:
             factor = self.read(source.at(use.everywhere), element, total.dims)
-            total = self.text.combine(spell(op, _slots(2)), [total, factor], total.dims)
+            total = self.text.combine(spell(op, slots(2)), [total, factor], total.dims)
         # Terms that were all -inf are NaN once they are shifted by their maximum. No terms at all add up to 0.
         nan, lowest = constant(math.nan, element), constant(-math.inf, element)
         total = self.text.combine(f"tl.where({{0}} == {lowest}, {nan}, {{1}})", [peak, total], total.dims)

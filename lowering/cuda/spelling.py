@@ -19,8 +19,8 @@ _TYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat1
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _OPS = {
     **{f"arith.{name}{suffix}": f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items() for suffix in "if"},
-    **{f"math.{name}": f"tl.{name}({{0}})" for name in ("exp", "log", "sin", "cos", "erf", "floor", "ceil")},
-    **{f"math.{name}": f"_{name}({{0}})" for name in ("sqrt", "tanh", "expm1", "log1p", "roundeven")},
+    **{f"math.{name}": f"tl.{name}({{0}})" for name in ("exp", "log", "sin", "cos", "floor", "ceil")},
+    **{f"math.{name}": f"_{name}({{0}})" for name in ("sqrt", "erf", "tanh", "expm1", "log1p", "roundeven")},
     "math.absf": "tl.abs({0})",
     "math.powf": "_power({0}, {1})",
     "arith.negf": "{0} * -1.0",
@@ -67,6 +67,11 @@ def constant(value: float, type_: ir.Type, shape: Sequence[int] = ()) -> str:
         f"tl.full({list(shape)}, {struct.unpack('<' + code, bits)[0]}, tl.int{width}).to(tl.float{width}, bitcast=True)"
     )
     return text + f".to({type_name(type_)})" * bool(type_.width < 32)
+
+
+def slots(count: int) -> list[str]:
+    """Operands for `spell` that leave a template."""
+    return [f"{{{i}}}" for i in range(count)]
 
 
 def spell(op: ir.OpView, operands: Sequence[str]) -> str:

@@ -1,0 +1,96 @@
+"""Prints the scalar ops of a step's body, on blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.dialect.sizes import Size, Symbol
+from shapescript.lowering.cuda.blocks import Dim
+from shapescript.lowering.cuda.places import Places
+from shapescript.lowering.cuda.spelling import constant, slots, spell
+from shapescript.lowering.cuda.steps import Element, Place, Source, Step, moved
+from shapescript.lowering.cuda.text import Block
+
+Read = Callable[[Source, ir.Type, Sequence[Dim]], Block]
+
+
+def _is_short(size: Size) -> bool:
+    """Whether a size stays within 32 bits, if its symbols are as small as a narrow plan knows them to be."""
+    factors = [
+        abs(f) if len(m) == 1 and isinstance(m[0][0], Symbol) and m[0][1] == 1 else 3 for m, f in size.terms if m
+    ]
+    return sum(factors) <= 2 and all(abs(f) < 1 << 20 for _, f in size.terms)
+
+
+class Bodies:
+    def __init__(self, places: Places, read: Read) -> None:
+        self.places, self.text, self.steps, self.read = places, places.text, places.steps, read
+        # Rounding to bf16 and widening again is most of what a bf16 body does, so each is done as seldom as can be.
+        self._widened: dict[str, str] = {}  # for a bf16 block, an f32 block of the same values
+        self._exact: set[str] = set()  # the f32 blocks that bf16 can hold
+
+    def compute(self, step: Step, value: ir.Value, place: Place, order: Sequence[Dim]) -> Block:
+        ops, elements = step.needs(value)
+        known = {element: self.read(step.sources[element].at(place), element.type, order) for element in elements}
+
+        def block(operand: ir.Value) -> Block:
+            return known.get(operand) or self._outer(operand)
+
+        for op in ops:
+            if op.name == "linalg.index":
+                known[op.result] = self.places.size(place[op.attributes["dim"].value], order, is_wide=True)
+            elif op.name in ("tensor.extract", "scf.if"):
+                extract = op if op.name == "tensor.extract" else mlir.body(op).operations[0]
+                known[op.result] = self._gather(step, extract, [block(at) for at in list(extract.operands)[1:]], order)
+            elif op.name != "arith.constant":
+                operands = self._short_operands(step, op, place, order) or [block(operand) for operand in op.operands]
+                known[op.result] = self._apply(op, operands, order)
+        return block(value)
+
+    def _outer(self, value: ir.Value) -> Block:
+        if (number := mlir.constant_value(value)) is not None:
+            return Block(self.text.let("c", constant(number, value.type)))
+        if isinstance(value.type, ir.IndexType):
+            return self.places.size(self.steps.whole(self.steps.kernel.shapes.read(value)), is_wide=True)
+        decode = {"f64": "{}.to(tl.float64, bitcast=True)", "i1": "{} != 0"}.get(str(value.type), "{}")
+        return Block(self.text.let("c", decode.format(self.places.argument(value, "scalar"))))
+
+    def _gather(self, step: Step, op: ir.OpView, place: Sequence[Block], order: Sequence[Dim]) -> Block:
+        """Every gather is masked to its source's bounds, as a failed check has not stopped the device."""
+        layout, names = step.stage.gathered[op.operands[0]], slots(len(place))
+
+        def size(value: Size) -> str:
+            return self.places.size(self.steps.whole(value), is_wide=value.literal is None).name
+
+        start = self.places.address(Element(layout.root, self.steps.whole(layout.offset)), ())
+        terms = [f"{at} * {size(stride)}" for at, stride in zip(names, layout.strides, strict=True)]
+        bounds = [f"({at} >= 0) & ({at} < {size(extent)})" for at, extent in zip(names, layout.shape, strict=True)]
+        mask = self.text.combine(" & ".join(bounds), place, order) if place else None
+        return self.places.load(self.text.combine(" + ".join([start.name, *terms]), place, order), op.result.type, mask)
+
+    def _short_operands(self, step: Step, op: ir.OpView, place: Place, order: Sequence[Dim]) -> list[Block] | None:
+        """A mask that is made from positions can compare them in 32 bits."""
+        if op.name != "arith.cmpi" or not self.places.is_narrow:
+            return None
+        sides = [self.steps.whole(size) for operand in op.operands if (size := step.op.as_size(operand)) is not None]
+        sides = list(moved(tuple(sides), place))
+        if len(sides) < 2 or not all(side.literal is None and _is_short(side) for side in sides):
+            return None
+        return [self.places.size(side, order) for side in sides]
+
+    def _apply(self, op: ir.OpView, operands: Sequence[Block], order: Sequence[Dim]) -> Block:
+        result, first = self.text.combine(spell(op, slots(len(operands))), operands, order), operands[0]
+        match op.name, str(op.operands[0].type), str(op.result.type):
+            case "arith.truncf", "f32", "bf16":
+                rounded = first.name if first.name in self._exact else self.text.let("x", f"_as_bf16({first.name})")
+                self._widened[result.name] = rounded
+            case "arith.extf", "bf16", "f32":
+                result = replace(first, name=self._widened[first.name]) if first.name in self._widened else result
+                self._exact.add(result.name)
+            case "arith.select", _, _ if all(choice.name in self._exact for choice in operands[1:]):
+                self._exact.add(result.name)
+        return result
