@@ -14,7 +14,7 @@ from shapescript.runtime import _core, errors
 from shapescript.runtime.abi import as_float
 from shapescript.runtime.arguments import BLOCK
 from shapescript.runtime.compiled import Compiled, Training
-from shapescript.runtime.errors import ArtifactError, Json
+from shapescript.runtime.errors import Json
 
 if TYPE_CHECKING:
     from shapescript.runtime.cuda import Assembler
@@ -100,10 +100,7 @@ class Entries:
         code = self._provider(variant.dtypes, self.target(variant.device), variant.training)
         if code is None:
             return None
-        cpu = next((name for name in supported_cpus() if name in code.libraries), None)
-        if cpu is None:
-            problem = f"was built for {', '.join(code.libraries)}, and this CPU runs {', '.join(supported_cpus())}"
-            errors.raise_at(ArtifactError, self._described["where"], f"`{self._described['name']}` {problem}")
+        library = next(code.libraries[name] for name in supported_cpus() if name in code.libraries)
         fail = functools.partial(_fail, code.sites)
         launcher = self.launcher(variant.device, code, fail)
         dtypes = dict(zip(self._described["variables"], variant.dtypes, strict=True))
@@ -118,9 +115,7 @@ class Entries:
         generics = (code.gradient or self._described)["generics"]
         copy = launcher.copy if isinstance(launcher, _core.Gpu) else ctypes.memmove
         call = functools.partial(_call_extern, code.externs, variant.device.replace("numpy", "cpu"), copy)
-        entry = _core.Entry(
-            code.libraries[cpu], leaves, generics, self._value_checks, fail, call, launcher, variant.device
-        )
+        entry = _core.Entry(library, leaves, generics, self._value_checks, fail, call, launcher, variant.device)
         return Entry(entry.run, code.gradient)
 
 

@@ -3,8 +3,10 @@
 A statement is proposed from a template, and kept if the checker accepts it. Each variable knows whether
 it is exact, meaning that every backend gives it the same bits. Whatever jumps or is ill-conditioned
 (comparing, sorting, rounding, dividing) reads only exact variables, so results can be compared closely.
+In a program for gradients, so does whatever has a kink.
 """
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +19,7 @@ GENERICS = ("a", "b", "c")
 DIMS = {"P": 2, "Q": 5, "R": 19}
 HEADER = "".join(f"dim {name} = {value}\n" for name, value in DIMS.items())
 SIZES = (0, 1, 1, 2, 3, 4, 7, 13, 16, 17, 37, 67)
+KINKS = re.compile(r"\b(max|min|maximum|minimum|relu|abs)\b")
 
 
 @dataclass
@@ -30,8 +33,8 @@ class Variable:
 
 
 class Program:
-    def __init__(self, random):
-        self.random, self.lines, self.variables = random, [], []
+    def __init__(self, random, for_gradients=False):
+        self.random, self.for_gradients, self.lines, self.variables = random, for_gradients, [], []
         self.float = random.choice(["f32"] * 6 + ["f64", "f16", "bf16"])
         self.int = random.choice(["i64", "i64", "i32", "i16", "i8", "u8"])
         names = random.sample([*GENERICS, *DIMS], 4)
@@ -39,7 +42,8 @@ class Program:
         for i in range(random.randint(1, 4)):
             axes = [name for name in names if random.random() < 0.6][:3]
             axes = random.sample(axes, len(axes)) if random.random() < 0.25 else axes
-            self.parameters.append((f"x{i}", random.choice([self.float] * 4 + [self.int] * 2 + ["bool"]), axes))
+            dtype = random.choice([self.float] * 4 + [self.int] * 2 + ["bool"])
+            self.parameters.append((f"x{i}", self.float if for_gradients and i < 2 else dtype, axes))
         self.variables = [Variable(name, type_, True) for name, type_ in self.types([]).items()]
         steps = random.randint(2, 9)
         for _ in range(steps * 12):
@@ -73,11 +77,14 @@ class Program:
         return {name: t for name, t in found.items() if isinstance(t, TensorType) and name[0] in "xv"}
 
     def propose(self):
-        self.exact, self.new = True, f"v{len(self.lines)}"
+        self.exact, self.is_rounded, self.new = True, False, f"v{len(self.lines)}"
         template = self.random.choice(TEMPLATES)
         try:
             text = template(self)
         except (IndexError, ValueError):  # There is no variable or axis of the kind that it needs.
+            return
+        # PyTorch has no derivative of `//` on floats.
+        if self.for_gradients and (re.match(r"\w+ // ", text) or (self.is_rounded and KINKS.search(text))):
             return
         line = text if text.startswith(self.new) else f"{self.new} = {text}"
         type_ = (self.types([*self.lines, line]) or {}).get(self.new)
@@ -93,6 +100,7 @@ class Program:
         fitting = [v for v in fitting if v.exact or not exact]
         chosen = self.random.choice(fitting[-2:] if self.random.random() < 0.6 else fitting)
         self.exact &= chosen.exact
+        self.is_rounded |= not chosen.exact
         return chosen
 
     def rounded(self, text):

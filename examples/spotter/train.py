@@ -22,7 +22,9 @@ class Spotter(torch.nn.Module):
         pixels, tokens, width, hidden = spotter.Patch**2, spotter.Tokens, spotter.Width, spotter.Hidden
         mixing = [(tokens, hidden), (hidden, tokens), (width, hidden), (hidden, width)]
         shapes, random = [(pixels, width), *mixing, (width, spotter.Classes)], torch.Generator().manual_seed(0)
-        self.weights = torch.nn.ParameterList(torch.randn(shape, generator=random) / shape[0] ** 0.5 for shape in shapes)
+        self.weights = torch.nn.ParameterList(
+            torch.randn(shape, generator=random) / shape[0] ** 0.5 for shape in shapes
+        )
 
     def forward(self, pictures: torch.Tensor) -> torch.Tensor:
         return spotter.forward(spotter.pixels(pictures), *self.weights)

@@ -1,4 +1,4 @@
-"""The compiled backends agree with the PyTorch one on generated programs: the same results, or the same error."""
+"""The compiled backends agree with the PyTorch one on generated programs: the same results and gradients, or the same error."""
 
 import os
 import warnings
@@ -75,3 +75,49 @@ def test_native(share, random):
 def test_interpreter(share, random):
     random.seed(random.getrandbits(64) + share + 4)
     check_agreement(Program(random), "cuda-interpreter", largest=17)
+
+
+def gradients(function, arguments, wanted, seed):
+    """Of the results' sum under random weights. One that nothing reaches is zero."""
+    arguments = [x.detach().requires_grad_() if i in wanted else x for i, x in enumerate(arguments)]
+    generator, loss = torch.Generator().manual_seed(seed), torch.zeros((), requires_grad=True)
+    for result in outcome(function, arguments):
+        loss = loss + (result.double() * torch.randint(-4, 5, result.shape, generator=generator) / 4).sum()
+    return torch.autograd.grad(loss, [arguments[i] for i in wanted], materialize_grads=True)
+
+
+def check_gradients(program, backend, largest):
+    floats = [v for v in program.variables if v.type.dtype.is_float]
+    source = program.source(list({v.name: v for v in (*floats[-2:], *program.results)}.values()))
+    wanted = [i for i, (_, dtype, _) in enumerate(program.parameters) if dtype == program.float]
+    wanted = program.random.sample(wanted, program.random.randint(1, len(wanted)))
+    note(f"{source}gradients of {wanted}")
+    ours, oracle = (compile_quietly(source, name) for name in (backend, "torch"))
+    everything = compile_quietly(program.source(program.variables), "torch")
+    for seed in range(3):
+        arguments = program.arguments(largest)
+        note([tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in arguments])
+        arguments = [guarded(x) if isinstance(x, torch.Tensor) and x.is_contiguous() else x for x in arguments]
+        values = outcome(everything, arguments)
+        if isinstance(values, str):
+            continue
+        got, want = (gradients(function, arguments, wanted, seed) for function in (ours, oracle))
+        # Where 0 meets infinity, whether that gives NaN depends on the order of the arithmetic.
+        if all(x.isfinite().all() for x in (*values, *want)):
+            terms = max(x.numel() for x in values)  # how many roundings may add up in one element
+            torch.testing.assert_close(got, want, rtol=0, atol=tolerance([*values, *want]) * max(terms, 1) ** 0.5)
+
+
+@pytest.mark.parametrize("share", range(2))
+@settings(max_examples=300 if LONG else 8)
+@given(random=st.randoms(use_true_random=True))
+def test_native_gradients(share, random):
+    random.seed(random.getrandbits(64) + share + 6)
+    check_gradients(Program(random, for_gradients=True), "native", largest=37)
+
+
+@settings(max_examples=100 if LONG else 5)
+@given(random=st.randoms(use_true_random=True))
+def test_interpreter_gradients(random):
+    random.seed(random.getrandbits(64) + 8)
+    check_gradients(Program(random, for_gradients=True), "cuda-interpreter", largest=13)
