@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from torch_mlir import ir
@@ -22,6 +24,8 @@ _lock = threading.RLock()
 def _context() -> ir.Context:
     from shapescript.dialect.ops import SS
 
+    # The bindings look for a dialect's module each time that they meet one of its ops, until they find it.
+    sys.modules["torch_mlir.dialects.ss"] = ModuleType("ss")
     context = ir.Context()
     context.enable_multithreading(False)  # Python verifiers would deadlock on MLIR's own threads.
     with context, ir.Location.unknown():

@@ -96,7 +96,7 @@ class Size:
     def of(value: Size | Atom | Number) -> Size:
         if isinstance(value, Size):
             return value
-        return Size([((), value)] if isinstance(value, int | Fraction) else [(((value, 1),), 1)])
+        return _number(value) if isinstance(value, int | Fraction) else Size([(((value, 1),), 1)])
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int):
@@ -107,7 +107,8 @@ class Size:
         return hash(self.key)
 
     def __add__(self, other: Size | int) -> Size:
-        return Size(self.terms + Size.of(other).terms)
+        other = Size.of(other)
+        return Size(self.terms + other.terms) if self.terms and other.terms else self if self.terms else other
 
     def __neg__(self) -> Size:
         return Size((m, -f) for m, f in self.terms)
@@ -119,7 +120,10 @@ class Size:
         return -self + other
 
     def __mul__(self, other: Size | Number) -> Size:
-        return Size((_monomial(m + n), f * g) for m, f in self.terms for n, g in Size.of(other).terms)
+        other = Size.of(other)
+        if "1" in (self.key, other.key):
+            return other if self.key == "1" else self
+        return Size((_monomial(m + n), f * g) for m, f in self.terms for n, g in other.terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -218,6 +222,11 @@ class Size:
         return self.format(lambda a: "?" * (isinstance(a, Symbol) and a.origin is Origin.FRESH) + a.name)
 
     __repr__ = __str__
+
+
+@lru_cache(maxsize=4096)
+def _number(value: Number) -> Size:
+    return Size([((), value)])
 
 
 ZERO, ONE = Size.of(0), Size.of(1)
@@ -441,6 +450,7 @@ def never_equal(a: Size, b: Size) -> bool:
     return step > 1 and any(f % step for m, f in terms if not m)
 
 
+@lru_cache(maxsize=4096)
 def estimate(size: Size, unknown: int = 1024) -> int:
     """A stand-in value for cost models, which must decide before the sizes are known."""
     return size.rewrite(lambda a: Size.of(a.value if isinstance(a, Dim) else unknown)).literal or 0
