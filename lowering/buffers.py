@@ -20,6 +20,8 @@ from shapescript.lowering.grouping import Group
 from shapescript.lowering.shapes import VIEWS, Shapes, Window, is_tensor, root_of, whole
 from shapescript.lowering.tiling import emit_kernel
 
+_FILL_NEW_BUFFERS = ("scf.forall", "scan", "sort", "positions")
+
 
 def plan_buffers(module: ir.Module, budget: Budget) -> None:
     for function in mlir.functions(module):
@@ -129,6 +131,8 @@ class _Planner:
             return {None}
         root = root_of(value)
         op = mlir.defining_op(root)
+        if op is not None and intrinsics.name_of(op) == "scatter":
+            return self.origins(op.operands[_taken_operands(op)[0]])
         if op is None or op.name not in ("scf.forall", "scf.for", "scf.if"):
             return {root}
         position = list(op.results).index(root)
@@ -144,7 +148,8 @@ class _Planner:
         return self.origins(start) if stays else {None}
 
     def are_fresh(self, origins: Iterable[ir.Value | None]) -> bool:
-        return all(origin is not None and mlir.defined_by(origin, "scf.forall") is not None for origin in origins)
+        makers = [None if origin is None else mlir.defining_op(origin) for origin in origins]
+        return all(op is not None and (intrinsics.name_of(op) or op.name) in _FILL_NEW_BUFFERS for op in makers)
 
     def place_results(self, last: ir.OpView) -> None:
         placed: set[ir.Value | None] = set()

@@ -118,6 +118,10 @@ class HostProgram:
         return llvm.mlir_zero(pointer()) if mlir.defined_by(root, "tensor.empty") else self.values[root]
 
     def allocate(self, tensor: ir.Value) -> ir.Value:
+        if (mark := f"ss.result{list(tensor.owner.results).index(tensor)}") in tensor.owner.attributes:
+            (index,) = tensor.owner.attributes[mark]
+            shape = self.array([self.size(size) for size in self.shapes.of(self.returned[index])])
+            return self.service("result", Int(index).ir, Int(self.dtypes[index]).ir, *shape, result=pointer())
         factors = [*map(self.size, self.shapes.of(tensor)), Int(element_bytes(tensor.type.element_type)).ir]
         return self.service("allocate", *self.array(factors), result=pointer())
 
@@ -209,17 +213,8 @@ class HostProgram:
         return list(loop.results)[1:]
 
     def on_scf_forall(self, op: ir.OpView) -> list[ir.Value]:
-        for i, (start, result) in enumerate(zip(op.outputs, op.results, strict=True)):
-            if f"ss.result{i}" in op.attributes:
-                (index,) = op.attributes[f"ss.result{i}"]
-                shape = self.array([self.size(size) for size in self.shapes.of(self.returned[index])])
-                self.values[result] = self.service(
-                    "result", Int(index).ir, Int(self.dtypes[index]).ir, *shape, result=pointer()
-                )
-            else:
-                self.values[result] = (
-                    self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
-                )
+        for start, result in zip(op.outputs, op.results, strict=True):
+            self.values[result] = self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
         kernel = read_kernel(op, self.shapes, guards_gathers=self.backend.checks_on_device)
         self.launch_first(self.backend.launches(kernel), kernel.work)
         return [self.values[result] for result in op.results]

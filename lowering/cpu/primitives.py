@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from torch_mlir import ir
 
@@ -14,11 +15,8 @@ from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.kernels import STRIP, Primitive
 
 _MASK_LANES = 64
+_RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.
 _FEW = 64  # Up to this many of the least keys are found without sorting the rest.
-
-
-def _add(a: ir.Value, b: ir.Value) -> ir.Value:
-    return op("arith.addf" if isinstance(code.element_of(a), ir.FloatType) else "arith.addi", a, b)
 
 
 def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Value], list[Int]]:
@@ -33,27 +31,41 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
     strips = (inner + (STRIP - 1)) // STRIP
     wide = ir.F64Type.get() if isinstance(element, ir.FloatType) else element  # A long f32 sum would drift.
 
-    first = tile % strips * STRIP
+    def running(place: Int, lanes: int, mask: ir.Value | None, summing: Callable[[ir.Value], ir.Value]) -> ir.Value:
+        narrow = code.vector_of(element, lanes)
+        value = load(advance(source, place, element), narrow, mask)
+        total = summing(value if wide == element else op("arith.extf", value, to=code.vector_of(wide, lanes)))
+        store(total if wide == element else op("arith.truncf", total, to=narrow), advance(result, place, element), mask)
+        return total
 
-    def run(lanes: int | None, mask: ir.Value | None) -> None:
-        narrow, summed = code.vector_of(element, lanes), code.vector_of(wide, lanes)
+    def down_columns() -> None:
+        first = tile % strips * STRIP
+        mask = code.first_lanes((inner - first).min(STRIP), STRIP)
 
         def step(i: Int, totals: Values) -> Values:
-            place = (tile // strips * length + i) * inner + first
-            value = load(advance(source, place, element), narrow, mask)
-            total = _add(totals[0], value if wide == element else op("arith.extf", value, to=summed))
-            store(
-                total if wide == element else op("arith.truncf", total, to=narrow),
-                advance(result, place, element),
-                mask,
-            )
-            return [total]
+            return [running((tile // strips * length + i) * inner + first, STRIP, mask, partial(code.add, totals[0]))]
 
-        code.fold(0, length, 1, [mlir.constant(0, summed)], step)
+        code.fold(0, length, 1, [mlir.constant(0, code.vector_of(wide, STRIP))], step)
 
-    code.either(
-        inner > 1, lambda: run(STRIP, code.first_lanes((inner - first).min(STRIP), STRIP)), lambda: run(None, None)
-    )
+    def along_row() -> None:
+        # Shifting in +0 would become `vexpandpd`, which on some CPUs waits for its own last result.
+        zero, nothing = (mlir.constant(number, code.vector_of(wide, _RUN)) for number in (0.0, -0.0))
+        whole = length - length % _RUN
+
+        def step(i: Int, before: Values, mask: ir.Value | None = None) -> Values:
+            def summing(x: ir.Value) -> ir.Value:
+                for shift in (1 << k for k in range(_RUN.bit_length() - 1)):
+                    x = code.add(x, code.shuffle(nothing, x, range(_RUN - shift, 2 * _RUN - shift)))
+                return code.add(x, before[0])
+
+            total = running(tile * length + i, _RUN, mask, summing)
+            return [code.shuffle(total, total, [_RUN - 1] * _RUN)]
+
+        before = code.fold(0, whole, _RUN, [zero], step)
+        with code.when(whole < length):
+            step(whole, before, code.first_lanes(length - whole, _RUN))
+
+    code.either(inner > 1, down_columns, along_row)
 
 
 def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
@@ -64,7 +76,7 @@ def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value
 
         def add(j: Int) -> None:
             place = advance(target, at * width + j, element)
-            store(_add(load(place, element), load(advance(rows, k * width + j, element), element)), place)
+            store(code.add(load(place, element), load(advance(rows, k * width + j, element), element)), place)
 
         with code.when(compare("ult", at.ir, height.ir)):
             code.repeat(tile * STRIP, width.min(tile * STRIP + STRIP), 1, add)
@@ -150,7 +162,7 @@ def _fold_words(mask: ir.Value, length: Int, block: Int, total: Int, body: Calla
         flags = compare("ne", load(advance(mask, at, integer(8)), code.vector_of(integer(8), _MASK_LANES), live), 0)
         bits = op("llvm.bitcast", flags, to=integer())
         body(at, bits, Int(totals[0]))
-        return [_add(totals[0], op("math.ctpop", bits))]
+        return [code.add(totals[0], op("math.ctpop", bits))]
 
     totals = code.fold(start, whole, _MASK_LANES, [total.ir], word)
     return Int(
