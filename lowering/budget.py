@@ -17,6 +17,7 @@ class Budget:
     product_elements: int = 0  # A tile of few rows widens to hold this many, and so reads longer runs of memory.
     fused_weights: int | None = None  # the most elements of weights for which a kernel over whole rows is worth making
     fused_width: int | None = None  # the widest result for which it is, where registers must hold that
+    fuses_sums: bool = False  # whether a kernel of several stages may reduce over its own tile axes
 
 
 CPU = Budget(
@@ -29,6 +30,7 @@ CPU = Budget(
     column_step=64,
     product_elements=4096,
     fused_weights=1 << 18,
+    fuses_sums=True,
 )
 CUDA = Budget(
     tile_bytes=64 << 10,

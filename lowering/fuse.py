@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from torch_mlir import ir
 from torch_mlir.dialects import scf
@@ -27,16 +29,21 @@ def _fuse_block(block: ir.Block, budget: Budget) -> None:
     for op in ops:
         if op.name in ("scf.for", "scf.if"):
             for inner in mlir.blocks(op):
-                _fuse_block(inner, budget)
+                has_large_weights = "ss.plans" in op.attributes and inner == mlir.body(op)
+                _fuse_block(inner, replace(budget, fused_weights=-1) if has_large_weights else budget)
     # The last group goes first, so that each still finds the ops that it was formed from.
     for group in reversed(form_groups(shapes, ops, budget)):
-        outputs = _outputs(group.ops)
-        with ir.InsertionPoint.after(group.ops[-1].op), ir.Location.fused([op.op.location for op in group.ops]):
-            results = _emit_plans(shapes, group, outputs, budget)
-            for op, result in zip(outputs, results, strict=True):
-                _redirect(op.result, result, {member.op.operation for member in group.ops})
-        for op in reversed(group.ops):
-            _erase_with_views(op.op)
+        replace_group(group, partial(_emit_plans, shapes, group, budget))
+
+
+def replace_group(group: Group, emit: Callable[[Sequence[Generic]], Sequence[ir.Value]]) -> None:
+    """`emit` is given the ops that are read outside the group, and makes their values."""
+    outputs = _outputs(group.ops)
+    with ir.InsertionPoint.after(group.ops[-1].op), ir.Location.fused([op.op.location for op in group.ops]):
+        for op, result in zip(outputs, emit(outputs), strict=True):
+            _redirect(op.result, result, {member.op.operation for member in group.ops})
+    for op in reversed(group.ops):
+        _erase_with_views(op.op)
 
 
 def _readers(value: ir.Value) -> list[ir.OpView]:
@@ -71,16 +78,21 @@ def _erase_with_views(op: ir.OpView) -> None:
     op.erase()
 
 
-def _emit_plans(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget: Budget) -> Sequence[ir.Value]:
+def when_large_weights(condition: ir.Value, outputs: Sequence[Generic], description: str) -> scf.IfOp:
+    """A choice between two plans. The second is the usual one."""
+    branch = scf.IfOp(condition, [op.result.type for op in outputs], has_else=True)
+    branch.attributes["ss.plans"] = ir.StringAttr.get(description)
+    return branch
+
+
+def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[Generic]) -> Sequence[ir.Value]:
     """A kernel over rows leaves cores idle if there are few. Then the host takes a plan with a kernel a product."""
     if not group.may_have_large_weights:
         return emit_kernel(shapes, group, outputs, budget)
     if always_splits_columns(group, budget):
         return _emit_by_columns(shapes, group, outputs, budget)
-    branch = scf.IfOp(splits_columns(shapes, group, budget), [op.result.type for op in outputs], has_else=True)
-    branch.attributes["ss.plans"] = ir.StringAttr.get(
-        f"few{' or wide' * bool(budget.fused_width)} rows meet large weights"
-    )
+    description = f"few{' or wide' * bool(budget.fused_width)} rows meet large weights"
+    branch = when_large_weights(splits_columns(shapes, group, budget), outputs, description)
     with ir.InsertionPoint(branch.then_block):
         scf.YieldOp(_emit_by_columns(shapes, group, outputs, budget))
     with ir.InsertionPoint(branch.else_block):

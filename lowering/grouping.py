@@ -9,7 +9,7 @@ depend on each other in a circle.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -51,10 +51,20 @@ class Group:
     def splits_columns(self, op: Generic) -> bool:
         return op.rank - 1 in self.tiled_loops(op)
 
+    @cached_property
+    def sums(self) -> list[Generic]:
+        """The ops that reduce over tile axes."""
+        return [op for op in self.ops if any(axis[op] >= op.rank for axis in self.axes)]
+
+    @property
+    def partial(self) -> Size:
+        """The elements of one tile's partial results."""
+        return sum((sizes.product(op.shape) for op in self.sums), sizes.ZERO)
+
     @property
     def weights(self) -> Size:
-        """The elements that the products read in full for every tile of rows."""
-        total = sizes.ZERO
+        """The elements that every tile of rows reads or writes in full."""
+        total = self.partial
         for op in self.ops:
             if op.product and not (right := op.product.right.loops) & set(self.tiled_loops(op)):
                 total += sizes.product(op.extents[loop] for loop in right)
@@ -117,15 +127,17 @@ def _holds_a_batch(group: Group, op: Generic) -> bool:
     return any(loop < op.rank and loop not in group.tiled_loops(op) for loop in batch)
 
 
-def why_not(group: Group, budget: Budget, split_columns: bool) -> str | None:
+def why_not(group: Group, budget: Budget, split_columns: bool, has_sums: bool) -> str | None:
     """What is wrong with a kernel of these ops, if anything."""
     if not group.axes:
         fits_one_core = (
             all(size.literal is not None for op in group.ops for size in op.extents) and group.work < _MUCH_WORK >> 4
         )
-        return None if fits_one_core else "they have no parallel axis in common"
+        return None if fits_one_core and not has_sums else "they have no parallel axis in common"
+    if group.sums and (group.weights.literal or 0) > LARGE_WEIGHTS:
+        return "partial results would not pay beside weights this large"
     unit = 0
-    for op in group.ops:
+    for op in (op for op in group.ops if op not in group.sums):
         kept = [size for loop, size in enumerate(op.shape) if loop not in group.tiled_loops(op)]
         if op.rank > 1 and 0 not in group.tiled_loops(op) and estimate(op.shape[0]) > 16:
             return "a tile would be a strip of columns"
@@ -152,8 +164,17 @@ def _describe_reader(op: ir.OpView) -> str:
     return names.get(name, "a loop, a branch or a split reduction needs all of its result")
 
 
-def form_groups(shapes: Shapes, ops: Sequence[ir.OpView], budget: Budget, split_columns: bool = False) -> list[Group]:
-    """Groups the generics among `ops`. The groups come in an order in which they can run."""
+def form_groups(
+    shapes: Shapes,
+    ops: Sequence[ir.OpView],
+    budget: Budget,
+    split_columns: bool = False,
+    sums: Container[ir.Value] = (),
+) -> list[Group]:
+    """Groups the generics among `ops`. The groups come in an order in which they can run.
+
+    The ops that give `sums` join a group by their reduced loops, or else are in none.
+    """
     groups: list[Group] = []
     open_: dict[ir.Value, Group] = {}
     position: dict[Generic, int] = {}
@@ -174,15 +195,21 @@ def form_groups(shapes: Shapes, ops: Sequence[ir.OpView], budget: Budget, split_
         position[generic] = len(position)
         for value in generic.gathered:
             close(open_.get(root_of(value)), "its result is read at computed places")
-        current = Group.of(generic)
+        for root in (root_of(value) for value, _ in generic.inputs):
+            close(open_.get(root) if root in sums else None, "its partial results are combined next")
+        is_sum = generic.result in sums
+        loops = range(generic.rank, len(generic.extents)) if is_sum else range(generic.rank)
+        current = Group([generic], [{generic: loop} for loop in loops])
         candidates = dict.fromkeys(open_[root] for value, _ in generic.inputs if (root := root_of(value)) in open_)
         for group in sorted(candidates, key=lambda g: -g.work):
             joined = _joined(shapes, group, current, generic)
-            if reason := why_not(joined, budget, split_columns):
+            if reason := why_not(joined, budget, split_columns, bool(group.sums or current.sums)):
                 close(group, f"with the op at {', '.join(source_lines(op.location))}, {reason}")
             else:
                 groups.remove(group)
                 current = joined
+        if is_sum and len(current.ops) == 1:
+            continue
         current.ops.sort(key=position.__getitem__)
         groups.append(current)
         open_ |= {member.result: current for member in current.ops}

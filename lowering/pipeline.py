@@ -24,6 +24,7 @@ from shapescript.lowering.grouping import source_lines
 from shapescript.lowering.host import HostProgram
 from shapescript.lowering.inline import inline_elementwise
 from shapescript.lowering.split_reductions import split_reductions
+from shapescript.lowering.sums import fuse_sums
 from shapescript.lowering.to_linalg import lower_to_linalg
 from shapescript.runtime.abi import TritonKernel
 
@@ -36,7 +37,7 @@ def lower(module: ir.Module, device: str, until: str = "buffers") -> ir.Module:
     steps: dict[str, list[Any]] = {
         "ss": [erase_marks, vectorise_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
         "linalg": [lower_to_linalg],
-        "fused": [inline_elementwise, split_reductions, lambda m: fuse(m, limits)],
+        "fused": [inline_elementwise, lambda m: fuse_sums(m, limits), split_reductions, lambda m: fuse(m, limits)],
         "buffers": [lambda m: plan_buffers(m, limits)],
     }
     for stage in MLIR_STAGES[: MLIR_STAGES.index(until) + 1]:

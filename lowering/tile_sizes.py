@@ -16,10 +16,12 @@ from shapescript.dialect.sizes import ONE, ZERO, Size
 from shapescript.lowering import intrinsics
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
-from shapescript.lowering.grouping import LARGE_WEIGHTS, Group
+from shapescript.lowering.grouping import LARGE_WEIGHTS, Group, work
 from shapescript.lowering.shapes import Shapes, element_bytes, root_of
 
 _PARTIAL_WORK, _PARTIAL_STEPS, _PARTIAL_WIDTH, _MOST_PARTIALS = 1 << 14, 64, 2048, 512
+_NOMINAL_WORKERS = 32  # The tiles of a sum decide its rounding, so they may not depend on the real number.
+_WORK_PER_PARTIAL = 256  # for each element of a tile's partial results, so that those cost little
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ def _scheduled(group: Group) -> dict[int, int]:
     """What `@schedule` asks of each tile axis: a tile size, or 0 to run it in parallel."""
     wishes: dict[int, int] = {}
     for op in group.ops:
-        if "ss.tiles" in op.op.attributes:
+        if "ss.tiles" in op.op.attributes and op not in group.sums:
             asked = op.op.attributes["ss.tiles"]
             wishes |= {k: asked[axis[op]] for k, axis in enumerate(group.axes) if asked[axis[op]] >= 0}
     return wishes
@@ -147,7 +149,7 @@ def choose_tiles(shapes: Shapes, group: Group, budget: Budget, is_masked: bool) 
     do, extents = Arithmetic(shapes), group.extents
     if not extents:
         return []
-    workers, column_axes = do.workers(), _column_axes(group)
+    workers, column_axes = Size.of(_NOMINAL_WORKERS) if group.sums else do.workers(), _column_axes(group)
     if wishes := _scheduled(group):
         chosen = [
             do.least(wishes[k], n) if wishes.get(k) else do.up(n, workers) if k in wishes else n
@@ -164,6 +166,9 @@ def choose_tiles(shapes: Shapes, group: Group, budget: Budget, is_masked: bool) 
         columns = do.most(columns, do.down(budget.product_elements, all_rows))
         columns = do.most(_evenly(do, all_columns, columns, do.up(workers, do.up(all_rows, rows))), budget.column_step)
     rows = do.most(_evenly(do, all_rows, rows, do.up(workers, do.up(all_columns, columns))), 1)
+    if group.sums:
+        row_work = do.down(sum(map(work, group.ops), ZERO), all_rows)
+        rows = do.most(rows, do.up(group.partial * _WORK_PER_PARTIAL + _PARTIAL_WORK, row_work))
     tiles: dict[int, Tile] = {}
     for chain, (axes, units, multiple) in enumerate(
         ((row_axes, rows, step), (column_axes, columns, budget.column_step))

@@ -16,12 +16,14 @@ from shapescript.lowering.shapes import Shapes, Window, reassociation, root_of, 
 from shapescript.lowering.shortening import Shortening, find_shortening
 from shapescript.lowering.tile_sizes import Tile, choose_tiles
 
+COMBINES = "ss.combines"  # marks the op that combines a kernel's partial results
 
-def _replaced(value: ir.Value, made: Mapping[ir.Value, ir.Value]) -> ir.Value:
+
+def replaced(value: ir.Value, made: Mapping[ir.Value, ir.Value]) -> ir.Value:
     """`value`, or the same view of what now stands for its root."""
     if value in made or root_of(value) not in made:
         return made.get(value, value)
-    source = _replaced(value.owner.operands[0], made)
+    source = replaced(value.owner.operands[0], made)
     copy = value.owner.operation.clone()
     copy.operands[0] = source
     return copy.result
@@ -54,7 +56,7 @@ class Tiler:
     def operand(self, value: ir.Value, axes: Mapping[int, int]) -> ir.Value:
         window = self.window(self.shapes.of(value), axes)
         if root_of(value) not in self.tiles:
-            value = _replaced(value, self.made)
+            value = replaced(value, self.made)
             return self.shapes.slice(value, window) if axes else value
         if value in self.tiles:
             return self.tiles[value]
@@ -91,14 +93,14 @@ def _at_most(shapes: Shapes, bound: Size, value: ir.Value, mark: str, number: in
     return shapes.symbol(extent)
 
 
-def emit_forall(
+def _emit_forall(
     shapes: Shapes,
     group: Group,
     tiles: Sequence[Tile],
     targets: Mapping[Generic, ir.Value],
     place: Callable[[list[Size], Tiler], Sequence[Window]],
-    made: Mapping[ir.Value, ir.Value] | None = None,
-    shortening: Shortening | None = None,
+    made: Mapping[ir.Value, ir.Value] | None,
+    shortening: Shortening | None,
 ) -> list[ir.Value]:
     """`place` is given the tile's position, and says where in its target each output's tile goes."""
     counts = [shapes.emit(tile.count) for tile in tiles] or [1]
@@ -127,6 +129,42 @@ def emit_forall(
     return list(kernel.results)
 
 
+def _combined(shapes: Shapes, op: Generic, partial: ir.Value, counts: Sequence[Size]) -> ir.Value:
+    extents = [*op.shape, *counts]
+    inputs = [(partial, (*range(op.rank, len(extents)), *range(op.rank)))]
+    with op.op.location:
+        result = make_generic(shapes, extents, inputs, op.element, lambda x: x, op.rank, op.combiner)
+    result.owner.attributes[COMBINES] = ir.UnitAttr.get()
+    return result
+
+
+def emit_tiles(
+    shapes: Shapes,
+    group: Group,
+    tiles: Sequence[Tile],
+    outputs: Sequence[Generic],
+    made: Mapping[ir.Value, ir.Value] | None = None,
+    into: tuple[ir.Value, Window] | None = None,
+    shortening: Shortening | None = None,
+) -> list[ir.Value]:
+    """An op that reduces over tile axes writes a partial result for each step of them. Those are then combined."""
+    summed = {op: [k for k, axis in enumerate(group.axes) if axis[op] >= op.rank] for op in outputs}
+    counts = {op: [tiles[k].count for k in axes] for op, axes in summed.items()}
+
+    def place(positions: list[Size], tiler: Tiler) -> list[Window]:
+        windows = []
+        for op, axes in summed.items():
+            inner, outer = tiler.window(op.shape, tiler.axes_of(op)), into[1] if into else whole(op.shape)
+            starts = [a + b * step for a, b, step in zip(outer.starts, inner.starts, outer.steps, strict=True)]
+            numbers, ones = [positions[k] for k in axes], [1] * len(axes)
+            windows.append(Window([*numbers, *starts], [*map(Size.of, ones), *inner.lengths], [*ones, *outer.steps]))
+        return windows
+
+    targets = {op: into[0] if into else shapes.empty([*counts[op], *op.shape], op.element) for op in outputs}
+    results = zip(outputs, _emit_forall(shapes, group, tiles, targets, place, made, shortening), strict=True)
+    return [_combined(shapes, op, result, counts[op]) if counts[op] else result for op, result in results]
+
+
 def emit_kernel(
     shapes: Shapes,
     group: Group,
@@ -138,14 +176,4 @@ def emit_kernel(
     """Outputs go to new tensors, or the one output goes `into` a window of an old one."""
     shortening = find_shortening(group, outputs)
     tiles = choose_tiles(shapes, group, budget, is_masked=shortening is not None)
-
-    def place(_: object, tiler: Tiler) -> list[Window]:
-        windows = []
-        for op in outputs:
-            inner, outer = tiler.window(op.shape, tiler.axes_of(op)), into[1] if into else whole(op.shape)
-            starts = [a + b * step for a, b, step in zip(outer.starts, inner.starts, outer.steps, strict=True)]
-            windows.append(Window(starts, inner.lengths, outer.steps))
-        return windows
-
-    targets = {op: into[0] if into else shapes.empty(op.shape, op.element) for op in outputs}
-    return emit_forall(shapes, group, tiles, targets, place, made, shortening)
+    return emit_tiles(shapes, group, tiles, outputs, made, into, shortening)

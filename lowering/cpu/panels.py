@@ -7,6 +7,7 @@ broadcast against it, with the whole piece of the result in registers, while the
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from torch_mlir import ir
@@ -24,8 +25,8 @@ _STEPS = 256  # of the microkernel, in one block
 _SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
 _CACHE_LINE = 64  # bytes
-_TALLEST = 8  # rows
-_COMPACT_BYTES = 512  # Rows of the right operand that are at most this far apart are read in place.
+_TALLEST, _BAND = 8, 48  # rows
+_COMPACT_BYTES = 512  # Steps of an operand that are at most this far apart are read in place.
 
 
 class Panels(Routine):
@@ -36,8 +37,14 @@ class Panels(Routine):
         self.panel = code.stack_memory(
             self.shape.result, min(self.depth.known or _STEPS, _STEPS) * self.widest * self.lanes
         )
+        self.compact, is_narrow = (
+            _COMPACT_BYTES // element_bytes(self.shape.result),
+            self.shape.left != self.shape.result,
+        )
+        is_turned = self.left_row.known == 1 and self.left_step.known != 1
+        self.copies_bands = is_turned and (is_narrow or (self.left_step.known or _FAR) > self.compact)
         self.rows_copy = code.stack_memory(
-            self.shape.result, _TALLEST * _STEPS * (self.shape.left != self.shape.result)
+            self.shape.result, _STEPS * (_BAND if self.copies_bands else _TALLEST * is_narrow)
         )
         span = (self.depth * self.right_step).max(self.columns * self.right_column)
         self.may_be_far = (span.known or _FAR) >= _FAR and (self.depth.known or _STEPS) > _STEPS // 2
@@ -68,9 +75,11 @@ class Panels(Routine):
     def steps(self, depth: Int) -> Int:
         return (depth + (self.terms - 1)) // self.terms
 
-    def along_columns(self, k: Int, column: Int, stop: Int, mask: ir.Value | None) -> ir.Value:
-        """A register of the panel, for the step that starts at `k`. The block ends at `stop`."""
-        return self.read(self.right_at(k, column), self.right_column, self.shape.right, mask)
+    def across_sum(
+        self, at: Callable[[Int], ir.Value], k: Int, stop: Int, stride: Int, type_: ir.Type, mask: ir.Value | None
+    ) -> ir.Value:
+        """A register of rows or of columns, for the step that starts at `k`. The block ends at `stop`."""
+        return self.read(at(k), stride, type_, mask)
 
     def along_sum(self, address: ir.Value, stride: Int, type_: ir.Type, count: Int | None = None) -> ir.Value:
         """A register of successive steps, from `count` elements if there are no more."""
@@ -87,7 +96,8 @@ class Panels(Routine):
 
         def lines(step: Int) -> None:
             for j in range(0, width, self.lanes):
-                put(self.along_columns(first + step * self.terms, column + j, first + depth, mask), step, j)
+                at, k = partial(self.right_at, column=column + j), first + step * self.terms
+                put(self.across_sum(at, k, first + depth, self.right_column, self.shape.right, mask), step, j)
 
         def square(j: Int, step: Int) -> None:
             starts = (self.right_at(first + step * self.terms, column + j + i) for i in range(self.lanes))
@@ -113,7 +123,7 @@ class Panels(Routine):
     def sweep(self, first: Int, depth: Int, registers: int, mask: ir.Value | None, column: Int) -> None:
         """Multiplies all rows by one panel, of which only the columns in `mask` may exist."""
         source = self.right_at(first, column)
-        height, compact = self.height(registers), _COMPACT_BYTES // element_bytes(self.shape.result)
+        height, compact = self.height(registers), self.compact
         if mask is not None or self.right_column.known != 1 or self.shape.right != self.shape.result:
             panel, stride = self.pack(first, depth, column, registers, mask)
         elif (self.right_step.known or compact + 1) <= compact:
@@ -129,7 +139,11 @@ class Panels(Routine):
 
         def piece(rows: int, fetcher: _Fetcher | None, row: Int) -> None:
             totals: Values = [mlir.constant(0, self.vector)] * (rows * registers)
-            step = partial(self.step, *self.factors(first, depth, row, rows), panel, Int(stride))
+            if self.copies_bands:
+                factors = self.band_of_factors(first, depth, row, rows, _BAND - _BAND % height)
+            else:
+                factors = self.factors(first, depth, row, rows)
+            step = partial(self.step, *factors, panel, Int(stride))
             if fetcher:
                 totals = fetcher.fold(row // height, totals, step)
             else:
@@ -156,6 +170,29 @@ class Panels(Routine):
 
         code.repeat(0, self.steps(depth), self.lanes, copy, unroll=False)
         return copies, Int(1)
+
+    def band_of_factors(self, first: Int, depth: Int, row: Int, rows: int, band: int) -> tuple[Values, Int]:
+        """The same for a transposed operand. Far apart, its steps would evict each other, so a band is copied."""
+
+        def copied() -> Values:
+            def copy(step: Int) -> None:
+                for i in range(0, _BAND, self.lanes):
+                    at, k = partial(self.left_at, row + i), first + step * self.terms
+                    mask = code.first_lanes((self.rows - row - i).max(0).min(self.lanes), self.lanes)
+                    line = self.across_sum(at, k, first + depth, Int(1), self.shape.left, mask)
+                    code.store(line, code.advance(self.rows_copy, step * _BAND + i, self.shape.result))
+
+            with code.when(row % band < 1):
+                code.repeat(0, self.steps(depth), 1, copy, unroll=False)
+            return [code.advance(self.rows_copy, row % band, self.shape.result), Int(_BAND).ir]
+
+        if self.shape.left != self.shape.result or self.left_step.known is not None:
+            start, stride = copied()
+        else:
+            start, stride = code.choose(
+                self.left_step > self.compact, copied, [self.left_at(row, first), self.left_step.ir]
+            )
+        return [code.advance(start, i, self.shape.result) for i in range(rows)], Int(stride)
 
     def step(self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, k: Int, totals: Values) -> Values:
         element = self.shape.result
@@ -216,9 +253,11 @@ class PairedPanels(Panels):
     terms = 2
     features = ("+avx512bf16",)
 
-    def along_columns(self, k: Int, column: Int, stop: Int, mask: ir.Value | None) -> ir.Value:
-        def bits(at: Int) -> Values:
-            widened = Panels.along_columns(self, at, column, stop, mask)
+    def across_sum(
+        self, at: Callable[[Int], ir.Value], k: Int, stop: Int, stride: Int, type_: ir.Type, mask: ir.Value | None
+    ) -> ir.Value:
+        def bits(term: Int) -> Values:
+            widened = self.read(at(term), stride, type_, mask)
             return [op("arith.bitcast", widened, to=code.vector_of(code.integer(32), self.lanes))]
 
         (low,) = bits(k)

@@ -51,6 +51,12 @@ PROGRAMS = {
         torch.mm,
         [[(1, 1), (1, 1)], [(3, 517), (517, 531)]],
     ),
+    "transposed left": (
+        1,
+        "(x: [k m], y: [k n]) -> [m n] = einsum(x, y: k m, k n -> m n)",
+        lambda x, y: x.T @ y,
+        [[(5, 7), (5, 3)], [(300, 149), (300, 83)], [(3, 145), (3, 16)]],
+    ),
     "weight that is widened and split": (
         1,
         "(x: [m 3 5], w: bf16[n 15]) -> [m n] = einsum(rearrange(x, m a c -> m (a c)), w to f32: m k, n k -> m n)",
@@ -106,6 +112,12 @@ PROGRAMS = {
         "(a: [m k], b: [k n]) -> [m n] = [sum(a[i, :] * b[:, j]) for i in m, j in n]",
         torch.mm,
         [[(0, 3), (3, 2)], [(13, 7), (7, 37)]],
+    ),
+    "running total": (
+        1,
+        "(x: [n m]) -> [n m] = cumsum(x, over=m)",
+        lambda x: x.cumsum(1),
+        [[(3, 0)], [(2, 7)], [(3, 67)]],
     ),
     "least few": (3, "(x: [n m]) -> [n 3] = topk(x, 3, over=m)[0]", lambda x: x.topk(3).values, [[(2, 3)], [(3, 300)]]),
     "joined": (
@@ -199,13 +211,43 @@ def test_weights_known_to_be_large_get_one_plan_that_keeps_attention_whole():
     assert "only when" not in kernels
 
 
-def test_the_same_call_gives_the_same_bits_on_any_number_of_threads():
-    total = shapescript.compile("fn f(x: [n m]) -> ([], [m], [n]) = sum(x), sum(x, over=n), sum(x, over=m)").f
-    x, threads, results = torch.randn(1001, 777), torch.get_num_threads(), []
+SUMS = """fn f(x: [n d], w: [d h]) -> ([h d], [h], [], [n h]):
+    y = tanh(x @ w)
+    return einsum(y, x: n h, n d -> h d) * 2, max(y, over=n), sum(y), y"""
+
+
+def sums(x, w):
+    y = (x @ w).tanh()
+    return y.T @ x * 2, y.amax(0), y.sum(), y
+
+
+def test_sums_over_the_rows_share_their_kernel():
+    assert stage_of(SUMS).startswith("f: 5 kernels")  # Three combine partial results, and one doubles.
+
+
+@pytest.mark.parametrize(("n", "d", "h"), [(1, 1, 1), (5, 0, 3), (4099, 19, 37), (70, 401, 333)])
+def test_values_of_sums_over_the_rows(n, d, h):
+    torch.manual_seed(0)
+    x, w = torch.rand(n, d), torch.rand(d, h) / 64
+    got, want = shapescript.compile(SUMS).f(guarded(x), guarded(w)), sums(x.double(), w.double())
+    torch.testing.assert_close(got, tuple(x.float() for x in want), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        ("fn f(x: [n m]) -> ([], [m], [n]) = sum(x), sum(x, over=n), sum(x, over=m)", [(1001, 777)]),
+        (SUMS, [(4099, 19), (19, 37)]),
+    ],
+    ids=["plain", "fused"],
+)
+def test_the_same_sums_give_the_same_bits_on_any_number_of_threads(text, shapes):
+    function, arguments = shapescript.compile(text).f, [torch.randn(shape) for shape in shapes]
+    threads, results = torch.get_num_threads(), []
     try:
         for count in (1, 2, 5, 5):
             torch.set_num_threads(count)
-            results.append(total(x))
+            results.append(function(*arguments))
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(results, [results[0]] * 4, rtol=0, atol=0)
