@@ -78,19 +78,16 @@ def _laid_out(source: Source, items: Sequence[s.Node]) -> str:
     output, done, before, was_decorator = list[str](), 0, tuple[int, ...](), False
     for line, indents in lines:
         gap = _between(source.lines[done : line.span.position[0] - 1], before, indents)
+        is_decorator = line.tokens[0].kind == "@"
+        touches_block = len(before) > 1 or line.block or is_decorator
         if len(indents) > len(before) and gap[:1] == [""]:
             del gap[0]
         if was_decorator:
             gap = [text for text in gap if text]
-        elif (
-            output
-            and len(indents) == 1
-            and "" not in gap
-            and (len(before) > 1 or line.block or line.tokens[0].kind == "@")
-        ):
+        elif output and len(indents) == 1 and touches_block and "" not in gap:
             gap.insert(next((i for i, text in enumerate(gap) if text[0] == "#"), len(gap)), "")
         output += [*gap, *_statement(list(itertools.islice(words, len(line.tokens))), len(indents) - 1)]
-        done, before, was_decorator = line.tokens[-1].span.position[0], indents, line.tokens[0].kind == "@"
+        done, before, was_decorator = line.tokens[-1].span.position[0], indents, is_decorator
     text = "\n".join([*output, *_between(source.lines[done:], before, before[:1] or (0,))]).strip("\n")
     return text and text + "\n"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -66,7 +67,7 @@ def wrap(words: Sequence[Word], indent: int, is_enclosed: bool = False) -> Itera
     if is_long or _is_broken(words):
         places, pairs = _outermost(words)
         needed = [i for i in places if _must_cut(words[i - 1], words[i])]
-        allowed = range(0 if is_enclosed else PIPE, WIDTH if is_enclosed and is_long else PIPE + 1)
+        allowed = range(0 if is_enclosed else PIPE, sys.maxsize if is_enclosed and is_long else PIPE + 1)
         if cuts := (_best_cuts(words, places, allowed) if is_long or needed else []) or needed:
             return (yield from _pieces(words, cuts, indent, is_enclosed))
         broken = [(i, j) for i, j in pairs if _is_broken(words[i : j + 1])]
