@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from torch_mlir import ir
+from torch_mlir._mlir_libs import _mlir
 from torch_mlir.passmanager import PassManager
 
 from shapescript.dialect.recursion import deep_recursion
@@ -18,15 +19,25 @@ from shapescript.dialect.types import DType
 
 # The bindings keep one registry of Python-defined ops for the process, so there is one context.
 _lock = threading.RLock()
+_DIALECTS = ("arith", "cf", "func", "irdl", "linalg", "llvm", "math", "scf", "tensor", "ub", "vector")
+
+
+def _count_as_imported(dialect: str) -> None:
+    """The bindings import a dialect's module when they meet one of its ops, and try again each time that this fails."""
+    if (name := f"torch_mlir.dialects.{dialect}") not in sys.modules:
+        sys.modules[name] = ModuleType(name)
+        _mlir.globals._check_dialect_module_loaded(dialect)
+        del sys.modules[name]
 
 
 @functools.cache
 def _context() -> ir.Context:
     from shapescript.dialect.ops import SS
 
-    # The bindings look for a dialect's module each time that they meet one of its ops, until they find it.
-    sys.modules["torch_mlir.dialects.ss"] = ModuleType("ss")
-    context = ir.Context()
+    # Ours has no module, and linalg's is large and builds ops that we do not use.
+    for dialect in ("ss", "linalg"):
+        _count_as_imported(dialect)
+    context = ir.Context(load_on_create_dialects=_DIALECTS)
     context.enable_multithreading(False)  # Python verifiers would deadlock on MLIR's own threads.
     with context, ir.Location.unknown():
         SS.load()
