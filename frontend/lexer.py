@@ -6,6 +6,7 @@ import re
 import unicodedata
 from dataclasses import dataclass, field
 
+from shapescript.frontend import limits
 from shapescript.frontend.source import Source, Span
 
 ITEM_KEYWORDS = ("devices", "dim", "dtype", "const", "domain", "struct", "fn", "from", "extern")
@@ -76,7 +77,8 @@ def _flat_lines(source: Source) -> list[Line]:
             if not lines or not (depth or content.startswith("|>")):
                 lines.append(Line(indent, "\n".join(part for own, part in doc if own <= indent) or None))
             doc, tokens = [], lines[-1].tokens
-            while at < len(text) and text[at] != "#":
+            # One token past the limit is enough for the parser to refuse the line.
+            while at < len(text) and text[at] != "#" and len(tokens) <= limits.TOKENS.most:
                 if text[at].isspace():
                     at += 1
                     continue

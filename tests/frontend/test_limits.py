@@ -69,7 +69,7 @@ PROGRAMS = {
     "doubling tuples": (lambda k: f"{HEADER}:\n t = x\n{lines(' t = t, t', k)} return x", 11, limits.TYPE_PARTS),
     "doubling sizes": (
         lambda k: f"fn f(x: [n], m: size) -> [(n{' % m' * k})] = x[:0] as [(n{' % m' * k})]",
-        6,
+        5,
         limits.SIZE_PARTS,
     ),
     "characters": (lambda k: "#" * k, 1_000_000, limits.CHARACTERS),
