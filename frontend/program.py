@@ -284,9 +284,13 @@ def analyse(
     return program
 
 
-def check(source: Source | str | Path, defines: Mapping[str, object] | None = None) -> Program:
+def check(
+    source: Source | str | Path,
+    defines: Mapping[str, object] | None = None,
+    read: Callable[[str | Path], Source] = read_source,
+) -> Program:
     """Like `analyse`, but raises unless the program and the overrides are right."""
-    program = analyse(source, defines)
+    program = analyse(source, defines, read)
     if any(d.severity == "error" for d in program.diagnostics):
         raise CompileError(program.diagnostics)
     variables = {v for module in program.modules.values() for f in module.functions.values() for v in f.variables}

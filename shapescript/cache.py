@@ -59,22 +59,33 @@ def _trim(root: Path) -> None:
                 path.unlink()
 
 
-def remember(inputs: object, key: artifact.Key, build: Callable[[], Compiled]) -> Compiled:
-    """`inputs` is everything that the code depends on besides `key`, as JSON.
+def _path(inputs: object) -> Path:
+    identity = json.dumps([inputs, _compiler_digest(), artifact.FORMAT, abi.VERSION], sort_keys=True)
+    return folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.ssx"
 
-    There is no lock to be left held: processes that miss together each compile, and each entry appears whole.
-    """
-    identity = json.dumps([inputs, key, _compiler_digest(), artifact.FORMAT, abi.VERSION], sort_keys=True)
-    path = folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.ssx"
-    with contextlib.suppress(OSError, ArtifactError, KeyError):
-        code = artifact.read(path).code[key]
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        return code
-    code = build()
+
+def find(inputs: object) -> artifact.Artifact | None:
+    """`inputs` is everything that the entry depends on, as JSON."""
+    found = None
+    with contextlib.suppress(OSError, ArtifactError):
+        found = artifact.read(path := _path(inputs))
+        os.utime(path)
+    return found
+
+
+def keep(inputs: object, entry: artifact.Artifact) -> None:
+    """There is no lock to be left held: processes that miss together each compile, and each entry appears whole."""
+    path = _path(inputs)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        artifact.write(artifact.Artifact({}, Checks(), {key: code}), path)
+        artifact.write(entry, path)
     with contextlib.suppress(OSError):
         _trim(path.parent)
-    return code
+
+
+def remember(inputs: object, key: artifact.Key, build: Callable[[], Compiled]) -> Compiled:
+    """`inputs` is everything that the code depends on besides `key`."""
+    found = find([inputs, key])
+    if found is None or key not in found.code:
+        keep([inputs, key], found := artifact.Artifact({}, Checks(), {key: build()}))
+    return found.code[key]
