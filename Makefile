@@ -29,10 +29,14 @@ test-models: $(INSTALLED)
 fuzz: $(INSTALLED)
 	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties
 
+# The last step downloads the published weights.
 bench: $(INSTALLED)
 	$(BIN)/pytest -q bench --benchmark-json build/bench.json
 	$(BIN)/python bench/report.py build/bench.json
 	$(BIN)/python bench/costs.py
+	$(BIN)/python bench/training.py
+	$(BIN)/python bench/tools.py
+	$(BIN)/python bench/pretrained.py
 
 gpu-bundle: $(INSTALLED)
 	rm -rf build/gpu-bundle

@@ -86,8 +86,10 @@ class Bodies:
         result, first = self.text.combine(spell(op, slots(len(operands))), operands, order), operands[0]
         match op.name, str(op.operands[0].type), str(op.result.type):
             case "arith.truncf", "f32", "bf16":
-                rounded = first.name if first.name in self._exact else self.text.let("x", f"_as_bf16({first.name})")
-                self._widened[result.name] = rounded
+                wide = self.text.aligned(first, result.dims)
+                self._widened[result.name] = (
+                    wide if first.name in self._exact else self.text.let("x", f"_as_bf16({wide})")
+                )
             case "arith.extf", "bf16", "f32":
                 result = replace(first, name=self._widened[first.name]) if first.name in self._widened else result
                 self._exact.add(result.name)

@@ -111,7 +111,8 @@ class Places:
         """A size that the program computes with, and does not only address by, must be wide."""
         blocks = {symbol: self._symbol(symbol) for symbol in size.symbols()}
         dims = tuple(dim for dim in order if any(dim in block.dims for block in blocks.values()))
-        names = {s: self.text.aligned(block, dims) + ".to(tl.int64)" * is_wide for s, block in blocks.items()}
+        form = "tl.cast({}, tl.int64)" if is_wide else "{}"
+        names = {symbol: form.format(self.text.aligned(block, dims)) for symbol, block in blocks.items()}
         spelt = size_text(size, names)
         if is_wide and not blocks:
             spelt = f"tl.full([], {spelt}, tl.int64)"

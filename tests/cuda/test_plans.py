@@ -6,11 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from guarded import guard_new_tensors, guarded
+from guarded import guarded
 
 import shapescript
 from shapescript.lowering.cuda import plans
-from shapescript.runtime import interpreter
 
 
 def causal(scores):
@@ -79,36 +78,23 @@ PROGRAMS = {
         lambda x, t, c: t.T @ norm((x @ c).flatten(1, 2)),
         [[(9, 4, 4, 16), (16, 32), (16, 16)]],
     ),
+    "product whose result is transposed": (
+        "(x: T[4 k n], w: T[16 k]) -> T[4 16 n] = einsum(x, w: b k n, m k -> b m n) * 0.25",
+        lambda x, w: w @ x * 0.25,
+        [[(4, 24, 8), (16, 24)]],
+    ),
+    "mask of a known size": (
+        "(x: T[b n=64 m=64], v: T[b 64 8]) -> T[b 64 8]:\n"
+        "    return softmax(masked_fill(softmax(x, over=n), !causal[64 64], -inf), over=m) @ v",
+        lambda x, v: causal(x.softmax(-2)).softmax(-1) @ v,
+        [[(3, 64, 64), (3, 64, 8)]],
+    ),
     "gradient of a weight": (
         "(x: T[n 16], y: T[n 24]) -> T[16 24] = einsum(x, y: n i, n j -> i j)",
         lambda x, y: x.T @ y,
         [[(704, 16), (704, 24)]],
     ),
 }
-
-
-@pytest.fixture
-def each_plan(monkeypatch, compiling_interpreter):
-    """Calls a function again and again, each time without the optional kernels that it has run so far."""
-    withdrawn, launched = set(), []
-
-    def interpret(kernel, *launch, run=interpreter.interpret):
-        launched.append(kernel)
-        run(kernel, *launch)
-
-    def results(function, arguments):
-        withdrawn.clear()
-        while True:
-            launched.clear()
-            yield function(*arguments), list(launched)
-            if not any(kernel.is_optional for kernel in launched):
-                return
-            withdrawn.update(launched)
-
-    guard_new_tensors(monkeypatch)
-    monkeypatch.setattr(interpreter, "interpret", interpret)
-    monkeypatch.setattr(interpreter.Interpreter, "offers", lambda self, i: self.kernels[i].triton not in withdrawn)
-    return results
 
 
 def compiled(text, name="model"):
