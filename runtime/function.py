@@ -59,6 +59,7 @@ class Function:
     takes_arrays = False
     # What `pickle` stores. Without it, the function is found by its name in its module.
     _reduced: tuple[Any, ...] | None = None
+    _digest: str | None = None  # of its module's text and options
 
     def __init__(self, described: Json, devices: Sequence[str], strict: bool = True) -> None:
         self._described, self._devices, self._strict = described, devices, strict

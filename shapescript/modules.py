@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -50,7 +49,7 @@ def _reopen(fill: Callable[..., ModuleType], name: str, *arguments: Any) -> Modu
 def _unpickle(reopen: Reopen, digest: str, name: str) -> Function:
     module = _unpickled.get(digest) or reopen()
     function = getattr(module, name, None)
-    if not isinstance(function, Function) or not function._reduced or function._reduced[1][1] != digest:
+    if not isinstance(function, Function) or function._digest != digest:
         raise ArtifactError(f"the module `{module.__name__}` has changed since its function `{name}` was pickled")
     _unpickled[digest] = module
     return function
@@ -58,7 +57,8 @@ def _unpickle(reopen: Reopen, digest: str, name: str) -> Function:
 
 def _make_picklable(module: ModuleType, interface: Json, reopen: Reopen, digest: str) -> ModuleType:
     for name in interface["functions"]:
-        vars(module)[name]._reduced = _unpickle, (reopen, digest, name)
+        function = vars(module)[name]
+        function._digest, function._reduced = digest, (_unpickle, (reopen, digest, name))
     return module
 
 
@@ -104,21 +104,18 @@ def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
 def fill_from_source(
     module: ModuleType, source: Source | Path, define: Mapping[str, object] | None, checks: Checks, backend: str
 ) -> ModuleType:
-    from shapescript import cache
-    from shapescript.frontend import program, to_torch
-    from shapescript.frontend.interface import describe_module
+    from shapescript import cache, sources
 
-    checked = program.check(source, define)
-    for warning in checked.diagnostics:
-        warnings.warn(f"\n{warning}", stacklevel=3)
-    interface, overrides = describe_module(checked.main), {key: str(value) for key, value in checked.defines.items()}
+    define = dict(define or {})
+    interface, checked = sources.open_program(source, define)
+    overrides = {key: str(value) for key, value in define.items()}
     digest = _digest(interface, overrides, vars(checks), backend)
-    reopen = functools.partial(_reopen, fill_from_source, module.__name__, source, dict(define or {}), checks, backend)
+    reopen = functools.partial(_reopen, fill_from_source, module.__name__, source, define, checks, backend)
     if backend == "torch":
+        from shapescript.frontend import to_torch
+
         namespace: dict[str, Any] = {}
-        exec(
-            compile(to_torch.write(checked.main, **vars(checks)), f"<{module.__name__} as PyTorch>", "exec"), namespace
-        )
+        exec(compile(to_torch.write(checked(), **vars(checks)), f"<{module.__name__} as PyTorch>", "exec"), namespace)
         vars(module).update({name: namespace["__getattr__"](name) for name in namespace["__all__"]})
         return _make_picklable(module, interface, reopen, digest)
 
@@ -126,7 +123,7 @@ def fill_from_source(
         def build() -> Compiled:
             from shapescript.compiler import compile_function
 
-            return compile_function(checked.main.functions[name], dtypes, device, [cpu], training)[0]
+            return compile_function(checked().functions[name], dtypes, device, [cpu], training)[0]
 
         cpu = supported_cpus()[0]
         inputs = [interface["sources"], overrides, cpu, training and vars(training)]

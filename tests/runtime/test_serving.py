@@ -51,7 +51,7 @@ try:
     m.rows(-np.ones((1, 2), np.float32))
 except shapescript.DomainError as error:
     print(error)
-print(*(name for name in ("torch", "torch_mlir", "triton") if sys.modules.get(name)))
+print(*(name for name in ("torch", "torch_mlir", "triton", "shapescript.frontend.program") if sys.modules.get(name)))
 """
 
 
@@ -76,10 +76,23 @@ def python(script, *arguments):
 def test_arrays_need_neither_pytorch_nor_a_compiler(source):
     subprocess.run([Path(sys.executable).with_name("ssc"), source, "--arch", "native"], check=True, capture_output=True)
     error = f"{source}:18:38: expected NonNeg (values in [0, inf]), got values in [-1, -1]"
-    assert python(WITH_ARRAYS, source) == [error, "torch_mlir"]
+    assert python(WITH_ARRAYS, source) == [error, "torch_mlir shapescript.frontend.program"]
     assert python(WITH_ARRAYS, source) == [error, ""]
     uninstalled = "import sys; sys.modules.update(torch=None, torch_mlir=None, triton=None, einops=None)\n"
     assert python(uninstalled + WITH_ARRAYS, source.with_suffix(".ssx")) == [error, ""]
+
+
+def test_a_module_keeps_the_text_that_it_was_loaded_with(tmp_path):
+    (main := tmp_path / "main.ss").write_text("from part import K\nfn times(x: [n]) -> [n] = x * K\n")
+    (part := tmp_path / "part.ss").write_text("dim K = 2\n")
+    shapescript.load(main)
+    warm = shapescript.load(main)
+    part.write_text("dim K = 3\n")
+    modules = warm, shapescript.load(main), shapescript.load(main, {"K": 4})
+    assert [(m.K, m.times(torch.ones(1)).item()) for m in modules] == [(2, 2), (3, 3), (4, 4)]
+    part.unlink()
+    with pytest.raises(shapescript.CompileError, match="cannot read"):
+        shapescript.load(main)
 
 
 def test_pytorch_may_be_imported_later(source):

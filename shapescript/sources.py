@@ -1,0 +1,73 @@
+"""Checks a program's source, unless the cache knows its interface. Importing the checker is most of a warm start."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import io
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shapescript import cache
+from shapescript.frontend.source import Source
+from shapescript.runtime.artifact import Artifact
+from shapescript.runtime.errors import Json
+from shapescript.runtime.settings import Checks
+
+if TYPE_CHECKING:
+    from shapescript.frontend.program import Module
+
+
+class _HashedFile(io.BufferedReader):
+    """Hashes the very bytes that were checked, as the file may change at any time."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.digest = hashlib.sha256(data).hexdigest()
+        return data
+
+
+def _is_unchanged(path: str, digest: str) -> bool:
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):  # Reading a pipe would use it up.
+            with open(path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest() == digest
+    return False
+
+
+def _check_again(source: Path, define: Mapping[str, object], files: Json) -> Module:
+    """The text that was loaded, whatever the files hold by now."""
+    from shapescript.frontend import program
+
+    return program.check(source, define, lambda path: Source(str(path), files[str(path)]["text"])).main
+
+
+def open_program(source: Source | Path, define: Mapping[str, object]) -> tuple[Json, Callable[[], Module]]:
+    """Gives the interface, and a way to get the checked program. Raises if that has errors."""
+    inputs = ["interface", str(source), {name: str(value) for name, value in define.items()}]
+    if isinstance(source, Path) and (found := cache.find(inputs)):
+        files = found.interface["files"]
+        if all(_is_unchanged(path, file["digest"]) for path, file in files.items()):
+            return found.interface["module"], functools.cache(lambda: _check_again(source, define, files))
+
+    from shapescript.frontend import program, reading
+    from shapescript.frontend.interface import describe_module
+
+    def read(path: str | Path) -> Source:
+        with _HashedFile(io.FileIO(path)) as file:
+            text = reading.read_stream(str(path), file)
+        files[str(path)] = {"text": text.text, "digest": file.digest}
+        return text
+
+    files = {}
+    checked = program.check(source, define, read)
+    interface = describe_module(checked.main)
+    for warning in checked.diagnostics:
+        warnings.warn(f"\n{warning}", stacklevel=4)
+    if isinstance(source, Path) and not checked.diagnostics:  # A warning is to be given every time.
+        cache.keep(inputs, Artifact({"module": interface, "files": files}, Checks(), {}))
+    return interface, lambda: checked.main
