@@ -20,8 +20,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from shapescript.runtime import aliasing, autograd, errors, tensors
+from shapescript.runtime import aliasing, autograd, errors, tensors, tracing
 from shapescript.runtime.arguments import BLOCK, evaluate
 from shapescript.runtime.errors import ArtifactError, DTypeError
 from shapescript.runtime.function import Call
@@ -57,6 +58,10 @@ def route(function: NativeFunction, call: Call, is_watched: bool) -> list[Any]:
             leaf.fail(DTypeError, 'is inside a `torch.func` transform, which needs backend="torch"')
         if is_watched and tensors.has_tangent(leaf.value):
             autograd.refuse(function, "forward-mode derivative")
+    if is_watched and torch._C._are_functorch_transforms_active():
+        # The arguments are constants to the transform, which would wrap the results before they are written.
+        with temporarily_clear_interpreter_stack():  # type: ignore[no-untyped-call]
+            return route(function, call, bool(tracing.is_watched()))
     for i in call.changed:
         aliasing.check_untracked(call.leaves[i], call.leaves[i].value)
     tracks = torch.is_grad_enabled() and any(leaf.value.requires_grad for leaf in found)

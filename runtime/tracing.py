@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from torch._C import _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 
 def is_watched() -> object:
-    """Under a tracer or a dispatch mode, or where tensors may have tangents."""
+    """Under a tracer, a dispatch mode or a `torch.func` transform, or where tensors may have tangents."""
     return (
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()
         or _is_tracing()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         # The modes of `torch.export` are on another stack, and the flag alone may be another thread's.
         or (_python_dispatch._is_in_torch_dispatch_mode and _len_torch_function_stack())

@@ -120,6 +120,13 @@ def test_what_cannot_be_differentiated_is_never_a_silent_zero(m):
             transform(lambda x: m.layer(x, w))(x)
 
 
+def test_a_call_on_constants_works_inside_a_transform(m):
+    x, w = torch.rand(2, 3, 3)
+    want = m.layer(x, w)
+    torch.testing.assert_close(torch.func.grad(lambda y: (m.layer(x, w) * y).sum())(x), want)
+    torch.testing.assert_close(torch.func.functionalize(lambda y: m.layer(x, w) + y)(x), want + x)
+
+
 def test_an_input_that_changes_before_backward_is_caught(m):
     w = leaf(3, 3)
     for change in (lambda x: x.add_(1), lambda x: m.push(x, torch.ones(3), 0), lambda x: m.push(x, torch.ones(3), 1)):
