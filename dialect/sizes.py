@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, lru_cache, partial
+from typing import cast
 
 
 class Origin(enum.Enum):
@@ -23,8 +24,14 @@ class Origin(enum.Enum):
     BLOCK = "block"  # the number of elements under `...`
 
 
+class _Atom:
+    @cached_property
+    def as_size(self) -> Size:
+        return Size([(((cast("Atom", self), 1),), 1)])
+
+
 @dataclass(frozen=True)
-class Symbol:
+class Symbol(_Atom):
     """A size that is known only at run time. A loop's counter is below its `bound`."""
 
     name: str
@@ -38,7 +45,7 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Dim:
+class Dim(_Atom):
     """A named constant. It stays apart from its value so that coincidences can be told from proofs."""
 
     name: str
@@ -51,7 +58,7 @@ class Dim:
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(_Atom):
     """`left // right`, `min(left, right)` or `max(left, right)`, where it does not simplify."""
 
     function: str
@@ -89,14 +96,14 @@ class Size:
         for monomial, factor in terms:
             merged[monomial] = merged.get(monomial, 0) + factor
         kept = [(m, int(f) if f.denominator == 1 else f) for m, f in merged.items() if f]
-        self.terms: tuple[tuple[Monomial, Number], ...] = tuple(sorted(kept, key=_term_order))
+        self.terms: tuple[tuple[Monomial, Number], ...] = tuple(sorted(kept, key=_term_order) if kept[1:] else kept)
         self.key: str = "+".join(f"{f}" + "".join(f"*{a.key}^{p}" for a, p in m) for m, f in self.terms)
 
     @staticmethod
     def of(value: Size | Atom | Number) -> Size:
         if isinstance(value, Size):
             return value
-        return _number(value) if isinstance(value, int | Fraction) else Size([(((value, 1),), 1)])
+        return value.as_size if isinstance(value, _Atom) else _number(value)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int):
@@ -164,7 +171,7 @@ class Size:
                 yield atom
 
     def symbols(self) -> list[Symbol]:
-        return list(dict.fromkeys(a for a in self.atoms() if isinstance(a, Symbol)))
+        return list(_symbols(self))
 
     def divisors(self) -> list[Size]:
         """The divisors that may be zero at run time, the innermost first."""
@@ -172,6 +179,8 @@ class Size:
         return [call.right for call in calls if not at_least(call.right, 1)]
 
     def rewrite(self, leaf: Callable[[Symbol | Dim], Size]) -> Size:
+        if isinstance(single := self.atom, Symbol | Dim):
+            return leaf(single)
         terms: list[tuple[Monomial, Number]] = []
         for monomial, factor in self.terms:
             term = Size.of(factor)
@@ -202,6 +211,8 @@ class Size:
 
     def linear(self, symbol: Symbol) -> tuple[Size, Size] | None:
         """`(a, c)` if this is `a * symbol + c`, with no `symbol` in either."""
+        if self.atom == symbol:
+            return ONE, ZERO
         rest = self.substitute({symbol: ZERO})
         slope = self.substitute({symbol: ONE}) - rest
         return (slope, rest) if slope * Size.of(symbol) + rest == self else None
@@ -240,6 +251,11 @@ def _format_atom(atom: Atom, name: Callable[[Symbol | Dim], str], alone: bool) -
         return f"{atom.function}({left}, {right})"
     text = " // ".join(f"({side})" if " " in side or "*" in side else side for side in (left, right))
     return text if alone else f"({text})"
+
+
+@lru_cache(maxsize=4096)
+def _symbols(size: Size) -> tuple[Symbol, ...]:
+    return tuple(dict.fromkeys(a for a in size.atoms() if isinstance(a, Symbol)))
 
 
 @lru_cache(maxsize=4096)
@@ -372,6 +388,7 @@ _PROOF_DEPTH = 6
 _PROOF_STEPS = 100
 
 
+@lru_cache(maxsize=4096)
 def at_least(size: Size, bound: Size | int) -> bool:
     """Whether `size >= bound` can be proved."""
     return _is_natural((size - bound).concrete())
@@ -426,6 +443,8 @@ def _bounds(atom: Atom, below: bool) -> tuple[list[Size], bool]:
 
 def provably_equal(a: Size, b: Size) -> bool:
     """Whether two sizes are equal whatever values their symbols and dims have."""
+    if a == b:
+        return True
     difference = (a - b).expanded()
     if difference == 0:
         return True
@@ -437,6 +456,7 @@ def provably_equal(a: Size, b: Size) -> bool:
     return at_least(opaque, 0) and at_least(-opaque, 0)
 
 
+@lru_cache(maxsize=4096)
 def equal(a: Size, b: Size) -> bool:
     """Whether two sizes are equal, given the values that the dims have now."""
     return a == b or provably_equal(a.concrete(), b.concrete())
