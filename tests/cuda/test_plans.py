@@ -85,7 +85,7 @@ PROGRAMS = {
     ),
     "mask of a known size": (
         "(x: T[b n=64 m=64], v: T[b 64 8]) -> T[b 64 8]:\n"
-        "    return softmax(masked_fill(softmax(x, over=n), !causal[64 64], -inf), over=m) @ v",
+        "    return softmax(masked_fill(softmax(x, over=n), !causal[n m], -inf), over=m) @ v",
         lambda x, v: causal(x.softmax(-2)).softmax(-1) @ v,
         [[(3, 64, 64), (3, 64, 8)]],
     ),
