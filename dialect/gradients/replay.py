@@ -66,6 +66,15 @@ def stacked(loop: ir.OpView) -> list[ir.Value]:
     return [v for v in (*loop.inner_iter_args, *chosen) if not any(own & set(s.symbols()) for s in _shape(v))]
 
 
+def pushed(stack: Value, value: Value, counter: Size) -> Value:
+    row = (
+        stack.builder.broadcast(value, [ONE])
+        if stack.rank == 1 and isinstance(value.type, ScalarType)
+        else value.align(range(1, stack.rank), stack.rank)
+    )
+    return stack.update(row, [counter, *[ZERO] * value.rank], [1] * stack.rank)
+
+
 def _shape(value: ir.Value) -> tuple[Size, ...]:
     type_ = ops.from_mlir(value.type)
     return type_.shape if isinstance(type_, TensorType) else ()
@@ -200,14 +209,6 @@ class Replay:
 
     def on_for(self, op: ir.OpView) -> None:
         kept, keys, breaks = stacked(op), _loop_keys(op), "breaks" in op.attributes
-
-        def pushed(stack: Value, value: Value, counter: Size) -> Value:
-            row = (
-                self.g.broadcast(value, [ONE])
-                if stack.rank == 1 and isinstance(value.type, ScalarType)
-                else value.align(range(1, stack.rank), stack.rank)
-            )
-            return stack.update(row, [counter, *[ZERO] * value.rank], [1] * stack.rank)
 
         def step(counter: Size, carried: list[Value]) -> list[Value]:
             inner, stacks = self.step(op, counter), dict(zip(kept, carried, strict=False))

@@ -122,14 +122,21 @@ class Rules:
         self.sums.add(op.operands[0], d)
 
     def contract(self, op: ir.OpView, d: Value, *operands: Value) -> None:
-        labels, out = [ops.numbers(op, name) for name in ("left_labels", "right_labels")], range(d.rank)
         d = d.to(operands[0].dtype)
-        for i, (source, own) in enumerate(zip(op.operands, labels, strict=True)):
-            if self.sums.needs(source):
-                shared = [label for label in own if label in out or label in labels[1 - i]]
-                pair = [(d, out), (operands[1 - i], labels[1 - i])][:: -1 if i else 1]
-                product = self.g.contract(*pair[0], *pair[1], shared)
-                self.sums.add(source, product.align([own.index(label) for label in shared], len(own)))
+        for i, source in enumerate(op.operands):
+            if (op.result, i) in self.sums.after_loop:
+                self.sums.after_loop[op.result, i] = d, operands[1 - i]
+            elif self.sums.needs(source):
+                self.factor(op, i, d, operands[1 - i])
+
+    def factor(self, op: ir.OpView, i: int, d: Value, other: Value) -> None:
+        """Of a product's operand `i`. `d` and the other operand may both have a first axis more, which is summed."""
+        own, theirs = [ops.numbers(op, name) for name in ("left_labels", "right_labels")][:: -1 if i else 1]
+        out, steps = range(ops.tensor_type(op.result).rank), [-1] * (other.rank - len(theirs))
+        shared = [label for label in own if label in out or label in theirs]
+        pair = [(d, [*steps, *out]), (other, [*steps, *theirs])][:: -1 if i else 1]
+        product = self.g.contract(*pair[0], *pair[1], shared)
+        self.sums.add(op.operands[i], product.align([own.index(label) for label in shared], len(own)))
 
     def slice(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
         starts = self.sizes(op.operands[1 : 1 + x.rank])

@@ -30,6 +30,8 @@ class Sums:
     replay: Replay
     needed: set[Node]
     totals: dict[Node, Value] = field(default_factory=dict)
+    # For a product and an operand that all steps of a loop share: the two factors of this step's gradient.
+    after_loop: dict[tuple[ir.Value, int], tuple[Value, Value] | None] = field(default_factory=dict)
 
     def needs(self, node: Node) -> bool:
         return node in self.needed

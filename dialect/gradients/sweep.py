@@ -14,11 +14,13 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.builder import Value
 from shapescript.dialect.gradients.activity import Node, leaf_of, received
-from shapescript.dialect.gradients.replay import Replay, Steps
+from shapescript.dialect.gradients.replay import Replay, Steps, pushed, stacked
 from shapescript.dialect.gradients.rules import Rules
 from shapescript.dialect.gradients.sums import Sums, home
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import TensorType
+
+_MOST_GROWTH = 8  # A product's operand is stacked only if it is at most this many times as large as its result.
 
 
 def sweep(block: ir.Block, sums: Sums, seeds: Sequence[tuple[ir.Value, Value]]) -> None:
@@ -77,20 +79,51 @@ def _branch(op: ir.OpView, sums: Sums) -> None:
     sums.totals |= zip(outside, totals, strict=True)
 
 
+def _shared_factors(loop: ir.OpView, outside: Sequence[Node]) -> list[tuple[ir.Value, int]]:
+    """Each stacked product with an operand that all steps share, such as a recurrent weight."""
+
+    def elements(value: ir.Value) -> int:
+        return sizes.estimate(sizes.product(ops.tensor_type(value).shape))
+
+    return [
+        (value, i)
+        for value in stacked(loop)
+        if (product := mlir.defined_by(value, "ss.contract")) is not None
+        for i, operand in enumerate(product.operands)
+        if home(operand) in outside and elements(product.operands[1 - i]) <= _MOST_GROWTH * elements(value)
+    ]
+
+
 def _loop(op: ir.OpView, sums: Sums) -> None:
+    """A shared operand's gradient is one product after the loop, of two factors that the steps stack."""
     g, outside, count = sums.replay.g, _read_from_outside(op, sums), sums.replay.size(ops.size_of(op.upperBound))
     carried = [i for i, value in enumerate(op.inner_iter_args) if sums.needs(value)]
     if "breaks" in op.attributes:
         count = sizes.minimum(count, g.symbol("n", sums.replay[Steps(op.induction_variable)].ir))
+    shared, reached = _shared_factors(op, outside), set[int]()
 
-    def step(done: Size, totals: list[Value]) -> list[Value]:
+    def empty_stack(like: ir.Value, product: ir.Value) -> Value:
+        return g.broadcast(0.0, [count, *sums.type(like).shape], ops.tensor_type(product.owner.operands[0]).dtype)
+
+    def step(done: Size, values: list[Value]) -> list[Value]:
         counter = g.symbol("t", g.value(count - 1 - done).ir)
+        totals, stacks = values[: len(starts)], values[len(starts) :]
         inner = _within(sums, sums.replay.recall(op, counter), outside, totals[len(carried) :])
+        inner.after_loop = dict.fromkeys(shared)
         yielded = mlir.terminator(op.body).operands
         sweep(op.body, inner, [(yielded[i], d) for i, d in zip(carried, totals, strict=False)])
-        return [inner[node] for node in (*(op.inner_iter_args[i] for i in carried), *outside)]
+        for k, factors in enumerate(inner.after_loop.values()):
+            for j, factor in enumerate(factors or (), 2 * k):
+                stacks[j] = pushed(stacks[j], factor, counter)
+                reached.add(k)
+        return [*(inner[node] for node in (*(op.inner_iter_args[i] for i in carried), *outside)), *stacks]
 
-    totals = g.loop("t", count, [sums[node] for node in (*(op.results[i] for i in carried), *outside)], step)
-    sums.totals |= zip(outside, totals[len(carried) :], strict=True)
-    for i, d in zip(carried, totals, strict=False):
+    starts = [sums[node] for node in (*(op.results[i] for i in carried), *outside)]
+    empty = [empty_stack(like, value) for value, i in shared for like in (value, value.owner.operands[1 - i])]
+    results = g.loop("t", count, [*starts, *empty], step)
+    sums.totals |= zip(outside, results[len(carried) : len(starts)], strict=True)
+    for i, d in zip(carried, results, strict=False):
         sums.add(op.initArgs[i], d)
+    for k in sorted(reached):
+        (value, i), first = shared[k], len(starts) + 2 * k
+        Rules(sums.replay, sums).factor(value.owner, i, *results[first : first + 2])
