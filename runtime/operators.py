@@ -60,7 +60,7 @@ def route(function: NativeFunction, call: Call, is_watched: bool) -> list[Any]:
             autograd.refuse(function, "forward-mode derivative")
     if is_watched and torch._C._are_functorch_transforms_active():
         # The arguments are constants to the transform, which would wrap the results before they are written.
-        with temporarily_clear_interpreter_stack():  # type: ignore[no-untyped-call]
+        with temporarily_clear_interpreter_stack():
             return route(function, call, bool(tracing.is_watched()))
     for i in call.changed:
         aliasing.check_untracked(call.leaves[i], call.leaves[i].value)

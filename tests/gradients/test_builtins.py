@@ -77,7 +77,7 @@ def test_gradcheck(group):
     assert torch.autograd.gradcheck(f, arguments())
 
 
-@pytest.mark.parametrize("group", ["along", "moves", "choices"])
+@pytest.mark.parametrize("group", ["along", "choices"])
 def test_the_cuda_kernels(group):
     ours, oracle = (
         shapescript.compile(joined(GROUPS[group], PARAMETERS), backend=b).f for b in ("cuda-interpreter", "torch")

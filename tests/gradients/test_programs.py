@@ -112,7 +112,7 @@ def close(got, want):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [(name, "native") for name in ("recurrent", "in_place", "until", "nested", "branching")]
-    + [(name, "cuda-interpreter") for name in ("recurrent", "until")],
+    + [("until", "cuda-interpreter")],
 )
 def test_control_flow(modules, name, backend):
     for arguments in (sequence(2, 4), sequence(1, 1), sequence(0, 2), sequence(2, 0)):

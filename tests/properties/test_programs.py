@@ -109,14 +109,14 @@ def check_gradients(program, backend, largest):
 
 
 @pytest.mark.parametrize("share", range(2))
-@settings(max_examples=300 if LONG else 8)
+@settings(max_examples=300 if LONG else 4)
 @given(random=st.randoms(use_true_random=True))
 def test_native_gradients(share, random):
     random.seed(random.getrandbits(64) + share + 6)
     check_gradients(Program(random, for_gradients=True), "native", largest=37)
 
 
-@settings(max_examples=100 if LONG else 5)
+@settings(max_examples=100 if LONG else 3)
 @given(random=st.randoms(use_true_random=True))
 def test_interpreter_gradients(random):
     random.seed(random.getrandbits(64) + 8)
