@@ -35,34 +35,34 @@ def whole_process() -> None:
 
 
 def edits() -> None:
-    """From sending the text to having its diagnostics and its inlay hints, for each key of a new line."""
+    """As a client sees it, for each key of a new line."""
     sys.path.append(str(ROOT / "tests"))
     from editor_client import Editor
 
     head, line, tail = GPT2.read_text(encoding="utf-8").rpartition("    return ")
     typed, uri = "    more = sum(arange(16) |> square) + 1", GPT2.as_uri()
+    times: dict[str, list[float]] = {"diagnostics": [], "diagnostics and then hints": []}
     with Editor() as editor:
-
-        def edit(keys: int) -> None:
-            editor.write(uri, f"{head}{typed[:keys]}\n{line}{tail}")
+        editor.write(uri, head + line + tail)
+        for keys in range(len(typed) + 1):
+            start = time.perf_counter()
+            found = editor.write(uri, f"{head}{typed[:keys]}\n{line}{tail}")
+            times["diagnostics"].append(time.perf_counter() - start)
             assert editor.hints(uri)
-
-        edit(0)
-        times = [median_time(partial(edit, keys), 1) for keys in range(len(typed) + 1)]
-        assert editor.write(uri, editor.texts[uri]) == []
-    print(
-        f"an edit of GPT-2's source: median {statistics.median(times) * 1e3:.0f} ms, slowest {max(times) * 1e3:.0f} ms"
-    )
+            times["diagnostics and then hints"].append(time.perf_counter() - start)
+        assert found == []
+    for what, each in times.items():
+        print(f"an edit of GPT-2, to its {what}: {statistics.median(each) * 1e3:.0f} ms, at most {max(each) * 1e3:.0f}")
 
 
 def spotters(copies: int) -> str:
-    """Renamed copies of the spotter, and a function that runs each on weights of its own."""
+    """Renamed copies of the spotter, each of another width so that no kernel is shared, and a function that runs all."""
     text = SPOTTER.read_text(encoding="utf-8").replace("devices cpu, cuda", "")
     items = "|".join(re.findall(r"^(?:dim|fn|struct) (\w+)", text, re.MULTILINE))
     weights = re.findall(r"(\w+): (\[.*?\])", re.search(r"fn forward\((.*?)\) ->", text, re.DOTALL)[1])
 
     def renamed(part: str, i: int) -> str:
-        return re.sub(rf"\b({items})\b", rf"\1_{i}", part)
+        return re.sub(rf"\b({items})\b", rf"\1_{i}", part.replace("Hidden = 64", f"Hidden = {64 + 16 * i}"))
 
     parameters = [f"{name}_{i}: {renamed(shape, i)}" for i in range(copies) for name, shape in weights]
     calls = [f"forward_{i}(x, {', '.join(f'{name}_{i}' for name, _ in weights)})" for i in range(copies)]
