@@ -26,8 +26,10 @@ from shapescript.runtime.compiled import CudaKernel
 _lock = threading.RLock()
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 _dot, _cast, _binary = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op
-# What the kernels' functions of inline PTX do.
-_IN_PTX: dict[str, Callable[[Any], Any]] = {
+# What the kernels' functions do that are written with libdevice or PTX.
+_STAND_INS: dict[str, Callable[[Any], Any]] = {
+    "_exp": lambda x: tl.exp(x),
+    "_flushed_exp2": lambda x: tl.exp2(x),
     "_as_bf16": lambda x: x.to(tl.bfloat16).to(tl.float32),
     "_reciprocal": lambda x: 1.0 / x,
 }
@@ -71,7 +73,7 @@ def _reduce_at_once(reduction: Any, inputs: Any) -> Any:
 
 
 def _call_interpreted(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    if written := _IN_PTX.get(function.fn.__name__):
+    if written := _STAND_INS.get(function.fn.__name__):
         return written(*arguments)
     return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
 

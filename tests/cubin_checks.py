@@ -21,4 +21,5 @@ def check_cubin(kernel, architecture="sm_90"):
     assert ptx_parameters(built.ptx) == ["u64"] * (len(kernel.parameters) + 2)
     assert f".reqntid {built.threads}" in built.ptx
     assert kernel.is_tf32 or ".tf32" not in built.ptx
+    assert not re.search(r"\b(abs|sqrt\.rn|div\.rn|cvt\.r[mp]i)\.ftz", built.ptx), "subnormals would be taken for 0"
     return built

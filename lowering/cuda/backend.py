@@ -9,8 +9,10 @@ from torch_mlir import ir
 
 from shapescript.dialect import sizes
 from shapescript.lowering.cpu.code import Int
+from shapescript.lowering.cuda.alignment import VECTOR_BYTES
 from shapescript.lowering.cuda.library import functions_for, print_primitive, print_report
-from shapescript.lowering.cuda.plans import VECTOR_BYTES, Plan, choose_plans
+from shapescript.lowering.cuda.places import Places
+from shapescript.lowering.cuda.plans import Plan, choose_plans
 from shapescript.lowering.cuda.printer import Printer
 from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.kernels import Kernel, Primitive, Report
@@ -18,15 +20,28 @@ from shapescript.lowering.launches import Launch
 from shapescript.lowering.shapes import is_tensor
 from shapescript.runtime.abi import LAUNCH_PARAMETERS, TritonKernel
 
+_IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
 _NARROW = 10**9  # Two positions in blocks that start below this still add up within 32 bits.
 
 
 def _module(own: Mapping[str, str], lines: Sequence[str], multiples: Sequence[int] = ()) -> TritonKernel:
     parameters = {**own, **LAUNCH_PARAMETERS}
     main = "\n".join(["@triton.jit", f"def kernel({', '.join(parameters)}):", *lines])
-    source = "\n\n\n".join(["import triton\nimport triton.language as tl", *functions_for(main), main]) + "\n"
+    source = "\n\n\n".join([_IMPORTS, *functions_for(main), main]) + "\n"
     known = [*(multiples or [1] * len(own)), *(VECTOR_BYTES if "scratch" in name else 1 for name in LAUNCH_PARAMETERS)]
     return TritonKernel(source, tuple(parameters.values()), tuple(known))
+
+
+def _spans(places: Places) -> list[sizes.Size]:
+    """The sizes that bound every position and offset in a kernel."""
+    steps, shapes = places.steps, places.steps.kernel.shapes
+    return [
+        *(sizes.product(shapes.of(x)) for x in places.arguments if is_tensor(x)),
+        *(shapes.read(x) for x in places.arguments if isinstance(x.type, ir.IndexType)),
+        *(dim.volume.substitute(steps.largest) for dim in places.blocks.dims.values()),
+        sizes.product(places.counts),
+        places.scratch_bytes,
+    ]
 
 
 class CudaBackend:
@@ -44,35 +59,25 @@ class CudaBackend:
         )
 
     def launches(self, kernel: Kernel) -> list[Launch]:
-        return [self._launch(kernel, plan) for plan in choose_plans(kernel)]
+        return [self._launch(plan) for plan in choose_plans(kernel)]
 
-    def _launch(self, kernel: Kernel, plan: Plan) -> Launch:
-        shapes, blocks = kernel.shapes, plan.blocks
-        places = Printer(blocks, not plan.is_general, plan.is_tf32).places
-        arguments = list(places.arguments)
-        divisors = {shapes.values[symbol]: multiple for symbol, multiple in plan.multiples.items()}
-        multiples = [VECTOR_BYTES if is_tensor(x) and not plan.is_general else divisors.get(x, 1) for x in arguments]
+    def _launch(self, plan: Plan) -> Launch:
+        is_guarded = not plan.is_general
+        places = Printer(plan.blocks, is_guarded, plan.is_tf32).places
+        divisors = {places.steps.kernel.shapes.values[symbol]: n for symbol, n in plan.multiples.items()}
+        multiples = [VECTOR_BYTES if is_tensor(x) and is_guarded else divisors.get(x, 1) for x in places.arguments]
         types = {
             name: pointer_type(x.type.element_type) if is_tensor(x) else "i64" for x, name in places.arguments.items()
         }
         module = _module(types, [f"    {line}" for line in places.function.lines], multiples)
-        module = replace(
-            module, warps=plan.warps, stages=plan.stages, is_tf32=plan.is_tf32, is_optional=not plan.is_general
-        )
-        launch = Launch(self._number(module), arguments, sizes.product(places.counts), places.scratch_bytes)
-        if plan.is_general:
-            return launch
-        spans = [
-            sizes.product(shapes.of(x)) if is_tensor(x) else shapes.read(x)
-            for x in arguments
-            if is_tensor(x) or isinstance(x.type, ir.IndexType)
-        ]
-        spans += [
-            launch.tiles,
-            launch.scratch_bytes,
-            *(d.volume.substitute(blocks.steps.largest) for d in blocks.dims.values()),
-        ]
-        at_most = dict.fromkeys(spans, _NARROW) | dict(blocks.room.bounds)
-        return replace(
-            launch, at_most=list(at_most.items()), multiples=multiples, must_fill_device=plan.must_fill_device
+        module = replace(module, warps=plan.warps, stages=plan.stages, is_tf32=plan.is_tf32, is_optional=is_guarded)
+        at_most = dict.fromkeys(_spans(places), _NARROW) | dict(plan.blocks.room.bounds) if is_guarded else {}
+        return Launch(
+            self._number(module),
+            list(places.arguments),
+            sizes.product(places.counts),
+            places.scratch_bytes,
+            list(at_most.items()),
+            multiples,
+            plan.must_fill_device,
         )

@@ -28,6 +28,12 @@ _SHARED_BYTES = dict.fromkeys(("sm_80", "sm_86", "sm_87", "sm_89"), 99 << 10) | 
 }
 ARCHITECTURES = tuple(_SHARED_BYTES)
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_90")
+_OPTIONS = {
+    # Fusing multiplies into adds would let two computations of one value differ, which `argmax` cannot bear.
+    "enable_fp_fusion": False,
+    # Otherwise `log`, `abs` and `ceil` take a subnormal for 0.
+    "enable_reflect_ftz": False,
+}
 _MOST_WARPS = 8
 _TABLE_BYTES = 48  # what `sin` and `cos` keep on the stack, which is no spill
 _BAD_SPILL_BYTES = 128  # Less costs too little to give up a plan for.
@@ -73,8 +79,7 @@ def compile_kernel(kernel: TritonKernel, architecture: str) -> Cubin | None:
         signature = dict(zip(function.arg_names, kernel.parameters, strict=True))
         source = triton.compiler.ASTSource(function, signature, attrs=hints)
         while True:
-            # Fusing multiplies into adds would let two computations of one value differ, which `argmax` cannot bear.
-            options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+            options = _OPTIONS | {"num_warps": warps, "num_stages": stages}
             compiled = triton.compile(source, target=target, options=options)
             used, cubin = compiled.metadata, compiled.asm["cubin"]
             is_too_large = used.shared > _SHARED_BYTES[architecture] or used.global_scratch_size

@@ -12,6 +12,10 @@ from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.kernels import STRIP, Primitive, Report
 
 
+def _instruction(ptx: str) -> str:
+    return f'return tl.inline_asm_elementwise("{ptx}", "=f,f", [x], tl.float32, True, 1)'
+
+
 def _saturating(fit: fits.Saturating, otherwise: str) -> str:
     """The body of a function that takes the fit for f32, and `otherwise` for f64."""
 
@@ -29,8 +33,13 @@ else:
     return {otherwise}"""
 
 
-# These use no libdevice function that the interpreter lacks, so that both run the same code.
 _FUNCTIONS = {
+    # The interpreter has neither libdevice nor PTX, so it has its own versions of the first four.
+    "_exp(x)": "return libdevice.exp(x)",  # Triton's own loses a bit each time that x doubles.
+    "_flushed_exp2(x)": _instruction("ex2.approx.ftz.f32 $0, $1;"),
+    "_reciprocal(x)": _instruction("rcp.approx.ftz.f32 $0, $1;"),
+    # The upper of two packed bf16 values, above a zero, is that value as an f32.
+    "_as_bf16(x)": _instruction("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"),
     "_multiply(a, b)": "return a * b",
     "_greater(a, b)": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "_lesser(a, b)": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
@@ -67,7 +76,7 @@ return tl.where((rest > 0.5) | ((rest == 0.5) & is_odd), low + 1.0, low)""",
 series = x * 0.0 + 1.0
 for k in tl.static_range(14 if x.dtype == tl.float64 else 8, 1, -1):
     series = 1.0 + series * x / k
-return tl.where(tl.abs(x) < 0.35, x * series, tl.exp(x) - 1.0)""",
+return tl.where(tl.abs(x) < 0.35, x * series, _exp(x) - 1.0)""",
     "_log1p(x)": """
 total = 1.0 + x
 return tl.where((total == 1.0) | ((total == x) & (x * 0.5 == x) & (x > 0)), x, tl.log(total) * (x / (total - 1.0)))""",
@@ -80,16 +89,9 @@ return tl.where(x < 0, size * -1.0, size)""",
     # `exp` for the terms of a sum that has a term of 1, so that subnormal results may be flushed.
     "_weight(x)": """
 if x.dtype == tl.float32:
-    return tl.exp2(x * 1.4426950408889634)
+    return _flushed_exp2(x * 1.4426950408889634)
 else:
     return tl.exp(x)""",
-    # The interpreter has its own versions of these two instructions.
-    "_reciprocal(x)": """
-return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)""",
-    # The upper of two packed bf16 values, above a zero, is that value as an f32.
-    "_as_bf16(x)": """
-packed = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.int32, True, 1)
-return packed.to(tl.float32, bitcast=True)""",
     "_power(a, b)": """
 x, y = a.to(tl.float64), b.to(tl.float64)
 size = tl.where((y == 0) | (tl.abs(x) == 1.0) & (y == y) | (x == 1.0), 1.0, tl.exp(y * tl.log(tl.abs(x))))

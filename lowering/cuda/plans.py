@@ -9,19 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch_mlir import ir
 
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size, Symbol, estimate
+from shapescript.lowering.cuda.alignment import find_multiples
 from shapescript.lowering.cuda.blocks import Blocks, Kind, Room, elements, power_of_two
 from shapescript.lowering.cuda.softmax import find_softmax_sum
 from shapescript.lowering.cuda.steps import Step, Steps, runs_on
 from shapescript.lowering.grouping import work
 from shapescript.lowering.kernels import Kernel
-from shapescript.lowering.shapes import element_bytes
 
-VECTOR_BYTES = 16
 _SLIGHT_WORK = 1 << 14  # A kernel this small is all launch, so one plan is enough.
 
 
@@ -36,6 +36,8 @@ class Cores:
 
 
 _HALF = Cores(Room(elements=16384, held=256, streamed=64, depth=64), rows=128, columns=128, widths=(64, 128, 256))
+# Addresses of 64 bits, one for each element, leave fewer registers.
+_HALF_GENERAL = replace(_HALF, rows=64, columns=64, room=replace(_HALF.room, elements=4096, depth=32))
 _TF32 = Cores(Room(elements=8192, held=128, streamed=64, depth=32), rows=64, columns=128, widths=(64, 128))
 _FULL = Cores(Room(elements=2048, held=64, streamed=32, depth=16), rows=32, columns=64, widths=(64,))
 _FULL_TILED = replace(_FULL, rows=64, room=replace(_FULL.room, elements=4096))  # One product alone has room for more.
@@ -165,7 +167,7 @@ class _Planner:
         return self._for_products(cores) if self.products else self._for_memory(cores)
 
     def widths(self) -> list[Size]:
-        """The run-time volumes that several loops share, which are worth holding whole. A result's come first."""
+        """The run-time volumes that are worth holding whole: a result's widths, or else those that several loops share."""
         volumes = [
             (step.volume(loops).substitute(self.steps.largest), step.target is not None and loops[0] < step.op.rank)
             for step in self.steps.all
@@ -178,53 +180,19 @@ class _Planner:
             return list(dict.fromkeys(volume for volume, is_result in unknown if is_result))
         return list(dict.fromkeys(v for v, _ in unknown if sum(v == other for other, _ in unknown) > 1))
 
-    def multiples(self) -> dict[Symbol, int]:
-        """What run-time sizes must be multiples of, for the large operands' rows to start on a vector."""
-        own = {axis.extent: axis.tile + axis.size for axis in self.steps.fixed}
-        positions, wanted = {axis.position for axis in self.steps.fixed}, list[tuple[Size, int]]()
-        for step in self.steps.all:
-            for x in step.layouts:
-                runs = [
-                    extent for extent, stride in zip(x.shape, x.strides, strict=True) if stride == 1 and extent != 1
-                ]
-                is_large = step.op.product or all(stride != 0 for stride in x.strides)
-                if (
-                    runs
-                    and is_large
-                    and (step.inner_loops or step.summed_loops or not any(s.op.combiner for s in self.steps.all))
-                ):
-                    lanes = min(VECTOR_BYTES // element_bytes(x.root.type.element_type), 8)
-                    wanted += [(size, lanes) for size in (*runs, x.offset, *(s for s in x.strides if s != 1))]
-        terms = [
-            (term, lanes) for size, lanes in wanted for term in size.substitute({**self.steps.largest, **own}).terms
-        ]
-        chosen: dict[Symbol, int] = {}
-        for (monomial, factor), lanes in sorted(terms, key=lambda item: len(item[0][0])):
-            symbols = [atom for atom, _ in monomial if isinstance(atom, Symbol) and atom not in positions]
-            if (
-                symbols
-                and (missing := lanes // math.gcd(int(factor) * math.prod(chosen.get(s, 1) for s in symbols), lanes))
-                > 1
-            ):
-                chosen[symbols[-1]] = chosen.get(symbols[-1], 1) * missing
-        return chosen
-
     def guarded(self, cores: Cores, is_tf32: bool) -> Iterator[Plan]:
-        multiples, widths = self.multiples(), self.widths()
-        streamed = self.blocks(cores, {})
+        plan = partial(Plan, is_tf32=is_tf32, multiples=find_multiples(self.steps))
+        widths, streamed = self.widths(), self.blocks(cores, {})
         for bound in cores.widths if widths else ():
             blocks = self.blocks(cores, dict.fromkeys(widths, bound))
-            if not _scratch_users(blocks) and any(
-                dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values()
-            ):
-                yield Plan(blocks, is_tf32=is_tf32, multiples=multiples)
+            uses_bound = any(dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values())
+            if uses_bound and not _scratch_users(blocks):
+                yield plan(blocks)
         is_tiled = len(self.sides) == 2 and bool(self.products) and elements(streamed.grid) > 2 * _FEW_TILES**2
-        yield Plan(streamed, is_tf32=is_tf32, must_fill_device=is_tiled, multiples=multiples)
+        yield plan(streamed, must_fill_device=is_tiled)
         if is_tiled:
-            small = replace(
-                cores, rows=_FEW_TILES, columns=_FEW_TILES, room=replace(cores.room, depth=2 * cores.room.depth)
-            )
-            yield Plan(self.blocks(small, {}), is_tf32=is_tf32, multiples=multiples)
+            deeper = replace(cores.room, depth=2 * cores.room.depth)
+            yield plan(self.blocks(replace(cores, rows=_FEW_TILES, columns=_FEW_TILES, room=deeper), {}))
 
 
 def choose_plans(kernel: Kernel) -> list[Plan]:
@@ -236,6 +204,4 @@ def choose_plans(kernel: Kernel) -> list[Plan]:
         if cores is _FULL:
             plans += [plan for plan in planner.guarded(_TF32, is_tf32=True) if plan.has_dots]
         plans += planner.guarded(_FULL_TILED if cores is _FULL and len(planner.sides) == 2 else cores, is_tf32=False)
-    if cores is _HALF:  # Addresses of 64 bits, one for each element, leave fewer registers.
-        cores = replace(cores, rows=64, columns=64, room=replace(cores.room, elements=4096, depth=32))
-    return [*plans, Plan(planner.blocks(cores, {}), is_general=True)]
+    return [*plans, Plan(planner.blocks(_HALF_GENERAL if cores is _HALF else cores, {}), is_general=True)]

@@ -19,8 +19,8 @@ _TYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat1
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _OPS = {
     **{f"arith.{name}{suffix}": f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items() for suffix in "if"},
-    **{f"math.{name}": f"tl.{name}({{0}})" for name in ("exp", "log", "sin", "cos", "floor", "ceil")},
-    **{f"math.{name}": f"_{name}({{0}})" for name in ("sqrt", "erf", "tanh", "expm1", "log1p", "roundeven")},
+    **{f"math.{name}": f"tl.{name}({{0}})" for name in ("log", "sin", "cos", "floor", "ceil")},
+    **{f"math.{name}": f"_{name}({{0}})" for name in ("exp", "sqrt", "erf", "tanh", "expm1", "log1p", "roundeven")},
     "math.absf": "tl.abs({0})",
     "math.powf": "_power({0}, {1})",
     "arith.negf": "{0} * -1.0",

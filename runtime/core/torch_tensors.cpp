@@ -131,6 +131,9 @@ nb::object Torch::empty(DType dtype, const int64_t* shape, int64_t rank, void** 
     throw std::runtime_error("compiled code cannot run while PyTorch makes tensors of another class");
   }
   if (exchange_->borrow(result.ptr(), &tensor) != 0) throw nb::python_error();
+  if (!tensor.data && std::find(shape, shape + rank, 0) == shape + rank) {
+    throw std::runtime_error("compiled code cannot run while PyTorch makes tensors that have no memory");
+  }
   *data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   return result;
 }

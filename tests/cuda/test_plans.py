@@ -130,7 +130,8 @@ def test_each_plan_in_f32(name, each_plan):
 def test_each_plan_with_few_registers(name, each_plan, monkeypatch):
     """What does not fit is streamed, or goes through scratch memory."""
     cramped = replace(plans._HALF, rows=16, room=replace(plans._HALF.room, elements=256, held=8, streamed=16, depth=16))
-    monkeypatch.setattr(plans, "_HALF", cramped)
+    for cores in ("_HALF", "_HALF_GENERAL"):
+        monkeypatch.setattr(plans, cores, cramped)
     text, twin, calls = PROGRAMS[name]
     check_plans(each_plan, compiled(text, "cramped"), twin, calls[:1], torch.float16)
 
