@@ -44,13 +44,17 @@ class Shortening:
         return sizes.cdiv(length, _STEP) * _STEP
 
 
+def margin_of(compare: ir.OpView, a: Size, b: Size) -> Size | None:
+    """What is at least 0 exactly where a signed comparison of `a` and `b` holds."""
+    predicate = arith.CmpIPredicate(compare.attributes["predicate"].value).name
+    return (a - b if predicate[1] == "g" else b - a) - (predicate[2] == "t") if predicate.startswith("s") else None
+
+
 def _settles(op: Generic, compare: ir.OpView, loop: int) -> tuple[bool, Size] | None:
     """The value that a comparison has from some position of the loop on, and that position."""
-    predicate = arith.CmpIPredicate(compare.attributes["predicate"].value).name
     a, b = map(op.as_size, compare.operands)
-    if a is None or b is None or not predicate.startswith("s"):
+    if a is None or b is None or (margin := margin_of(compare, a, b)) is None:
         return None
-    margin = (a - b if predicate[1] == "g" else b - a) - (predicate[2] == "t")  # It holds where this is at least 0.
     line = op.as_linear(margin)
     if not line or any(step.literal is None for step in line[1].values()) or line[1].get(loop) not in (1, -1):
         return None

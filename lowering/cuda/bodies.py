@@ -8,22 +8,23 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.sizes import Size, Symbol
+from shapescript.dialect.sizes import ZERO, Size
 from shapescript.lowering.cuda.blocks import Dim
 from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.spelling import constant, slots, spell
 from shapescript.lowering.cuda.steps import Element, Place, Source, Step, moved
 from shapescript.lowering.cuda.text import Block
+from shapescript.lowering.shortening import margin_of
 
 Read = Callable[[Source, ir.Type, Sequence[Dim]], Block]
 
 
 def _is_short(size: Size) -> bool:
     """Whether a size stays within 32 bits, if its symbols are as small as a narrow plan knows them to be."""
-    factors = [
-        abs(f) if len(m) == 1 and isinstance(m[0][0], Symbol) and m[0][1] == 1 else 3 for m, f in size.terms if m
-    ]
-    return sum(factors) <= 2 and all(abs(f) < 1 << 20 for _, f in size.terms)
+    factors = [int(factor) for monomial, factor in size.terms if monomial]
+    is_linear = all(Size([(monomial, 1)]).atom in size.symbols() for monomial, _ in size.terms if monomial)
+    is_small = all(abs(int(factor)) < 1 << 20 for _, factor in size.terms)
+    return is_linear and is_small and all(sum(max(sign * n, 0) for n in factors) <= 2 for sign in (1, -1))
 
 
 class Bodies:
@@ -46,9 +47,10 @@ class Bodies:
             elif op.name in ("tensor.extract", "scf.if"):
                 extract = op if op.name == "tensor.extract" else mlir.body(op).operations[0]
                 known[op.result] = self._gather(step, extract, [block(at) for at in list(extract.operands)[1:]], order)
+            elif op.name == "arith.cmpi" and (sides := self._short_sides(step, op, place)):
+                known[op.result] = self._compare(op, sides, order)
             elif op.name != "arith.constant":
-                operands = self._short_operands(step, op, place, order) or [block(operand) for operand in op.operands]
-                known[op.result] = self._apply(op, operands, order)
+                known[op.result] = self._apply(op, [block(operand) for operand in op.operands], order)
         return block(value)
 
     def _outer(self, value: ir.Value) -> Block:
@@ -72,15 +74,21 @@ class Bodies:
         mask = self.text.combine(" & ".join(bounds), place, order) if place else None
         return self.places.load(self.text.combine(" + ".join([start.name, *terms]), place, order), op.result.type, mask)
 
-    def _short_operands(self, step: Step, op: ir.OpView, place: Place, order: Sequence[Dim]) -> list[Block] | None:
-        """A mask that is made from positions can compare them in 32 bits."""
-        if op.name != "arith.cmpi" or not self.places.is_narrow:
-            return None
-        sides = [self.steps.whole(size) for operand in op.operands if (size := step.op.as_size(operand)) is not None]
-        sides = list(moved(tuple(sides), place))
-        if len(sides) < 2 or not all(side.literal is None and _is_short(side) for side in sides):
-            return None
-        return [self.places.size(side, order) for side in sides]
+    def _short_sides(self, step: Step, op: ir.OpView, place: Place) -> Place | None:
+        """A comparison's operands, if they are made from positions and fit in 32 bits."""
+        found = [self.steps.whole(size) for operand in op.operands if (size := step.op.as_size(operand)) is not None]
+        sides = moved(tuple(found), place)
+        are_short = self.places.is_narrow and all(side.literal is None and _is_short(side) for side in sides)
+        return sides if len(sides) == 2 and are_short else None
+
+    def _compare(self, op: ir.OpView, sides: Place, order: Sequence[Dim]) -> Block:
+        mask = self._apply(op, [self.places.size(side, order) for side in sides], order)
+        margin = margin_of(op, *sides)
+        for dim in mask.dims:
+            slope, rest = (margin and margin.linear(dim.symbol)) or (ZERO, ZERO)
+            if slope in (1, -1) and _is_short(rest):
+                self.places.settle(mask, dim, slope == -1, rest + 1 if slope == -1 else -rest)
+        return mask
 
     def _apply(self, op: ir.OpView, operands: Sequence[Block], order: Sequence[Dim]) -> Block:
         result, first = self.text.combine(spell(op, slots(len(operands))), operands, order), operands[0]

@@ -38,8 +38,8 @@ class Places:
         self.function = Scope()
         # With scratch memory, or more tiles than a grid has, each program takes many tiles.
         self.is_persistent = bool(self._scratch) or not is_narrow
-        head = "for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):"
-        self.tile = Scope(self.function, head) if self.is_persistent else self.function
+        each_tile = Scope(self.function, "tile", ("tl.program_id(0)", "tiles", "tl.num_programs(0)"))
+        self.tile = each_tile if self.is_persistent else self.function
         self.text = Text(self.tile)
         self._names: dict[Symbol, Block] = {}
         self._loops: dict[Dim, Scope] = {}
@@ -102,9 +102,9 @@ class Places:
             return self.tile
         if dim not in self._loops:
             scope = self._loops[dim] = Scope(self.scope(dim.parent))
-            first = self.text.name("first", scope)
-            scope.head = f"for {first} in range(0, {self.size(dim.volume).name}, {dim.block}):"
-            self._place_dim(dim, f"tl.cast({first}, {self.integer})")
+            scope.counter = self.text.name("first", scope)
+            scope.bounds = "0", self.size(dim.volume).name, str(dim.block)
+            self._place_dim(dim, f"tl.cast({scope.counter}, {self.integer})")
         return self._loops[dim]
 
     def size(self, size: Size, order: Sequence[Dim] = (), is_wide: bool = False) -> Block:
@@ -120,16 +120,23 @@ class Places:
 
     def live(self, dims: Sequence[Dim], order: Sequence[Dim]) -> Block | None:
         """Which positions along `dims` exist. Nothing, if all do."""
-        masks = [
-            self.text.combine(f"{{0}} < {self.size(dim.volume).name}", [self._symbol(dim.symbol)], order)
-            for dim in dims
-            if dim.volume.literal is None or dim.volume.literal % dim.block or dim.volume == 0
-        ]
-        return (
-            self.text.combine(" & ".join(["{}"] * len(masks)), masks, order)
-            if len(masks) > 1
-            else next(iter(masks), None)
-        )
+        masks = []
+        for dim in dims:
+            if dim.volume.literal is None or dim.volume.literal % dim.block or dim.volume == 0:
+                masks.append(
+                    self.text.combine(f"{{0}} < {self.size(dim.volume).name}", [self._symbol(dim.symbol)], order)
+                )
+                self.settle(masks[-1], dim, True, dim.volume)
+        if len(masks) > 1:
+            return self.text.combine(" & ".join(["{}"] * len(masks)), masks, order)
+        return masks[0] if masks else None
+
+    def settle(self, mask: Block, dim: Dim, value: bool, end: Size) -> None:
+        """Notes that a mask has one value wherever `dim` stands before `end`."""
+        if dim.kind is Kind.STREAMED and all(len(d.loops) < len(dim.loops) for d in self.blocks.dims_of([end])):
+            ends = self.size(end, self.blocks.shape_of([end]))
+            least = f"tl.min({ends.name})" if ends.dims else ends.name
+            self.scope(dim).settled[mask.name] = f"tl.full({shape(mask.dims)}, {int(value)}, tl.int1)", least
 
     def address(self, element: Element, order: Sequence[Dim]) -> Block:
         return self.text.combine(

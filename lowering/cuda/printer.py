@@ -199,7 +199,8 @@ class Printer:
                 update = f"{faded} + {text.aligned(self.reduced(terms, [dim], 'add', element), dims)}"
             scope.lines.append(f"{total.name} = {update}")
         scope.lines.append(f"{peak.name} = {grown}")
-        scope.close()
+        # Beside tensor cores, masking the scores is a good part of the work.
+        scope.close(peels=self.places.is_narrow and any(use.sides for use in shared.sums))
         return results
 
     def from_pass(self, use: Use, shared: Pass) -> Block:

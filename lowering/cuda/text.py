@@ -6,6 +6,7 @@ computed once, in the innermost loop that it depends on.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -19,16 +20,36 @@ class Scope:
     """A loop's body. It joins its parent's lines only once it is complete, so what it needs can still go before it."""
 
     parent: Scope | None = None
-    head: str = ""
+    counter: str = ""
+    bounds: tuple[str, str, str] = ("", "", "")  # as `range` takes them
     lines: list[str] = field(default_factory=list)
+    # For a mask in the body: the constant that it is in every step before some position, and that position.
+    settled: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
         return self.parent.depth + 1 if self.parent else 0
 
-    def close(self) -> None:
+    def close(self, peels: bool = False) -> None:
+        """With `peels`, the steps in which all masks are settled get a loop of their own, without them."""
         assert self.parent
-        self.parent.lines += [self.head, *(f"    {line}" for line in self.lines)]
+        start, stop, step = self.bounds
+        if peels and self.settled:
+            least = functools.reduce("tl.minimum({}, {})".format, (end for _, end in self.settled.values()), stop)
+            self.parent.lines.append(f"{self.counter}_masked = tl.maximum({least}, 0) // {step} * {step}")
+            names = [line.partition(" = ")[0] for line in self.lines]
+            plain = [
+                f"{n} = {self.settled[n][0]}" if n in self.settled else x
+                for n, x in zip(names, self.lines, strict=True)
+            ]
+            self._join(start, f"{self.counter}_masked", plain)
+            start = f"{self.counter}_masked"
+        self._join(start, stop, self.lines)
+
+    def _join(self, start: str, stop: str, lines: list[str]) -> None:
+        assert self.parent
+        self.parent.lines.append(f"for {self.counter} in range({start}, {stop}, {self.bounds[2]}):")
+        self.parent.lines += [f"    {line}" for line in lines]
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def spilled_bytes(ptx, folder):
 @pytest.mark.parametrize(("architecture", "instruction"), [("sm_80", "mma.sync"), ("sm_90", "wgmma.mma_async")])
 @pytest.mark.parametrize("text", [CHAIN, ATTENTION], ids=["chain", "attention"])
 def test_fused_bf16_products_run_on_tensor_cores_without_spills(text, architecture, instruction, tmp_path):
-    fused = next(kernel for kernel in kernels_of(text) if kernel.source.count("tl.dot") == 2)
+    fused = next(kernel for kernel in kernels_of(text) if kernel.source.count("tl.dot") > 1)
     ptx = check_cubin(fused, architecture).ptx
     assert instruction in ptx and "cp.async" in ptx and "barrier" not in fused.source
     assert spilled_bytes(ptx, tmp_path) == 0

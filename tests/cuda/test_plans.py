@@ -146,10 +146,25 @@ def test_online_softmax_treats_special_values_as_pytorch_does(special, places, e
         torch.testing.assert_close(got, (x.softmax(-1), x.softmax(-1) @ v), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "mask", ["j < i + 70", "j > i - 70", "j >= i + 70", "(j <= i) & (j + 100 > i)", "j == i", "i + j < m"]
+)
+def test_attention_under_other_masks(mask, each_plan):
+    text = f"""(q: T[n 16], k: T[m 16]) -> T[n 16]:
+    i, j = arange(n)[:, None], arange(m)[None, :]
+    return softmax(where({mask}, einsum(q, k: n d, m d -> n m), -inf), over=m) @ k"""
+    (q, k), i, j = torch.randn(2, 200, 16), torch.arange(200)[:, None], torch.arange(200)
+    want = torch.where(eval(mask, {"i": i, "j": j, "m": 200}), q @ k.T, -math.inf).softmax(-1) @ k
+    got, _ = next(each_plan(compiled(text), [q, k]))
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
 def test_attention_makes_one_pass_and_keeps_no_scores(each_plan):
     arguments = torch.randn(3, 1, 128, 64).bfloat16()
     _, (kernel,) = next(each_plan(compiled(ATTENTION), arguments))
-    assert kernel.source.count("for ") == 1 and kernel.source.count("tl.dot") == 2 and "barrier" not in kernel.source
+    _, before_the_diagonal, rest = kernel.source.split("for ")
+    assert before_the_diagonal.count("tl.dot") == rest.count("tl.dot") == 2 and "barrier" not in kernel.source
+    assert "<" not in before_the_diagonal and "<" in rest
 
 
 def test_an_address_that_is_not_aligned_takes_the_general_plan(each_plan):
