@@ -47,7 +47,9 @@ def _moves_only(op: Generic) -> bool:
 def _view_before_widening(view: ir.OpView) -> None:
     """A view of a widened tensor becomes a widened view, which its readers can then widen for themselves."""
     shapes, source = Shapes(), mlir.defined_by(view.operands[0], "linalg.generic")
-    if source is None or (op := Generic(source, shapes)).combiner or not op.body or not _moves_only(op):
+    if source is None or source.operation.block != view.operation.block:  # A loop would widen it at every step.
+        return
+    if (op := Generic(source, shapes)).combiner or not op.body or not _moves_only(op):
         return
     ((narrow, map_),) = op.inputs
     if map_ == tuple(range(op.rank)) and shapes.is_whole(narrow):

@@ -16,6 +16,7 @@ from shapescript.lowering.kernels import STRIP, Primitive
 
 _MASK_LANES = 64
 _RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.
+_NARROW = 6  # Up to this many columns are scattered one by one.
 _FEW = 64  # Up to this many of the least keys are found without sorting the rest.
 
 
@@ -70,18 +71,24 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
 
 def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
     (target, ids, rows), (height, count, width) = _unpack(arguments, 3, 3)
+    first = tile * STRIP
 
-    def row(k: Int) -> None:
-        at = Int(code.load_slot(ids, k, integer()))
+    def rows_of(lanes: int | None, mask: ir.Value | None, columns: Int) -> None:
+        def add(at: Int, k: Int, j: Int) -> None:
+            place, source = advance(target, at * width + j, element), advance(rows, k * width + j, element)
+            store(code.add(*(load(x, code.vector_of(element, lanes), mask) for x in (place, source))), place, mask)
 
-        def add(j: Int) -> None:
-            place = advance(target, at * width + j, element)
-            store(code.add(load(place, element), load(advance(rows, k * width + j, element), element)), place)
+        def row(k: Int) -> None:
+            at = Int(code.load_slot(ids, k, integer()))
+            with code.when(compare("ult", at.ir, height.ir)):
+                code.repeat(0, columns, 1, lambda j: add(at, k, first + j))
 
-        with code.when(compare("ult", at.ir, height.ir)):
-            code.repeat(tile * STRIP, width.min(tile * STRIP + STRIP), 1, add)
+        code.repeat(0, count, 1, row)
 
-    code.repeat(0, count, 1, row)
+    live = (width - first).min(STRIP)
+    code.either(
+        live > _NARROW, lambda: rows_of(STRIP, code.first_lanes(live, STRIP), Int(1)), lambda: rows_of(None, None, live)
+    )
 
 
 def _sort(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
