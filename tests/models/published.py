@@ -72,3 +72,10 @@ def test_the_command_continues_a_text_and_answers_a_question():
     continued = output_of("generate.py", "gpt2", "One, two, three, four,", "--tokens", "4")
     assert continued == "One, two, three, four, five, six,\n"
     assert "Paris" in output_of("generate.py", "smollm2", "What is the capital of France?")
+
+
+@pytest.mark.parametrize("source", sorted(EXAMPLES.glob("*.ss")), ids=lambda path: path.name)
+def test_a_program_builds_for_cuda(source, tmp_path):
+    command = [Path(sys.executable).with_name("ssc"), source, "--target", "cuda", "-o", tmp_path / "model.ssx"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert any(line.startswith("logits(") and line.endswith("kernels on cuda") for line in lines)
