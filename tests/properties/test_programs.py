@@ -39,15 +39,19 @@ def tolerance(everything):
     return (4 if precision > 1e-4 else 200) * precision * max(largest, 1)
 
 
+def guarded_arguments(program, largest):
+    arguments = program.arguments(largest)
+    note([tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in arguments])
+    return [guarded(x) if isinstance(x, torch.Tensor) and x.is_contiguous() else x for x in arguments]
+
+
 def check_agreement(program, backend, largest):
     source = program.source(program.results)
     note(source)
     ours, oracle = (compile_quietly(source, name) for name in (backend, "torch"))
     everything = compile_quietly(program.source(program.variables), "torch")
     for _ in range(3):
-        arguments = program.arguments(largest)
-        note([tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in arguments])
-        arguments = [guarded(x) if isinstance(x, torch.Tensor) and x.is_contiguous() else x for x in arguments]
+        arguments = guarded_arguments(program, largest)
         before = [x.clone() for x in arguments[:-2]]
         got, want = outcome(ours, arguments), outcome(oracle, arguments)
         assert all(map(torch.equal, before, arguments))
@@ -95,9 +99,7 @@ def check_gradients(program, backend, largest):
     ours, oracle = (compile_quietly(source, name) for name in (backend, "torch"))
     everything = compile_quietly(program.source(program.variables), "torch")
     for seed in range(3):
-        arguments = program.arguments(largest)
-        note([tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in arguments])
-        arguments = [guarded(x) if isinstance(x, torch.Tensor) and x.is_contiguous() else x for x in arguments]
+        arguments = guarded_arguments(program, largest)
         values = outcome(everything, arguments)
         if isinstance(values, str):
             continue
