@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -16,6 +17,7 @@ from shapescript.runtime.errors import DeviceError, raise_at
 
 # Compiles a kernel for an architecture. It gives nothing for a plan that does not fit.
 Assembler = Callable[[TritonKernel, str], DeviceCode | None]
+_assembling = threading.Lock()  # Triton cannot compile on two threads at once.
 _OLDEST = 80
 _FIRST_EXCLUSIVE = 90  # From here on, Triton builds for one architecture alone, as `sm_90a`.
 
@@ -79,7 +81,8 @@ class Kernels:
         kernel = self._kernels[number]
         code = kernel.architectures.get(self._architecture)
         if self._assemble:
-            code = self._assemble(kernel.triton, self._architecture)
+            with _assembling:
+                code = self._assemble(kernel.triton, self._architecture)
         if code is None or (kernel.triton.is_optional and code.shared_bytes > self._shared_bytes):
             return None
         content = code.ptx.encode() if self._from_ptx else code.cubin
