@@ -61,4 +61,6 @@ TWINS = {
     )[0],
     "pool": lambda x: reduce(x, "b c (h 2) (w 2) -> b c h w", "max"),
     "symmetrise": lambda a, c: (a + c.T) / 2,
+    "chances": jax.nn.softmax,
+    "running_total": lambda x: x.cumsum(1),
 }

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from workloads import Workload
 
@@ -21,6 +22,12 @@ def _need(*packages: str) -> None:
         raise Unavailable("the `bench` extra is not installed")
 
 
+def _arrays(arguments: list[torch.Tensor]) -> list[np.ndarray]:
+    if any(x.dtype == torch.bfloat16 for x in arguments):
+        raise Unavailable("it is fed through NumPy, which has no bf16")
+    return [x.numpy() for x in arguments]
+
+
 def _onnx_runtime(workload: Workload, arguments: list[torch.Tensor]) -> Call:
     _need("onnxruntime", "onnxscript")
     import onnxruntime
@@ -29,14 +36,14 @@ def _onnx_runtime(workload: Workload, arguments: list[torch.Tensor]) -> Call:
         def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
             return workload.eager(*inputs)
 
-    options = onnxruntime.SessionOptions()
+    arrays, options = _arrays(arguments), onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     try:
         model = torch.onnx.export(Model().eval(), tuple(x.clone() for x in arguments), verbose=False).model_proto
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     except Exception as error:  # Neither the exporter's nor the runtime's errors share a base.
         raise Unavailable(f"it does not export: {type(error).__name__}") from None
-    feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), arguments, strict=True)}
+    feed = {given.name: x for given, x in zip(session.get_inputs(), arrays, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 
@@ -45,9 +52,10 @@ def _jax(workload: Workload, arguments: list[torch.Tensor]) -> Call:
     import jax
     from jax_twins import TWINS
 
+    arrays = [jax.numpy.asarray(x) for x in _arrays(arguments)]
     if (twin := TWINS.get(workload.function)) is None:
         raise Unavailable("XLA has no data-dependent sizes")
-    compiled, arrays = jax.jit(twin), [jax.numpy.asarray(x.numpy()) for x in arguments]
+    compiled = jax.jit(twin)
     return lambda: compiled(*arrays).block_until_ready()
 
 

@@ -27,7 +27,8 @@ def test_workload(benchmark, name, rival):
     except Unavailable as reason:
         pytest.skip(str(reason))
     want = workload.eager(*arguments)
-    assert timing.difference(torch.tensor(np.asarray(call())), want) <= 1
+    got = call()
+    assert timing.difference(got if torch.is_tensor(got) else torch.tensor(np.asarray(got)), want) <= 1
     if rival != "eager":  # The machine's speed drifts, so a ratio is taken from turns that alternate.
         own, eager = timing.compare_speed([call, RIVALS["eager"](workload, arguments)], rounds=5)
         benchmark.extra_info["speedup"] = eager / own
