@@ -14,12 +14,12 @@ from workloads import PROGRAMS, SPOTTER, WORKLOADS
 import shapescript
 from shapescript.timing import compare_speed
 
-FIRST_CALL = f"""
+FIRST_CALL = """
 import time, torch
 from workloads import WORKLOADS
 arguments, start = WORKLOADS["spotter_4"].arguments(), time.perf_counter()
 import shapescript
-shapescript.load({str(SPOTTER)!r}).forward(*arguments)
+shapescript.load({path!r}).forward(*arguments)
 print(f"{{time.perf_counter() - start:.2f}} s")
 """
 ATTENTION_MEMORY = f"""
@@ -60,8 +60,13 @@ def main() -> None:
     ours, eager = compare_speed([partial(add, x, y), partial(torch.add, x, y)])
     print(f"a call on tiny tensors: {ours * 1e6:.1f} µs (torch.add: {eager * 1e6:.1f} µs)")
     with tempfile.TemporaryDirectory() as cache:
-        print("the spotter's first call, with an empty cache:", in_new_process(FIRST_CALL, cache))
-        print("the same with a warm cache:", in_new_process(FIRST_CALL, cache))
+        built = f"{cache}/spotter.ssx"
+        ssc = [Path(sys.executable).with_name("ssc"), SPOTTER, "--target", "cpu", "-o", built]
+        subprocess.run(ssc, check=True, capture_output=True)
+        from_source, from_file = (FIRST_CALL.format(path=path) for path in (str(SPOTTER), built))
+        print("the spotter's first call, with an empty cache:", in_new_process(from_source, cache))
+        print("the same with a warm cache:", in_new_process(from_source, cache))
+        print("the same from a .ssx file:", in_new_process(from_file, cache))
         print("attention at n = 10,240, beyond its inputs:", in_new_process(ATTENTION_MEMORY, cache))
     for name, (axes, work) in GROWTH.items():
         workload = WORKLOADS[name]

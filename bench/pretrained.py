@@ -32,7 +32,7 @@ weights = shapescript.load_weights({file!r}, program.Model).requires_grad_(False
 start = time.perf_counter()
 program.logits(torch.arange(128)[None], weights)
 share = (status("VmHWM") - before) / sum(x.nbytes for x in weights.parameters())
-print(f"{{time.perf_counter() - start:.1f}} s, and {{share:.2f}} times the weights' memory")
+print(f"{{time.perf_counter() - start:.1f}} s, and {{share:.3f}} times the weights' memory")
 """
 
 

@@ -34,8 +34,8 @@ def _count_as_imported(dialect: str) -> None:
 def _context() -> ir.Context:
     from shapescript.dialect.ops import SS
 
-    # Ours has no module, and linalg's is large and builds ops that we do not use.
-    for dialect in ("ss", "linalg"):
+    # Ours has no module, and the others' only build ops, which `create` does here.
+    for dialect in ("ss", "linalg", "math", "vector"):
         _count_as_imported(dialect)
     context = ir.Context(load_on_create_dialects=_DIALECTS)
     context.enable_multithreading(False)  # Python verifiers would deadlock on MLIR's own threads.

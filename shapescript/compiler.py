@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -47,7 +49,11 @@ def compile_function(
         variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
         code, libraries = variants[cpus[0]], {cpu: library.link(each.module) for cpu, each in variants.items()}
         compiled = Compiled(libraries, code.sites, code.externs, list(map(CudaKernel, code.kernels)), gradient)
-        return compiled, sum(kernel.instead is None for kernel in pipeline.summarise_kernels(module))
+        kernels = sum(kernel.instead is None for kernel in pipeline.summarise_kernels(module))
+        del module, variants, code
+    with contextlib.suppress(AttributeError):  # Only glibc has this, and it would keep all that MLIR and LLVM freed.
+        ctypes.CDLL(None).malloc_trim(0)
+    return compiled, kernels
 
 
 def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> dict[Key, Compiled]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import json
 import os
 import shutil
@@ -49,9 +47,6 @@ def link(module: ir.Module) -> bytes:
         engine = ExecutionEngine(module, opt_level=2, enable_pic=True)
         engine.raw_lookup(HOST_SYMBOL)  # Code is generated on demand, and dumping would ask for internal functions too.
         engine.dump_to_object_file(str(code))
-        del engine
-        with contextlib.suppress(AttributeError):  # Only glibc has it, and would keep all that LLVM has freed.
-            ctypes.CDLL(None).malloc_trim(0)
         if not code.exists():  # LLVM has printed the cause, and raises nothing.
             raise ToolError("LLVM could not generate code")
         _run(

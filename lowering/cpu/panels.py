@@ -23,6 +23,7 @@ from shapescript.lowering.shapes import element_bytes
 
 _STEPS = 256  # of the microkernel, in one block
 _SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
+_MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
 _CACHE_LINE = 64  # bytes
 _TALLEST, _BAND = 8, 48  # rows
@@ -37,10 +38,8 @@ class Panels(Routine):
         self.panel = code.stack_memory(
             self.shape.result, min(self.depth.known or _STEPS, _STEPS) * self.widest * self.lanes
         )
-        self.compact, is_narrow = (
-            _COMPACT_BYTES // element_bytes(self.shape.result),
-            self.shape.left != self.shape.result,
-        )
+        self.compact = _COMPACT_BYTES // element_bytes(self.shape.result)
+        is_narrow = self.shape.left != self.shape.result
         is_turned = self.left_row.known == 1 and self.left_step.known != 1
         self.copies_bands = is_turned and (is_narrow or (self.left_step.known or _FAR) > self.compact)
         self.rows_copy = code.stack_memory(
@@ -51,7 +50,8 @@ class Panels(Routine):
         self.is_far, step = span > _FAR - 1, Int(_STEPS * self.terms)
         if self.may_be_far and self.right_column.known == 1 and (self.rows.known or 0) <= _FEW_ROWS:
             # Each element is used only a few times, so memory sets the pace: read a few whole rows side by side.
-            step = Int(select(op("arith.andi", self.rows < _FEW_ROWS + 1, self.is_far), _SHALLOW, step.ir))
+            shallow = (self.depth // _MOST_BLOCKS * 2).max(_SHALLOW).min(step)
+            step = Int(select(op("arith.andi", self.rows < _FEW_ROWS + 1, self.is_far), shallow.ir, step.ir))
         # An empty sum still takes one block, which writes the zeros.
         code.repeat(
             0, self.depth.max(1), step, lambda first: self.block(first, (self.depth - first).min(step)), unroll=False
@@ -214,13 +214,9 @@ class _Fetcher:
     def __init__(self, routine: Panels, first: Int, depth: Int, column: Int, pieces: Int) -> None:
         self.routine, self.width, self.steps = routine, routine.widest * routine.lanes, routine.steps(depth)
         # After a block's last panel comes the next block, and after the last block most likely the next tile.
-        wraps = op("arith.andi", column + self.width > routine.columns - 1, first + depth < routine.depth)
-        is_done = op("arith.andi", column + self.width > routine.columns - 1, first + depth > routine.depth - 1)
-        self.start = select(
-            wraps,
-            routine.right_at(first + depth, Int(0)),
-            routine.right_at(Int(select(is_done, 0, first.ir)), column + self.width),
-        )
+        panel, tile = (routine.right_at(k, column + self.width) for k in (first, Int(0)))
+        beyond = select(first + depth < routine.depth, routine.right_at(first + depth, Int(0)), tile)
+        self.start = select(column + self.width < routine.columns, panel, beyond)
         self.pause = Int(select(routine.is_far, pieces.max(2).ir, Int(_STEPS).ir))  # the steps between two requests
         self.requests = (self.steps + self.pause - 1) // self.pause  # in each piece
 

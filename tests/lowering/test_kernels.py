@@ -193,6 +193,12 @@ def test_products_of_bf16_are_exact_on_small_whole_numbers(left, right, cpu, mon
             assert torch.equal(product(guarded(x, at_end), guarded(w, at_end)), want)
 
 
+def test_a_long_product_of_one_row_stays_accurate():
+    product = shapescript.compile("fn f(x: [m k], w: [k n]) -> [m n] = x @ w").f
+    x, w = torch.ones(1, 1_000_000), torch.full((1_000_000, 3), 0.1)
+    torch.testing.assert_close(product(x, w), torch.full((1, 3), 100_000.0), rtol=1e-4, atol=0)
+
+
 def test_a_mask_in_a_loop_is_not_stored_because_its_range_is_used_outside():
     text = """fn f(x: [n n], steps: size) -> [n n]:
     x = x + arange(n)[:, None]
