@@ -43,6 +43,7 @@ class Places:
         self.text = Text(self.tile)
         self._names: dict[Symbol, Block] = {}
         self._loops: dict[Dim, Scope] = {}
+        self._loaded, self._let_go = set[str](), set[str]()
         self._enter_tile(
             self.text.let("tile", f"tl.cast({'tile' if self.is_persistent else 'tl.program_id(0)'}, {self.integer})")
         )
@@ -162,8 +163,14 @@ class Places:
 
     def load(self, address: Block, element: ir.Type, mask: Block | None) -> Block:
         masked = f", mask={self.text.aligned(mask, address.dims)}, other=0" if mask else ""
-        name = self.text.let("x", f"tl.load({address.name}{masked})" + " != 0" * (str(element) == "i1"))
+        self._loaded.add(address.name)
+        again = ', cache_modifier=".cg"' * (address.name in self._let_go)  # It also keeps Triton from merging the two.
+        name = self.text.let("x", f"tl.load({address.name}{masked}{again})" + " != 0" * (str(element) == "i1"))
         return Block(name, address.dims)
+
+    def let_go_of_loads(self) -> None:
+        """What has been loaded so far is loaded again if it is needed, and so takes no registers until then."""
+        self._let_go |= self._loaded
 
     def store(self, address: Block, value: Block, element: ir.Type, dims: Sequence[Dim], scope: Scope) -> None:
         where = self.text.aligned(address, dims) + f" + tl.zeros({shape(dims)}, tl.int32)" * (

@@ -165,8 +165,14 @@ class Printer:
             return Block(self.text.let("x", self.dot(use, None)), dims)
         total = self.accumulator(0, use.step.op.element, dims, depth)
         update = f"{total.name} = {self.dot(use, total.name)}"
-        self.places.scope(depth).lines.append(update)
-        self.places.scope(depth).close()
+        scope = self.places.scope(depth)
+        scope.lines.append(update)
+        if depth.volume.literal is None:
+            # A step that is all masked adds nothing. A path with no step would make ptxas serialise `wgmma`.
+            scope.bounds = "0", f"tl.maximum({scope.bounds[1]}, 1)", scope.bounds[2]
+        scope.close()
+        if depth.parent is None:
+            self.places.let_go_of_loads()
         return total
 
     def run_pass(self, shared: Pass) -> dict[Use | None, Block]:
