@@ -36,7 +36,7 @@ def compiling_interpreter(monkeypatch):
 
 
 @pytest.fixture
-def each_plan(monkeypatch, compiling_interpreter):
+def each_plan(monkeypatch):
     """Calls a function again and again, each time without the optional kernels that it has run so far."""
     withdrawn, launched = set(), []
 

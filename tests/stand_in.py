@@ -18,6 +18,7 @@ HOOK = ctypes.CFUNCTYPE(c_int, c_char_p, ctypes.POINTER(c_uint64), c_int)
 WAITS = {"cuStreamSynchronize", "cuCtxSynchronize", "cuMemcpyDtoHAsync_v2"}
 NEEDS_CONTEXT = WAITS | {"cuMemHostAlloc", "cuModuleLoadData", "cuLaunchKernel", "cuMemcpyDtoDAsync_v2"}
 FAILURE = 719
+ALIVE = []  # The core never closes a driver, so its hook and its pinned memory must last as long as the process.
 
 
 def build(folder):
@@ -69,6 +70,7 @@ class StandIn:
     """It records a misuse in `faults`, as an exception cannot pass through C."""
 
     def __init__(self, library):
+        ALIVE.append(self)
         self.path = str(library)
         self.hook = HOOK(self.serve)
         ctypes.c_void_p.in_dll(ctypes.CDLL(self.path), "hook").value = ctypes.cast(self.hook, ctypes.c_void_p).value

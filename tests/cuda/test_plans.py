@@ -11,6 +11,8 @@ from guarded import guarded
 import shapescript
 from shapescript.lowering.cuda import plans
 
+pytestmark = pytest.mark.usefixtures("compiling_interpreter")
+
 
 def causal(scores):
     n, m = scores.shape[-2:]

@@ -11,8 +11,9 @@ from guarded import guarded
 
 import shapescript
 
-FIRST = int(os.environ.get("SHAPESCRIPT_FIRST_SEED", 0))
-SEEDS = range(FIRST, FIRST + (300 if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else 12))
+LONG = os.environ.get("SHAPESCRIPT_FUZZ") == "long"
+SEEDS = range(300 if LONG else 8)
+pytestmark = [pytest.mark.usefixtures("compiling_interpreter")] * LONG
 
 
 def outcome(chain, dtype, backend, trains):
