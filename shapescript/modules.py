@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -87,6 +88,17 @@ def _fill(
         vars(module)[name] = NativeFunction(described, interface["devices"], entries, f"{name}#{digest}")
 
 
+@contextlib.contextmanager
+def _needing_the_compiler() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        problem = (
+            f"compiling a .ss file needs `{error.name}`; install ShapeScript with its dependencies, or load a .ssx"
+        )
+        raise ModuleNotFoundError(problem, name=error.name) from None
+
+
 def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
     """A plan is compiled for the GPU only once a call wants it."""
     from shapescript import cache
@@ -101,6 +113,7 @@ def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
     return stored.kernels[0].architectures.get(architecture)
 
 
+@_needing_the_compiler()
 def fill_from_source(
     module: ModuleType, source: Source | Path, define: Mapping[str, object] | None, checks: Checks, backend: str
 ) -> ModuleType:
@@ -120,6 +133,7 @@ def fill_from_source(
         return _make_picklable(module, interface, reopen, digest)
 
     def provide(name: str, dtypes: tuple[str, ...], device: str, training: Training | None) -> Compiled:
+        @_needing_the_compiler()
         def build() -> Compiled:
             from shapescript.compiler import compile_function
 

@@ -67,7 +67,7 @@ def open_program(source: Source | Path, define: Mapping[str, object]) -> tuple[J
     checked = program.check(source, define, read)
     interface = describe_module(checked.main)
     for warning in checked.diagnostics:
-        warnings.warn(f"\n{warning}", stacklevel=4)
+        warnings.warn(f"\n{warning}", stacklevel=5)
     if isinstance(source, Path) and not checked.diagnostics:  # A warning is to be given every time.
         cache.keep(inputs, Artifact({"module": interface, "files": files}, Checks(), {}))
     return interface, lambda: checked.main

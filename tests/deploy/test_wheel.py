@@ -52,3 +52,7 @@ def test_the_whole_install_and_the_small_one(tmp_path):
     for folder in Path(numpy.__file__).parents[1].glob("numpy*"):
         (packages / folder.name).symlink_to(folder)
     run(python, "-c", NO_COMPILER + serving, PATH="")
+    refused = subprocess.run(
+        [python, "-c", script.replace(", torch", "")], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "install ShapeScript with its dependencies, or load a .ssx" in refused.stderr
