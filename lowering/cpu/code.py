@@ -16,6 +16,7 @@ from shapescript.dialect.types import DType
 from shapescript.lowering.shapes import element_bytes
 
 Value: TypeAlias = ir.Value  # for use where `Int.ir` hides the module
+CACHE_LINE = 64  # bytes
 
 
 def integer(bits: int = 64) -> ir.Type:

@@ -67,14 +67,21 @@ class LoopNest:
     def is_strided(self) -> bool:
         return self.across is not None and any(stride not in (0, 1) for stride in self.stage.loops[self.across].strides)
 
+    def offset(self, operand: int, point: Point) -> Int:
+        return sum((position * self.strides[i][operand] for i, position in sorted(point.items())), Int(0))
+
+    def fetch_upcoming(self, point: Point, lanes: Lanes) -> None:
+        for start in self.scope.upcoming:
+            for lane in range(0, lanes.count or 0, code.CACHE_LINE // element_bytes(self.op.element)):
+                code.prefetch(code.advance(start, self.offset(-1, point) + lane, memory_type(self.op.element)))
+
     def address(self, operand: int, point: Point) -> tuple[ir.Value, Int]:
         """An operand's address at a point, and its stride across the lanes."""
         if operand in self.staged:
             return self.staged[operand], Int(1)
-        offset = sum((position * self.strides[i][operand] for i, position in sorted(point.items())), Int(0))
         element = memory_type(self.stage.operands[operand].root.type.element_type)
         stride = Int(0) if self.across is None else self.strides[self.across][operand]
-        return code.advance(self.addresses[operand], offset, element), stride
+        return code.advance(self.addresses[operand], self.offset(operand, point), element), stride
 
     def compute(self, point: Point, lanes: Lanes, wanted: Sequence[ir.Value]) -> list[ir.Value]:
         values = {
@@ -202,6 +209,7 @@ class LoopNest:
             else:
                 (value,) = self.compute(point, lanes, [self.op.value])
             lanes.store(value, *self.address(-1, point))
+            self.fetch_upcoming(point, lanes)
             return []
 
         def row(point: Point) -> None:

@@ -25,7 +25,6 @@ _STEPS = 256  # of the microkernel, in one block
 _SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
 _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
-_CACHE_LINE = 64  # bytes
 _TALLEST, _BAND = 8, 48  # rows
 _COMPACT_BYTES = 512  # Steps of an operand that are at most this far apart are read in place.
 
@@ -232,7 +231,7 @@ class _Fetcher:
             offsets = [number // runs * routine.right_column + number % runs * count]
         for offset in offsets:
             address = code.advance(self.start, offset, memory_type(routine.shape.right))
-            for last in range(min(count * size, _CACHE_LINE) - 1, count * size, _CACHE_LINE):
+            for last in range(min(count * size, code.CACHE_LINE) - 1, count * size, code.CACHE_LINE):
                 code.prefetch(code.advance(address, last, code.integer(8)))
 
     def fold(self, piece: Int, totals: Values, step: code.Step) -> Values:

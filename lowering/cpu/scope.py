@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir
+from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.code import Int, Unit
 from shapescript.lowering.cpu.frame import Frame
 from shapescript.lowering.cpu.lanes import Lanes, Memory, Spread
 from shapescript.lowering.cpu.target import Cpu
+from shapescript.lowering.kernels import Kernel
+from shapescript.lowering.shapes import Layout
 from shapescript.lowering.stages import Stage
+
+_DEAR = 16  # instructions for an element
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Scope:
     unit: Unit
     cpu: Cpu
     addresses: list[ir.Value]  # of the stage's operands
+    upcoming: list[ir.Value]  # of memory that is needed next, and is laid out as the stage's output is
     memories: dict[ir.Value, Memory]  # of what it gathers from
     scalars: dict[ir.Value, ir.Value]
     size: Callable[[Size], Int]
@@ -64,16 +69,30 @@ def _describe_body(stage: Stage, scalars: list[ir.Value]) -> Hashable:
     return inputs, tuple(ops), name(stage.op.value), stage.op.combiner, stage.op.element
 
 
+def _upcoming(kernel: Kernel, stage: Stage) -> list[Layout]:
+    """Memory would idle during a kernel's dearest stage. So that fetches what later stages and the next tile touch."""
+    if stage is not max(kernel.stages, key=lambda s: s.op.cost) or stage.op.combiner or stage.op.cost < _DEAR:
+        return []
+    own, found = stage.operands[-1], dict[ir.Value, Layout]()
+    for i, other in enumerate(kernel.stages):
+        for layout in other.operands:
+            is_alike = (layout.shape, layout.strides) == (own.shape, own.strides) and own.is_dense
+            if is_alike and layout.root not in kernel.scratch and layout.root.type.element_type == stage.op.element:
+                tile = sizes.product(own.shape) * (i <= kernel.stages.index(stage))
+                found.setdefault(layout.root, replace(layout, offset=layout.offset + tile))
+    return list(found.values()) if len(kernel.stages) > 1 else []
+
+
 def call_shared(frame: Frame, stage: Stage, emit: Callable[[Scope], None]) -> None:
     """`emit` writes the function, if no stage before has needed it."""
     scalars: list[ir.Value] = []
-    body = _describe_body(stage, scalars)
+    body, upcoming = _describe_body(stage, scalars), _upcoming(frame.kernel, stage)
     used = [size for loop in stage.loops for size in (loop.extent, *loop.strides)]
     used += [stride for layout in stage.gathered.values() for stride in layout.strides]
     passed = list(dict.fromkeys(size for size in used if size.literal is None))
-    sizes = tuple((passed.index(size), _known_factor(size)) if size in passed else size.literal for size in used)
+    extents = tuple((passed.index(size), _known_factor(size)) if size in passed else size.literal for size in used)
     arguments = [
-        *(frame.address(layout) for layout in (*stage.operands, *stage.gathered.values())),
+        *(frame.address(layout) for layout in (*stage.operands, *upcoming, *stage.gathered.values())),
         *map(frame.scalar, scalars),
         *(frame.size(Size((m, f // _known_factor(size)) for m, f in size.terms)).ir for size in passed),
     ]
@@ -81,7 +100,8 @@ def call_shared(frame: Frame, stage: Stage, emit: Callable[[Scope], None]) -> No
     def define(name: str) -> None:
         with frame.unit.function(name, [value.type for value in arguments]) as parameters:
             rest = iter(parameters)
-            addresses, sources, values = ([next(rest) for _ in x] for x in (stage.operands, stage.gathered, scalars))
+            groups = stage.operands, upcoming, stage.gathered, scalars
+            addresses, ahead, sources, values = ([next(rest) for _ in group] for group in groups)
             numbers = {size: Int(next(rest)) * _known_factor(size) for size in passed}
 
             def size_of(size: Size) -> Int:
@@ -89,7 +109,11 @@ def call_shared(frame: Frame, stage: Stage, emit: Callable[[Scope], None]) -> No
 
             pairs = zip(stage.gathered.items(), sources, strict=True)
             memories = {value: Memory(at, list(map(size_of, layout.strides))) for (value, layout), at in pairs}
-            emit(Scope(frame.unit, frame.cpu, addresses, memories, dict(zip(scalars, values, strict=True)), size_of))
+            emit(
+                Scope(
+                    frame.unit, frame.cpu, addresses, ahead, memories, dict(zip(scalars, values, strict=True)), size_of
+                )
+            )
 
     loops = tuple((loop.is_reduction, loop.dimension) for loop in stage.loops)
-    frame.unit.call(frame.unit.once((body, loops, sizes), "stage", define), arguments)
+    frame.unit.call(frame.unit.once((body, loops, extents, len(upcoming)), "stage", define), arguments)
