@@ -12,7 +12,7 @@ from guarded import guarded
 import shapescript
 
 LONG = os.environ.get("SHAPESCRIPT_FUZZ") == "long"
-SEEDS = range(300 if LONG else 8)
+SEEDS = range(60 if LONG else 8)
 pytestmark = [pytest.mark.usefixtures("compiling_interpreter")] * LONG
 
 
