@@ -24,7 +24,7 @@ from shapescript.lowering.cpu.lanes import Lanes, Spread, held_type, memory_type
 from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.kernels import STRIP, Kernel, Primitive, Report, read_kernel
 from shapescript.lowering.launches import Launch
-from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor
+from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel
 from shapescript.runtime import abi
 
 
@@ -179,13 +179,7 @@ class HostProgram:
 
     def on_tensor_extract(self, op: ir.OpView) -> list[ir.Value]:
         tensor, *place = op.operands
-        offset = sum(
-            (
-                self.shapes.read(at) * stride
-                for at, stride in zip(place, self.shapes.layout(tensor).strides, strict=True)
-            ),
-            ZERO,
-        )
+        offset = ravel([self.shapes.read(at) for at in place], self.shapes.layout(tensor).strides)
         return [
             self.read(
                 code.advance(self.value(tensor), Int(self.size(offset)), memory_type(op.result.type)), op.result.type

@@ -61,6 +61,10 @@ def row_major(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(sizes.product(shape[i + 1 :]) for i in range(len(shape)))
 
 
+def ravel(place: Sequence[Size], strides: Sequence[Size]) -> Size:
+    return sum((at * stride for at, stride in zip(place, strides, strict=True)), ZERO)
+
+
 @dataclass(frozen=True)
 class Window:
     starts: Sequence[Size]
@@ -84,7 +88,7 @@ class Layout:
         )
 
     def window(self, window: Window) -> Layout:
-        offset = sum((start * stride for start, stride in zip(window.starts, self.strides, strict=True)), self.offset)
+        offset = self.offset + ravel(window.starts, self.strides)
         return Layout(
             self.root,
             tuple(window.lengths),

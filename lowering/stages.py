@@ -10,7 +10,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.sizes import ZERO, Size, Symbol
 from shapescript.lowering.generics import Generic, Read
-from shapescript.lowering.shapes import Layout
+from shapescript.lowering.shapes import Layout, ravel
 
 
 @dataclass(frozen=True)
@@ -81,18 +81,21 @@ def _follows_on(outer: Loop, inner: Loop, axes: Sequence[TileAxis]) -> bool:
     return all(any(a == b * span for span in spans) for a, b in zip(outer.strides, inner.strides, strict=True))
 
 
-def _needed(op: Generic, elements: Sequence[ir.Value]) -> list[ir.OpView]:
-    wanted, ops = {op.value}, []
-    for inner in reversed(op.body):
-        if inner.result in wanted and inner.result not in elements:
-            wanted.update(value for nested in mlir.walk(inner) for value in nested.operands)
+def needed(
+    body: Sequence[ir.OpView], value: ir.Value, given: Sequence[ir.Value]
+) -> tuple[list[ir.OpView], list[ir.Value]]:
+    """The ops of a body, and those of the values that are given, that one of its values comes from."""
+    wanted, ops = {value}, []
+    for inner in reversed(body):
+        if inner.result in wanted and inner.result not in given:
+            wanted.update(operand for nested in mlir.walk(inner) for operand in nested.operands)
             ops.append(inner)
-    return ops[::-1]
+    return ops[::-1], [element for element in given if element in wanted]
 
 
 def _over_loops(read: Read, layout: Layout, op: Generic) -> Layout:
     """A read's layout with a dimension for each loop."""
-    offset = sum((start * stride for start, stride in zip(read.starts, layout.strides, strict=True)), layout.offset)
+    offset = layout.offset + ravel(read.starts, layout.strides)
     pairs = list(zip(read.steps, layout.strides, strict=True))
     strides = [
         sum((steps[loop] * stride for steps, stride in pairs if loop in steps), ZERO) for loop in range(len(op.extents))
@@ -106,7 +109,7 @@ def read_stage(op: Generic, placed: dict[ir.Value, Layout], axes: Sequence[TileA
     layouts = [_over_loops(read, op.shapes.layout(read.tensor, placed), op) for read in reads]
     layouts.append(replace(output, strides=(*output.strides, *[ZERO] * (len(op.extents) - op.rank))))
     elements = tuple(read.element for read in reads)
-    body = _needed(op, elements)
+    body, _ = needed(op.body, op.value, elements)
     nested = [inner for outer in body for inner in mlir.walk(outer)]
     indexed = {inner.attributes["dim"].value for inner in nested if inner.name == "linalg.index"}
     loops: list[Loop] = []

@@ -38,3 +38,13 @@ def as_float(bits: int) -> float:
 
 def as_bits(number: float) -> int:
     return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    """A `TritonKernel`, compiled for one architecture."""
+
+    cubin: bytes
+    ptx: str
+    threads: int
+    shared_bytes: int

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shapescript.runtime import _core, abi
+from shapescript.runtime.abi import DeviceCode
 from shapescript.runtime.atomic import write_whole
-from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode
+from shapescript.runtime.compiled import Compiled, CudaKernel
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.settings import Checks
 

@@ -4,16 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from shapescript.runtime.abi import TritonKernel
+from shapescript.runtime.abi import DeviceCode, TritonKernel
 from shapescript.runtime.errors import Json
-
-
-@dataclass(frozen=True)
-class DeviceCode:
-    cubin: bytes
-    ptx: str
-    threads: int
-    shared_bytes: int
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import NoReturn
 import torch
 
 from shapescript.runtime import _core
-from shapescript.runtime.abi import TritonKernel
-from shapescript.runtime.compiled import CudaKernel, DeviceCode
+from shapescript.runtime.abi import DeviceCode, TritonKernel
+from shapescript.runtime.compiled import CudaKernel
 from shapescript.runtime.errors import DeviceError, raise_at
 
 # Compiles a kernel for an architecture. It gives nothing for a plan that does not fit.

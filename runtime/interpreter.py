@@ -20,6 +20,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter, jit
 
+from shapescript.runtime import arrays
 from shapescript.runtime.abi import STATUS_SLOTS, TritonKernel
 from shapescript.runtime.compiled import CudaKernel
 
@@ -48,15 +49,13 @@ def _widened(value: Any) -> Any:
     """The interpreter holds bf16 as its bits, and would compute on those."""
     if value.dtype.scalar != tl.bfloat16:
         return value
-    return _Handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return _Handle(arrays.returned(value.data), tl.float32)
 
 
 def _cast_exactly(builder: Any, value: Any, target: Any) -> Any:
     if target.scalar != tl.bfloat16:
         return _cast(builder, _widened(value), target)
-    bits = value.data.view(np.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return _Handle(np.where(np.isnan(value.data), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
+    return _Handle(arrays.converted(value.data, "bf16"), tl.bfloat16)
 
 
 def _binary_typed(builder: Any, *arguments: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 
 from shapescript.runtime import errors
 from shapescript.runtime.arguments import Checker, evaluate
+from shapescript.runtime.atomic import replacing
 from shapescript.runtime.errors import CHECK_ERRORS, DTypeError, Json, ShapeError
 from shapescript.runtime.values import Leaf, StructType, Subject, fields, flatten, members
 from shapescript.runtime.weight_files import Entry, WeightFile
@@ -115,8 +115,7 @@ def save_weights(path: Path, value: object, struct: object, metadata: object) ->
         tensors[key] = tensor.clone() if storage in storages else tensor  # The format has no tied weights.
         storages.add(storage)
     header = {"format": "pt", _METADATA_KEY: json.dumps({} if metadata is None else metadata)}
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
+    with replacing(path) as draft:
         with draft.open("xb"):  # Its errors are the usual `OSError`s, and its permissions the usual ones.
             mode = draft.stat().st_mode
         try:
@@ -126,9 +125,6 @@ def save_weights(path: Path, value: object, struct: object, metadata: object) ->
         with draft.open("rb") as file:
             os.fchmod(file.fileno(), mode)
             os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def load_metadata(path: Path) -> Any:

@@ -20,7 +20,7 @@ from shapescript.lowering import pipeline
 from shapescript.lowering.cpu import library, target
 from shapescript.lowering.cuda.cubins import compile_kernels
 from shapescript.runtime.artifact import Key
-from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode, Training, entry_name
+from shapescript.runtime.compiled import Compiled, CudaKernel, Training, entry_name
 from shapescript.runtime.errors import Json
 
 Instance = tuple[Definition, Sequence[str], Training | None]
@@ -61,7 +61,7 @@ def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> d
     cubins = compile_kernels(sources, architectures) if sources else {}
 
     def completed(kernel: CudaKernel) -> CudaKernel:
-        own = {name: DeviceCode(**vars(cubin)) for name in architectures if (cubin := cubins[kernel.triton, name])}
+        own = {name: cubin for name in architectures if (cubin := cubins[kernel.triton, name])}
         return replace(kernel, architectures=own)
 
     return {key: replace(compiled, kernels=list(map(completed, compiled.kernels))) for key, compiled in code.items()}

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapescript.runtime import artifact, errors
-from shapescript.runtime.compiled import Compiled, CudaKernel, DeviceCode, Training, entry_name
+from shapescript.runtime.compiled import Compiled, CudaKernel, Training, entry_name
 from shapescript.runtime.entries import Entries, supported_cpus
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.function import Function, attribute
@@ -23,7 +23,7 @@ from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
     from shapescript.frontend.source import Source
-    from shapescript.runtime.abi import TritonKernel
+    from shapescript.runtime.abi import DeviceCode, TritonKernel
     from shapescript.runtime.cuda import Assembler
 
 # Opens a module again, in another process.
@@ -107,7 +107,7 @@ def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
         from shapescript.lowering.cuda.cubins import compile_kernel
 
         cubin = compile_kernel(kernel, architecture)
-        return Compiled({}, [], [], [CudaKernel(kernel, {architecture: DeviceCode(**vars(cubin))} if cubin else {})])
+        return Compiled({}, [], [], [CudaKernel(kernel, {architecture: cubin} if cubin else {})])
 
     stored = cache.remember(vars(kernel), ("kernel", (), architecture), build)
     return stored.kernels[0].architectures.get(architecture)

@@ -101,11 +101,6 @@ def _innermost(dims: Iterable[Dim]) -> Dim | None:
     return max((dim for dim in dims if dim.kind is Kind.STREAMED), key=lambda dim: len(dim.loops), default=None)
 
 
-def _is_dear(step: Step, known: Mapping[Step, bool]) -> bool:
-    """Whether each element takes a reduction. A row's statistic is computed once for the row, so it does not count."""
-    return bool(step.op.combiner) or any(known[x.step] and x.step.op.rank >= step.op.rank for x in step.links)
-
-
 class Blocks:
     """`grid` lists the free axes that each of the grid's dimensions takes as one, with its block."""
 
@@ -126,11 +121,8 @@ class Blocks:
             extents = [steps.free[k].size for k in axes]
             self.grid.append(self._new(Kind.GRID, sizes.product(extents), block))
             self.free_place.update(zip(axes, unravel(self.grid[-1].position, extents), strict=True))
-        dear: dict[Step, bool] = {}
-        for step in steps.all:
-            dear[step] = _is_dear(step, dear)
         for step in reversed(steps.all):
-            self._settle(step, dear[step])
+            self._settle(step)
 
     def dims_of(self, place: Iterable[Size]) -> list[Dim]:
         return list(dict.fromkeys(self.dims[s] for at in place for s in at.symbols() if s in self.dims))
@@ -207,20 +199,20 @@ class Blocks:
         loops = inner.loops if (inner := _innermost(own)) else []
         return math.prod(-(-estimate(dim.volume) // dim.block) for dim in loops if dim not in own)
 
-    def _is_wasteful(self, step: Step, is_dear: bool) -> bool:
+    def _is_wasteful(self, step: Step) -> bool:
         uses = self.uses[step].values()
         if len(uses) > _MOST_USES:
             return True
-        if not is_dear:
+        if not step.is_dear:
             return step.op.cost > _CHEAP and any(self._repeats(use) > 1 for use in uses)
         volumes = [sizes.product(d.volume for d in self.dims_of(use.place) if d.kind is not Kind.GRID) for use in uses]
         computed = sum(self._repeats(use) * estimate(volume) for use, volume in zip(uses, volumes, strict=True))
         return computed > 1.5 * max(estimate(step.volume(step.inner_loops)), 1)
 
-    def _settle(self, step: Step, is_dear: bool) -> None:
+    def _settle(self, step: Step) -> None:
         if step.target:
             self._store(step)
-        if self._is_wasteful(step, is_dear):
+        if self._is_wasteful(step):
             if not step.target:
                 self._store(step)
             self.read_back.add(step)

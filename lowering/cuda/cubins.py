@@ -11,12 +11,11 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shapescript.lowering.toolchain import ToolError
-from shapescript.runtime.abi import TritonKernel
+from shapescript.runtime.abi import DeviceCode, TritonKernel
 
 # The shared memory that a block may have. Code for sm_80 also serves sm_86 to sm_89, so it keeps to their limit.
 _SHARED_BYTES = dict.fromkeys(("sm_80", "sm_86", "sm_87", "sm_89"), 99 << 10) | {
@@ -39,14 +38,6 @@ _TABLE_BYTES = 48  # what `sin` and `cos` keep on the stack, which is no spill
 _BAD_SPILL_BYTES = 128  # Less costs too little to give up a plan for.
 
 
-@dataclass(frozen=True)
-class Cubin:
-    cubin: bytes
-    ptx: str
-    threads: int
-    shared_bytes: int
-
-
 def _triton() -> Any:
     try:
         return importlib.import_module("triton")
@@ -63,7 +54,7 @@ def _stack_bytes(cubin: bytes, folder: str) -> int:
     return max(map(int, re.findall(r"STACK:(\d+)", report)))
 
 
-def compile_kernel(kernel: TritonKernel, architecture: str) -> Cubin | None:
+def compile_kernel(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
     """A kernel that does not fit is tried again with fewer stages or more warps. Then an optional one is dropped."""
     triton = _triton()
     if architecture not in ARCHITECTURES:
@@ -93,12 +84,12 @@ def compile_kernel(kernel: TritonKernel, architecture: str) -> Cubin | None:
             elif is_too_large:
                 raise ToolError(f"a kernel needs more memory than {architecture} gives a block")
             else:
-                return Cubin(cubin, compiled.asm["ptx"], 32 * used.num_warps, used.shared)
+                return DeviceCode(cubin, compiled.asm["ptx"], 32 * used.num_warps, used.shared)
 
 
 def compile_kernels(
     kernels: Iterable[TritonKernel], architectures: Sequence[str]
-) -> dict[tuple[TritonKernel, str], Cubin | None]:
+) -> dict[tuple[TritonKernel, str], DeviceCode | None]:
     """Compiles each distinct kernel once for each architecture, on all cores."""
     _triton()  # once, before the workers fork
     # Not threads: Triton parses Python, which CPython 3.11 cannot do on two at once.

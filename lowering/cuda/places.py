@@ -10,10 +10,10 @@ from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
 from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind
 from shapescript.lowering.cuda.spelling import size_text, type_name
-from shapescript.lowering.cuda.steps import Element, Place, Step, ravel
+from shapescript.lowering.cuda.steps import Element, Place, Step
 from shapescript.lowering.cuda.text import Block, Scope, Text, shape
 from shapescript.lowering.kernels import SCRATCH_ALIGNMENT
-from shapescript.lowering.shapes import element_bytes, row_major
+from shapescript.lowering.shapes import element_bytes, ravel, row_major
 
 _BAND = 8  # Programs that run together cover this many rows of tiles, so that they share both operands in L2.
 
@@ -66,7 +66,7 @@ class Places:
             self._names[axis.extent] = self.size(
                 sizes.minimum(axis.tile, axis.size - Size.of(axis.position) * axis.tile)
             )
-        ends = {axis.position: ZERO for axis in self.steps.free} | {axis.extent: axis.size for axis in self.steps.free}
+        ends: dict[Symbol, Size] = {}
         for dim, number in zip(grid, numbers[len(fixed) :], strict=True):
             self._place_dim(dim, f"{number} * {dim.block}")
             for k, axis in enumerate(self.steps.free):
@@ -74,7 +74,7 @@ class Places:
                     end = Symbol(f"end of {dim.symbol.name}")
                     self._names[end], ends[axis.extent] = Block(f"({number} * {dim.block} + {dim.block})"), Size.of(end)
         for symbol, (size, needed) in self.steps.kernel.limits.items():
-            self._names[symbol] = self.size(sizes.minimum(self.steps.whole(size), needed.substitute(ends)))
+            self._names[symbol] = self.size(sizes.minimum(*map(self.steps.whole, (size, needed.substitute(ends)))))
 
     def _lanes(self, dim: Dim) -> Block:
         return Block(self.text.let("lanes", f"tl.arange(0, {dim.block}).to({self.integer})"), (dim,))

@@ -15,8 +15,8 @@ from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
 from shapescript.lowering.generics import Generic, loop_symbol
 from shapescript.lowering.kernels import Kernel
-from shapescript.lowering.shapes import VIEWS, Layout, reassociation, root_of, row_major
-from shapescript.lowering.stages import Stage
+from shapescript.lowering.shapes import VIEWS, Layout, ravel, reassociation, root_of, row_major
+from shapescript.lowering.stages import Stage, needed
 
 Place = tuple[Size, ...]  # a position along each loop
 
@@ -28,10 +28,6 @@ def unravel(flat: Size, extents: Sequence[Size]) -> list[Size]:
     for i in reversed(wide):
         place[i], flat = (flat, ZERO) if i == wide[0] else (flat % extents[i], flat // extents[i])
     return place
-
-
-def ravel(place: Sequence[Size], strides: Sequence[Size]) -> Size:
-    return sum((at * stride for at, stride in zip(place, strides, strict=True)), ZERO)
 
 
 def loop_place(count: int) -> Place:
@@ -78,6 +74,8 @@ class Step:
     target: Element | None = None  # if it is one of the kernel's results
     layouts: list[Layout] = field(default_factory=list)  # of the sources in memory and the target, over the loops
     upstream: set[Step] = field(default_factory=set)  # itself, and every step that it comes from
+    # Whether each element takes a reduction. A row's statistic is computed once for the row, so it does not count.
+    is_dear: bool = False
 
     @property
     def op(self) -> Generic:
@@ -100,13 +98,7 @@ class Step:
         return sizes.product(self.extents[loop] for loop in loops)
 
     def needs(self, value: ir.Value) -> tuple[list[ir.OpView], list[ir.Value]]:
-        """The ops of the body, and the elements, that one of its values comes from."""
-        wanted, ops = {value}, []
-        for inner in reversed(self.stage.body):
-            if inner.result in wanted:
-                wanted.update(operand for nested in mlir.walk(inner) for operand in nested.operands)
-                ops.append(inner)
-        return ops[::-1], [element for element in self.sources if element in wanted]
+        return needed(self.stage.body, value, self.stage.elements)
 
 
 class Steps:
@@ -142,6 +134,7 @@ class Steps:
             step.target = element(stage.operands[-1])
         self._made[op.result] = step
         step.upstream = {step}.union(*(link.step.upstream for link in step.links))
+        step.is_dear = bool(op.combiner) or any(x.step.is_dear and x.step.op.rank >= op.rank for x in step.links)
         return step
 
     def _link(self, value: ir.Value, place: list[Size]) -> Result:
