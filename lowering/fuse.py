@@ -12,7 +12,7 @@ from torch_mlir.dialects import scf
 from shapescript.dialect import mlir
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
-from shapescript.lowering.grouping import Group, form_groups
+from shapescript.lowering.grouping import Group, form_groups, why_not
 from shapescript.lowering.shapes import VIEWS, Shapes
 from shapescript.lowering.tile_sizes import always_splits_columns, splits_columns
 from shapescript.lowering.tiling import emit_kernel
@@ -100,9 +100,15 @@ def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[
     return list(branch.results)
 
 
+def _why_not_by_columns(group: Group, budget: Budget, has_sums: bool) -> str | None:
+    if group.axes and any(op.product and not group.splits_columns(op) for op in group.ops):
+        return "this plan shares a product's columns among the cores"
+    return why_not(group, budget, has_sums)
+
+
 def _emit_by_columns(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget: Budget) -> list[ir.Value]:
     made: dict[ir.Value, ir.Value] = {}
-    for part in form_groups(shapes, [op.op for op in group.ops], budget, split_columns=True):
+    for part in form_groups(shapes, [op.op for op in group.ops], budget, _why_not_by_columns):
         leaving = _outputs(part.ops)
         part.reason = group.reason if part.reason == Group.reason else part.reason
         with ir.Location.fused([op.op.location for op in part.ops]):

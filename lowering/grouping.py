@@ -9,7 +9,7 @@ depend on each other in a circle.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -127,7 +127,7 @@ def _holds_a_batch(group: Group, op: Generic) -> bool:
     return any(loop < op.rank and loop not in group.tiled_loops(op) for loop in batch)
 
 
-def why_not(group: Group, budget: Budget, split_columns: bool, has_sums: bool) -> str | None:
+def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:
     """What is wrong with a kernel of these ops, if anything."""
     if not group.axes:
         fits_one_core = (
@@ -143,8 +143,6 @@ def why_not(group: Group, budget: Budget, split_columns: bool, has_sums: bool) -
             return "a tile would be a strip of columns"
         if any(size.literal is None for loop, size in enumerate(op.shape[:-1]) if loop not in group.tiled_loops(op)):
             return "a tile would hold an unknown number of rows"
-        if split_columns and op.product and not group.splits_columns(op):
-            return "this plan shares a product's columns among the cores"
         if _holds_a_batch(group, op) and group.may_have_large_weights:
             return "a tile with enough rows for the weights would hold a whole batch of products"
         unit += math.prod(map(estimate, kept)) * element_bytes(op.element)
@@ -154,6 +152,9 @@ def why_not(group: Group, budget: Budget, split_columns: bool, has_sums: bool) -
     if tiles is not None and tiles < _FEW_TILES and group.work > _MUCH_WORK:
         return "too few tiles would be left to keep the cores busy"
     return None
+
+
+Rule = Callable[[Group, Budget, bool], str | None]  # as `why_not`
 
 
 def _describe_reader(op: ir.OpView) -> str:
@@ -168,7 +169,7 @@ def form_groups(
     shapes: Shapes,
     ops: Sequence[ir.OpView],
     budget: Budget,
-    split_columns: bool = False,
+    rule: Rule = why_not,
     sums: Container[ir.Value] = (),
 ) -> list[Group]:
     """Groups the generics among `ops`. The groups come in an order in which they can run.
@@ -203,7 +204,7 @@ def form_groups(
         candidates = dict.fromkeys(open_[root] for value, _ in generic.inputs if (root := root_of(value)) in open_)
         for group in sorted(candidates, key=lambda g: -g.work):
             joined = _joined(shapes, group, current, generic)
-            if reason := why_not(joined, budget, split_columns, bool(group.sums or current.sums)):
+            if reason := rule(joined, budget, bool(group.sums or current.sums)):
                 close(group, f"with the op at {', '.join(source_lines(op.location))}, {reason}")
             else:
                 groups.remove(group)

@@ -6,24 +6,25 @@ It is the same for every target. It reaches the outside only through the table o
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm, scf
 
-from shapescript.dialect import mlir, scalars, sizes
-from shapescript.dialect.sizes import ONE, ZERO, Size, cdiv
+from shapescript.dialect import mlir, scalars
+from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
 from shapescript.lowering import intrinsics
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Unit, integer, pointer
 from shapescript.lowering.cpu.lanes import Lanes, Spread, held_type, memory_type
 from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.kernels import STRIP, Kernel, Primitive, Report, read_kernel
-from shapescript.lowering.launches import Launch
+from shapescript.lowering.kernels import Kernel, Primitive, Report, read_kernel
+from shapescript.lowering.launches import Host, Launch
 from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel
 from shapescript.runtime import abi
 
@@ -31,8 +32,13 @@ from shapescript.runtime import abi
 class Backend(Protocol):
     checks_on_device: bool
 
-    def handle(self, kernel: Primitive | Report) -> ir.Value:
+    def handle(self, kernel: Report) -> ir.Value:
         """Makes a kernel's code, and gives the i64 that the launcher knows it by."""
+
+    def run_primitive(
+        self, host: Host, primitive: Primitive, buffers: Sequence[ir.Value], extents: Sequence[Size]
+    ) -> None:
+        """Emits the launches of a primitive."""
 
     def launches(self, kernel: Kernel) -> list[Launch]:
         """Makes the code of each way to run a kernel, the most favoured first."""
@@ -128,12 +134,25 @@ class HostProgram:
     def read(self, address: ir.Value, type_: ir.Type) -> ir.Value:
         return self.from_bits(self.service("read", address, Int(element_bytes(type_)).ir, result=integer()), type_)
 
+    @property
+    def workers(self) -> Int:
+        return Int(code.load_slot(self.settings, 1, integer()))
+
+    @contextlib.contextmanager
+    def temporary(self, *factors: Int | int) -> Iterator[ir.Value]:
+        memory = self.service("allocate", *self.array([Int(factor).ir for factor in factors]), result=pointer())
+        yield memory
+        self.service("release", memory)
+
     def launch(
-        self, kernel: Primitive | Report, arguments: Sequence[ir.Value], tiles: Size, scratch: Size, work: Size
+        self,
+        handle: ir.Value,
+        arguments: Sequence[ir.Value],
+        tiles: Int | int,
+        scratch_bytes: Int | int = 0,
+        work: Int | int = 0,
     ) -> None:
-        self.service(
-            "launch", self.backend.handle(kernel), *self.array(arguments), *map(self.size, (tiles, scratch, work))
-        )
+        self.service("launch", handle, *self.array(arguments), *(Int(n).ir for n in (tiles, scratch_bytes, work)))
 
     def launch_first(self, launches: Sequence[Launch], work: Size) -> None:
         """Runs the first that suits the sizes, the addresses and the device."""
@@ -147,7 +166,7 @@ class HostProgram:
         pairs = [(x, multiple) for x, multiple in zip(arguments, first.multiples, strict=True) if multiple > 1]
         conditions += [scalars.compare("eq", (Int(self.bits(x)) % multiple).ir, 0) for x, multiple in pairs]
         if first.must_fill_device:
-            conditions.append(Int(code.load_slot(self.settings, 1, integer())) < Int(self.size(first.tiles)) * 2)
+            conditions.append(self.workers < Int(self.size(first.tiles)) * 2)
         # Asking for a kernel loads it, so that comes last.
         suits = functools.reduce(functools.partial(scalars.op, "arith.andi"), conditions)
         is_offered = scf.IfOp(suits, [integer()], has_else=True)
@@ -214,7 +233,7 @@ class HostProgram:
         return [self.values[result] for result in op.results]
 
     def on_workers(self, op: ir.OpView) -> list[ir.Value]:
-        return [code.load_slot(self.settings, 1, integer())]
+        return [self.workers.ir]
 
     def on_argument(self, op: ir.OpView) -> list[ir.Value]:
         return [
@@ -231,9 +250,8 @@ class HostProgram:
         self.sites.append(json.loads(op.attributes["site"].value))
         site, (condition, *values) = Int(len(self.sites) - 1).ir, op.operands
         if is_tensor(condition) and self.backend.checks_on_device:
-            return self.launch(
-                Report(tuple(map(is_tensor, values))), [site, *map(self.value, op.operands)], ONE, ZERO, ONE
-            )
+            report = self.backend.handle(Report(tuple(map(is_tensor, values))))
+            return self.launch(report, [site, *map(self.value, op.operands)], 1)
 
         def fetch(value: ir.Value) -> ir.Value:
             return self.read(self.value(value), value.type.element_type) if is_tensor(value) else self.value(value)
@@ -254,38 +272,25 @@ class HostProgram:
     def on_receive(self, op: ir.OpView) -> list[ir.Value]:
         return [self.from_bits(self.service("receive", result=integer()), _carried_type(op.result))]
 
-    def primitive(
-        self,
-        op: ir.OpView,
-        extents: Sequence[Size],
-        tiles: Size,
-        work: Size,
-        scratch: Size = ZERO,
-        in_place: bool = False,
-    ) -> list[ir.Value]:
+    def primitive(self, op: ir.OpView, extents: Sequence[Size], in_place: bool = False) -> list[ir.Value]:
         buffers = [self.value(value) for value in intrinsics.operands_of(op) if is_tensor(value)] + (
             [] if in_place else [self.allocate(op.result)]
         )
-        kernel = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type)
-        self.launch(kernel, [*buffers, *map(self.size, extents)], tiles, scratch, work)
+        primitive = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type)
+        self.backend.run_primitive(self, primitive, buffers, extents)
         return [buffers[0 if in_place else -1]]
 
     def on_scan(self, op: ir.OpView) -> list[ir.Value]:
-        shape = self.shapes.of(op.result)
-        return self.primitive(op, shape, shape[0] * cdiv(shape[2], STRIP), sizes.product(shape) * 32)
+        return self.primitive(op, self.shapes.of(op.result))
 
     def on_sort(self, op: ir.OpView) -> list[ir.Value]:
-        (rows, length), needed = self.shapes.of(op.result), self.shapes.read(intrinsics.operands_of(op)[1])
-        return self.primitive(op, (rows, length, needed), rows, rows * length * 256, scratch=length * 8)
+        return self.primitive(op, (*self.shapes.of(op.result), self.shapes.read(intrinsics.operands_of(op)[1])))
 
     def on_scatter(self, op: ir.OpView) -> list[ir.Value]:
         (height, _), _, (count, width) = map(self.shapes.of, intrinsics.operands_of(op))
-        return self.primitive(op, (height, count, width), cdiv(width, STRIP), count * width * 16, in_place=True)
+        return self.primitive(op, (height, count, width), in_place=True)
 
     def on_count(self, op: ir.OpView) -> list[ir.Value]:
-        (length,) = self.shapes.of(intrinsics.operands_of(op)[0])
-        return self.primitive(op, [length], cdiv(length, intrinsics.COMPACTION_BLOCK) + 1, length)
+        return self.primitive(op, self.shapes.of(intrinsics.operands_of(op)[0]))
 
-    def on_positions(self, op: ir.OpView) -> list[ir.Value]:
-        (length,) = self.shapes.of(intrinsics.operands_of(op)[0])
-        return self.primitive(op, [length], cdiv(length, intrinsics.COMPACTION_BLOCK), length * 4)
+    on_positions = on_count

@@ -3,11 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size
+from shapescript.lowering.cpu.code import Int
+
+
+class Host(Protocol):
+    """What a back end may emit into the host program, besides the arithmetic and control flow of `cpu.code`."""
+
+    @property
+    def workers(self) -> Int:
+        """The threads, or the multiprocessors."""
+
+    def size(self, size: Size) -> ir.Value: ...
+
+    def temporary(self, *factors: Int | int) -> AbstractContextManager[ir.Value]:
+        """The address of as many bytes as the product of `factors`, which hold anything at first."""
+
+    def launch(
+        self,
+        handle: ir.Value,
+        arguments: Sequence[ir.Value],
+        tiles: Int | int,
+        scratch_bytes: Int | int = 0,
+        work: Int | int = 0,
+    ) -> None:
+        """With no tiles, nothing is launched."""
 
 
 @dataclass(frozen=True)

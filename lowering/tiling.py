@@ -84,6 +84,7 @@ class Tiler:
             self.tiles[op.result] = make_generic(
                 self.shapes, extents, inputs, op.element, lambda *x: op.replay(x, index), op.rank, op.combiner
             )
+        op.copy_hints(self.tiles[op.result])
 
 
 def _at_most(shapes: Shapes, bound: Size, value: ir.Value, mark: str, number: int = 0) -> Size:

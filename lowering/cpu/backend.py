@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Unit
 from shapescript.lowering.cpu.frame import Frame, kernel_inputs
-from shapescript.lowering.cpu.primitives import emit_primitive
+from shapescript.lowering.cpu.primitives import emit_primitive, share_out
 from shapescript.lowering.cpu.products import emit_stage
 from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.kernels import Kernel, Primitive, Report
-from shapescript.lowering.launches import Launch
+from shapescript.lowering.launches import Host, Launch
 
 
 class CpuBackend:
@@ -30,6 +33,12 @@ class CpuBackend:
         function = mlir.create("func.constant", [signature], value=ir.FlatSymbolRefAttr.get(name)).result
         address = mlir.create("builtin.unrealized_conversion_cast", [code.pointer()], [function]).result
         return mlir.create("llvm.ptrtoint", [code.integer()], [address]).result
+
+    def run_primitive(
+        self, host: Host, primitive: Primitive, buffers: Sequence[ir.Value], extents: Sequence[Size]
+    ) -> None:
+        amounts = (Int(host.size(size)) for size in share_out(primitive, extents))
+        host.launch(self.handle(primitive), [*buffers, *map(host.size, extents)], *amounts)
 
     def launches(self, kernel: Kernel) -> list[Launch]:
         return [Launch(self.handle(kernel), [*kernel.buffers, *kernel.scalars], kernel.tiles, kernel.scratch_bytes)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op, select
+from shapescript.dialect.sizes import ZERO, Size, cdiv
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values, advance, integer, load, store
 from shapescript.lowering.intrinsics import COMPACTION_BLOCK
@@ -198,6 +199,20 @@ def _positions(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Val
 
 
 _PRIMITIVES = {"scan": _scan, "scatter": _scatter, "sort": _sort, "count": _count, "positions": _positions}
+
+
+def share_out(primitive: Primitive, extents: Sequence[Size]) -> tuple[Size, Size, Size]:
+    """A primitive's tiles, the scratch bytes that a worker needs, and the work."""
+    match primitive.name, *extents:
+        case "scan", Size() as outer, Size() as length, Size() as inner:
+            return outer * cdiv(inner, STRIP), ZERO, outer * length * inner * 32
+        case "sort", Size() as rows, Size() as length, _:
+            return rows, length * 8, rows * length * 256
+        case "scatter", _, Size() as count, Size() as width:
+            return cdiv(width, STRIP), ZERO, count * width * 16
+    (length,) = extents
+    blocks = cdiv(length, COMPACTION_BLOCK)
+    return (blocks + 1, ZERO, length) if primitive.name == "count" else (blocks, ZERO, length * 4)
 
 
 def emit_primitive(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:

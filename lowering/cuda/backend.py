@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch_mlir import ir
 
 from shapescript.dialect import sizes
+from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.alignment import VECTOR_BYTES
-from shapescript.lowering.cuda.library import functions_for, print_primitive, print_report
+from shapescript.lowering.cuda.library import print_report, triton_module
 from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.plans import Plan, choose_plans
+from shapescript.lowering.cuda.primitives import run_primitive
 from shapescript.lowering.cuda.printer import Printer
 from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.kernels import Kernel, Primitive, Report
-from shapescript.lowering.launches import Launch
+from shapescript.lowering.launches import Host, Launch
 from shapescript.lowering.shapes import is_tensor
-from shapescript.runtime.abi import LAUNCH_PARAMETERS, TritonKernel
+from shapescript.runtime.abi import TritonKernel
 
-_IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
 _NARROW = 10**9  # Two positions in blocks that start below this still add up within 32 bits.
-
-
-def _module(own: Mapping[str, str], lines: Sequence[str], multiples: Sequence[int] = ()) -> TritonKernel:
-    parameters = {**own, **LAUNCH_PARAMETERS}
-    main = "\n".join(["@triton.jit", f"def kernel({', '.join(parameters)}):", *lines])
-    source = "\n\n\n".join([_IMPORTS, *functions_for(main), main]) + "\n"
-    known = [*(multiples or [1] * len(own)), *(VECTOR_BYTES if "scratch" in name else 1 for name in LAUNCH_PARAMETERS)]
-    return TritonKernel(source, tuple(parameters.values()), tuple(known))
 
 
 def _spans(places: Places) -> list[sizes.Size]:
@@ -53,10 +46,13 @@ class CudaBackend:
     def _number(self, kernel: TritonKernel) -> ir.Value:
         return Int(self.kernels.setdefault(kernel, len(self.kernels))).ir
 
-    def handle(self, kernel: Primitive | Report) -> ir.Value:
-        return self._number(
-            _module(*print_primitive(kernel) if isinstance(kernel, Primitive) else print_report(kernel))
-        )
+    def handle(self, kernel: Report) -> ir.Value:
+        return self._number(triton_module(*print_report(kernel)))
+
+    def run_primitive(
+        self, host: Host, primitive: Primitive, buffers: Sequence[ir.Value], extents: Sequence[Size]
+    ) -> None:
+        run_primitive(host, self._number, primitive, buffers, extents)
 
     def launches(self, kernel: Kernel) -> list[Launch]:
         return [self._launch(plan) for plan in choose_plans(kernel)]
@@ -69,7 +65,7 @@ class CudaBackend:
         types = {
             name: pointer_type(x.type.element_type) if is_tensor(x) else "i64" for x, name in places.arguments.items()
         }
-        module = _module(types, [f"    {line}" for line in places.function.lines], multiples)
+        module = triton_module(types, [f"    {line}" for line in places.function.lines], multiples)
         module = replace(module, warps=plan.warps, stages=plan.stages, is_tf32=plan.is_tf32, is_optional=is_guarded)
         at_most = dict.fromkeys(_spans(places), _NARROW) | dict(plan.blocks.room.bounds) if is_guarded else {}
         return Launch(

@@ -66,15 +66,18 @@ class Places:
             self._names[axis.extent] = self.size(
                 sizes.minimum(axis.tile, axis.size - Size.of(axis.position) * axis.tile)
             )
-        ends: dict[Symbol, Size] = {}
+        bounds: dict[Symbol, Size] = {}
         for dim, number in zip(grid, numbers[len(fixed) :], strict=True):
             self._place_dim(dim, f"{number} * {dim.block}")
             for k, axis in enumerate(self.steps.free):
                 if self.blocks.free_place[k] == dim.position:
-                    end = Symbol(f"end of {dim.symbol.name}")
-                    self._names[end], ends[axis.extent] = Block(f"({number} * {dim.block} + {dim.block})"), Size.of(end)
+                    first = Symbol(f"first of {dim.symbol.name}")
+                    self._names[first] = Block(f"({number} * {dim.block})")
+                    extent = sizes.minimum(Size.of(dim.block), axis.size - Size.of(first))
+                    bounds |= {axis.position: Size.of(first), axis.extent: extent}
+                    bounds |= dict.fromkeys(axis.tile.symbols(), sizes.ONE)  # A tile starts at their product.
         for symbol, (size, needed) in self.steps.kernel.limits.items():
-            self._names[symbol] = self.size(sizes.minimum(*map(self.steps.whole, (size, needed.substitute(ends)))))
+            self._names[symbol] = self.size(sizes.minimum(*map(self.steps.whole, (size, needed.substitute(bounds)))))
 
     def _lanes(self, dim: Dim) -> Block:
         return Block(self.text.let("lanes", f"tl.arange(0, {dim.block}).to({self.integer})"), (dim,))
