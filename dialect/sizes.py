@@ -421,8 +421,10 @@ def _exceeds_minus_one(size: Size, depth: int, steps: Iterator[int]) -> bool:
             continue
         if not all(_never_negative(a) for m, _ in slope.terms for a, _ in m):
             continue
-        bounds, needs_all = _bounds(atom, below=rising)
         rest = size - slope * Size.of(atom)
+        bounds, needs_all = _bounds(atom, below=rising)
+        if not bounds and (remainder := _bound_by_remainder(atom, slope, below=rising)):
+            slope, bounds = remainder[0], [remainder[1]]
         proofs = (_exceeds_minus_one(rest + slope * b, depth - 1, steps) for b in bounds)
         if bounds and (all(proofs) if needs_all else any(proofs)):
             return True
@@ -439,6 +441,15 @@ def _bounds(atom: Atom, below: bool) -> tuple[list[Size], bool]:
         case Call("//", left, right) if (value := right.literal or 0) > 0:
             return [(left - (value - 1) * below) * Fraction(1, value)], False
     return [], False
+
+
+def _bound_by_remainder(atom: Atom, slope: Size, below: bool) -> tuple[Size, Size] | None:
+    """Where `slope * atom` is `q * (a // n * n)`, gives `q` and a bound on the rest, from `0 <= a % n < n`."""
+    match atom:
+        # The divisor is not 0 either, or the size would have no value.
+        case Call("//", left, right) if at_least(right, 0) and (times := divide_exactly(slope, right)) is not None:
+            return times, left - (right - 1) * below
+    return None
 
 
 def provably_equal(a: Size, b: Size) -> bool:

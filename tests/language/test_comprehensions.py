@@ -1,0 +1,118 @@
+"""Comprehensions with checks on scalars: they are still one kernel, and fail as a loop would."""
+
+import pytest
+import torch
+
+import shapescript
+from shapescript import DomainError, ShapeError
+from shapescript.dialect import sizes
+from shapescript.dialect.sizes import Size, Symbol
+from shapescript.runtime import interpreter
+
+CALLEES = """
+fn at(x: [n], place: int) -> [] = x[place]
+fn peak(x: [d]) -> [] = max(x)
+fn share(total: size, parts: size) -> int = total // parts
+fn twice_if(x: [], wanted: bool) -> []:
+    if wanted:
+        return x * 2
+    return x
+"""
+# Each is an expression of `x: [n]`, `y: [m d]`, `k: int` and `s: size`, with the shape of its result.
+CASES = {
+    "rotation": ("[n]", "[x[(i + 1) % n] for i in n]"),
+    "stencil": ("[n]", "[x[(i - 1) % n] - 2 * x[i] + x[(i + 1) % n] for i in n]"),
+    "rotation by an int": ("[n]", "[x[(i + k) % n] for i in n]"),
+    "another bound": ("[m]", "[x[i] for i in m]"),
+    "offset": ("[m]", "[x[i + s] for i in m]"),
+    "offset that may count from the end": ("[m d]", "[x[i + k] * y[i] for i in m]"),
+    "fixed place": ("[m d]", "[x[k] * y[i] for i in m]"),
+    "two checks": ("[m]", "[x[2 * i] + x[i + s] for i in m]"),
+    "division by the counter": ("[m d]", "[y[i] * (12 // (i + k)) for i in m]"),
+    "nested": ("[m d]", "[x[i + j + k] * y[i, j] for i in m, j in d]"),
+    "nested, with a fixed place": ("[m d]", "[x[k] * y[i, j] for i in m, j in d]"),
+    "nested, with a place for each row": ("[m d]", "[x[i + k] * y[i, j] for i in m, j in d]"),
+    "check in a call": ("[m]", "[at(x, i - k) for i in m]"),
+    "fixed check in a call": ("[m]", "[peak(y[i]) for i in m]"),
+    "fixed divisor in a call": ("[m d]", "[y[i] * share(n, s) for i in m]"),
+    "branch in a call": ("[m]", "[twice_if(x[i], k > 0) for i in m]"),
+}
+# n, m, d, k, s
+CALLS = [(9, 4, 3, 2, 1), (9, 4, 3, -7, 5), (5, 7, 2, -2, 0), (4, 4, 0, 9, 3), (0, 0, 2, 5, 0), (1, 0, 0, -9, 9)]
+
+
+def compiled(name, backend):
+    shape, expression = CASES[name]
+    source = f"{CALLEES}fn f(x: [n], y: [m d], k: int, s: size) -> {shape} = {expression}"
+    return shapescript.compile(source, backend=backend).f
+
+
+def arguments(n, m, d, k, s, trains=False):
+    torch.manual_seed(0)
+    return torch.randn(n, requires_grad=trains), torch.randn(m, d, requires_grad=trains), k, s
+
+
+def outcome(function, call):
+    try:
+        return function(*arguments(*call))
+    except (DomainError, ShapeError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_errors_are_those_of_a_loop(name):
+    """The PyTorch backend runs a comprehension step by step."""
+    function, loop = compiled(name, "native"), compiled(name, "torch")
+    for call in CALLS:
+        got, want = outcome(function, call), outcome(loop, call)
+        if isinstance(want, str):
+            assert got == want
+        else:
+            torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_kernel_is_launched(name, monkeypatch):
+    launched = []
+
+    def interpret(*launch, run=interpreter.interpret):
+        launched.append(launch)
+        run(*launch)
+
+    monkeypatch.setattr(interpreter, "interpret", interpret)
+    given = arguments(90, 40, 3, 2, 1)
+    torch.testing.assert_close(compiled(name, "cuda-interpreter")(*given), compiled(name, "torch")(*given))
+    assert len(launched) == 1
+
+
+@pytest.mark.parametrize("name", ["stencil", "offset that may count from the end", "nested, with a fixed place"])
+def test_gradients(name):
+    def gradients(function, call):
+        x, y, k, s = arguments(*call, trains=True)
+        return torch.autograd.grad(function(x, y, k, s).sin().sum(), [x, y], materialize_grads=True)
+
+    function, loop = compiled(name, "native"), compiled(name, "torch")
+    for call in CALLS[:2]:
+        torch.testing.assert_close(gradients(function, call), gradients(loop, call))
+
+
+def test_the_first_step_that_fails_is_reported(backend):
+    with pytest.raises(DomainError, match="index 5 is out of range for an axis of size 5"):
+        compiled("two checks", backend)(*arguments(5, 9, 1, 0, 3))
+
+
+@pytest.mark.parametrize("name", ["fixed place", "nested, with a fixed place", "fixed divisor in a call"])
+def test_an_empty_comprehension_makes_no_check_and_reads_nothing(name):
+    x, y, k, s = arguments(0, 0, 2, 1 << 40, 0, trains=True)
+    result = compiled(name, "native")(x, y, k, s)
+    result.sum().backward()
+    assert result.shape == y.grad.shape == (0, 2)
+
+
+def test_a_remainder_is_proved_to_be_below_its_divisor():
+    a, n = (Size.of(Symbol(name)) for name in "an")
+    for dividend, divisor in ((a + 1, n), (a - 3, n + 1), (a * a, 2 * n)):
+        rest = dividend % divisor
+        assert sizes.at_least(rest, 0) and sizes.at_least(divisor, rest + 1)
+        assert not sizes.at_least(rest, 1) and not sizes.at_least(divisor, rest + 2)
+    assert not sizes.at_least(a % (n - 1), 0)
