@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 LINKS := build/links/shapescript
 PARTS := dialect frontend lowering runtime
 
-.PHONY: install demo test test-models fuzz lint bench gpu-bundle clean
+.PHONY: install demo test test-models test-ptx fuzz lint bench gpu-bundle clean
 
 install: $(INSTALLED)
 
@@ -25,6 +25,11 @@ test: $(INSTALLED)
 # Downloads the published weights, about 1.2 GB.
 test-models: $(INSTALLED)
 	$(BIN)/pytest -q tests/models/published.py
+
+# Runs the compiled PTX on the CPU, where `make test` runs the kernels' source.
+test-ptx: ARCH ?= sm_90
+test-ptx: $(INSTALLED)
+	$(BIN)/pytest -q -n auto --ptx $(ARCH) tests/language tests/cuda/test_plans.py -k "cuda-interpreter or test_plans"
 
 fuzz: $(INSTALLED)
 	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties

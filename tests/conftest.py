@@ -1,5 +1,6 @@
 import os
 
+import ptx
 import pytest
 from cubin_checks import check_cubin
 from guarded import guard_new_tensors
@@ -16,6 +17,14 @@ settings.register_profile("long", settings.get_profile("quick"), derandomize=Fal
 settings.load_profile("long" if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else "quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--ptx", metavar="ARCH", help="run the compiled PTX, such as sm_90's, in the interpreter's place")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ptx(**options): run the compiled PTX, with the options of `ptx.emulating`")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -24,25 +33,45 @@ def private_caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def emulator(request):
+    """The PTX emulator, if the test's `ptx` mark or `--ptx` asks for it."""
+    mark, architecture = request.node.get_closest_marker("ptx"), request.config.getoption("--ptx")
+    if not (mark or architecture):
+        yield None
+        return
+    # With as few multiprocessors as the interpreter has, small tensors reach the plans that are meant for large ones.
+    options = (
+        mark.kwargs if mark else {"architecture": architecture, "multiprocessors": interpreter.Interpreter.workers}
+    )
+    with ptx.emulating(**options) as running:
+        yield running
+
+
 @pytest.fixture
-def compiling_interpreter(monkeypatch):
+def compiling_interpreter(emulator, monkeypatch):
     """The interpreter accepts more than Triton's compiler does, so each kernel that it runs is compiled too."""
 
     def interpret(kernel, *launch, run=interpreter.interpret):
-        check_cubin(kernel)
+        check_cubin(kernel, "sm_90")
         run(kernel, *launch)
 
-    monkeypatch.setattr(interpreter, "interpret", interpret)
+    if not emulator:
+        monkeypatch.setattr(interpreter, "interpret", interpret)
 
 
 @pytest.fixture
-def each_plan(monkeypatch):
+def each_plan(emulator, monkeypatch):
     """Calls a function again and again, each time without the optional kernels that it has run so far."""
     withdrawn, launched = set(), []
 
     def interpret(kernel, *launch, run=interpreter.interpret):
         launched.append(kernel)
         run(kernel, *launch)
+
+    def offers(launcher, number):
+        kernel = launcher.kernels[number].triton
+        return kernel not in withdrawn and (not emulator or emulator.offers(kernel))
 
     def results(function, arguments):
         withdrawn.clear()
@@ -55,7 +84,7 @@ def each_plan(monkeypatch):
 
     guard_new_tensors(monkeypatch)
     monkeypatch.setattr(interpreter, "interpret", interpret)
-    monkeypatch.setattr(interpreter.Interpreter, "offers", lambda self, i: self.kernels[i].triton not in withdrawn)
+    monkeypatch.setattr(interpreter.Interpreter, "offers", offers)
     return results
 
 
