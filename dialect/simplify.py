@@ -6,7 +6,6 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.builder import Builder
-from shapescript.dialect.types import TensorType
 
 
 def simplify(module: ir.Module) -> None:
@@ -14,30 +13,12 @@ def simplify(module: ir.Module) -> None:
         g = Builder.resume(function)
         for op in list(mlir.walk(function))[1:]:
             with ir.InsertionPoint(op), op.location:
-                _multiply_by_reciprocal(g, op)
                 _scale_after_product(g, op)
 
 
 def _map(value: ir.Value, function: str) -> ir.OpView | None:
     op = mlir.defined_by(value, "ss.map")
     return op if op is not None and ops.text(op, "function") == function else None
-
-
-def _extent(value: ir.Value) -> int:
-    type_ = ops.from_mlir(value.type)
-    return sum(size != 1 for size in type_.shape) if isinstance(type_, TensorType) else 0
-
-
-def _multiply_by_reciprocal(g: Builder, op: ir.OpView) -> None:
-    """`x / sqrt(v)` with `v` broadcast. Only a root is safe: its reciprocal can neither overflow nor be subnormal."""
-    if op.name != "ss.map" or ops.text(op, "function") != "div":
-        return
-    root, dtype = op.operands[1], ops.from_mlir(op.result.type).dtype
-    while (view := mlir.defined_by(root, "ss.rearrange", "ss.cast")) is not None:
-        root = view.operands[0]
-    if _map(root, "sqrt") is not None and _extent(op.operands[1]) < _extent(op.result) and dtype is dtype.working:
-        op.operands[1] = (1.0 / g.wrap(op.operands[1])).ir
-        op.attributes["function"] = ir.StringAttr.get("mul")
 
 
 def _scale_after_product(g: Builder, op: ir.OpView) -> None:
