@@ -1,9 +1,9 @@
-"""Finds a loop that a tile can leave early, because a mask made from indices hides the rest of it.
+"""Finds a loop that a tile can leave early or enter late, because a mask made from indices hides the rest of it.
 
-Far enough along the loop, a comparison of indices has one value in the whole tile. If that makes
-what every reduction over the loop takes in its identity, the tail need not be computed at all.
-This is how causal attention skips half its work. As in fused attention elsewhere, a NaN or an
-infinity among the hidden values then no longer reaches the result.
+Near enough to one end of the loop, a comparison of indices has one value in the whole tile. If that makes
+what every reduction over the loop takes in its identity, that tail need not be computed at all.
+This is how causal attention and its gradients skip half their work. As in fused attention elsewhere, a NaN
+or an infinity among the hidden values then no longer reaches the result.
 """
 
 from __future__ import annotations
@@ -22,17 +22,32 @@ from shapescript.lowering.grouping import Group, TileAxis
 from shapescript.lowering.shapes import root_of
 
 _STEP = 16  # A shortened loop still fills whole vectors.
-_PEAK = "the maximum along the loop"
-Tail = float | bool | str | None  # what a value is throughout the tail; None if unknown
+Tail = float | bool | None  # what a value is throughout the tail; None if unknown
 
 
 @dataclass(frozen=True)
 class Shortening:
     loops: TileAxis
-    starts: list[tuple[Generic, Size]]  # where each op's mask turns constant, in terms of its other loops
+    # How many steps lie outside the tail of each op's mask, in terms of its other loops.
+    starts: list[tuple[Generic, Size]]
+    is_late: bool  # whether the tail is the loop's beginning
+
+    @property
+    def size(self) -> Size:
+        op, loop = next(iter(self.loops.items()))
+        return op.extents[loop]
 
     def length(self, group: Group, origins: Sequence[Size], extents: Sequence[Size]) -> Size:
-        """How far a tile must go. It is never 0, so that a row that is all hidden still gives NaN."""
+        """How many steps a tile must take. A row that is all hidden must still give NaN."""
+        needed = self._needed(group, origins, extents)
+        if not self.is_late:
+            return sizes.cdiv(needed, _STEP) * _STEP
+        # Here such a row is a step that no tile needs. If there is one, nothing is skipped.
+        unneeded = self.size - self._needed(group, [ZERO] * len(origins), group.extents)
+        length = self.size - (self.size - needed) // _STEP * _STEP
+        return sizes.maximum(length, self.size * sizes.minimum(unneeded, 1))
+
+    def _needed(self, group: Group, origins: Sequence[Size], extents: Sequence[Size]) -> Size:
         length = sizes.ONE
         for op, start in self.starts:
             ranges = {loop: (ZERO, size) for loop, size in enumerate(op.extents)}
@@ -41,7 +56,7 @@ class Shortening:
                 slope, rest = start.linear(loop_symbol(loop)) or (ZERO, start)
                 start = rest + slope * (origin + extent - 1 if (slope.literal or 0) > 0 else origin)
             length = sizes.maximum(length, start)
-        return sizes.cdiv(length, _STEP) * _STEP
+        return length
 
 
 def margin_of(compare: ir.OpView, a: Size, b: Size) -> Size | None:
@@ -50,8 +65,8 @@ def margin_of(compare: ir.OpView, a: Size, b: Size) -> Size | None:
     return (a - b if predicate[1] == "g" else b - a) - (predicate[2] == "t") if predicate.startswith("s") else None
 
 
-def _settles(op: Generic, compare: ir.OpView, loop: int) -> tuple[bool, Size] | None:
-    """The value that a comparison has from some position of the loop on, and that position."""
+def _settles(op: Generic, compare: ir.OpView, loop: int, is_late: bool) -> tuple[bool, Size] | None:
+    """The value that a comparison has in the loop's tail, and how many steps lie outside that."""
     a, b = map(op.as_size, compare.operands)
     if a is None or b is None or (margin := margin_of(compare, a, b)) is None:
         return None
@@ -59,27 +74,40 @@ def _settles(op: Generic, compare: ir.OpView, loop: int) -> tuple[bool, Size] | 
     if not line or any(step.literal is None for step in line[1].values()) or line[1].get(loop) not in (1, -1):
         return None
     rest = margin.substitute({loop_symbol(loop): ZERO})
-    return (True, -rest) if line[1][loop] == 1 else (False, rest + 1)
+    value, turn = (True, -rest) if line[1][loop] == 1 else (False, rest + 1)
+    return (not value, op.extents[loop] - turn) if is_late else (value, turn)
 
 
 def _apply(name: str, operands: Sequence[Tail]) -> Tail:
     match name.partition(".")[2], *operands:
-        case "select", bool(condition), a, b:
-            return a if condition else b
+        case "select", bool(condition), _, _:
+            return operands[1 if condition else 2]
+        case "select", _, a, b if a == b:
+            return operands[1]
         case "xori", bool(a), bool(b):
             return a != b
         case ("ori", True, _) | ("ori", _, True):
             return True
         case ("andi", False, _) | ("andi", _, False):
             return False
-        case "extf" | "truncf", a:
+        case "extf" | "truncf", _:
+            return operands[0]
+        case "negf", float(a):
+            return -a
+        case "exp", float(a) if math.isinf(a):
+            return math.exp(a)
+        case "subf", _, float(b):
+            return _apply("arith.addf", [operands[0], -b])
+        case "addf", float(a), float(b):
+            return a + b if 0 in (a, b) or math.isinf(a) or math.isinf(b) else None
+        case ("addf" | "subf", float(a), _) | ("addf", _, float(a)) if math.isinf(a):
             return a
-        case "exp", a if a == -math.inf:
+        case "maximumf", float(a), float(b) if -math.inf in (a, b) and not math.isnan(a + b):
+            return max(a, b)
+        case "divf", _, float(b) if math.isinf(b):
             return 0.0
-        case "subf", a, b if a == -math.inf and b == _PEAK:
+        case "divf", float(a), float(b) if math.isinf(a) and b > 0:
             return a
-        case "addf", a, b if -math.inf in (a, b):
-            return -math.inf
         case "mulf", float(a), float(b):
             return a * b
         case ("mulf", 0.0, _) | ("mulf", _, 0.0) | ("divf", 0.0, _):
@@ -112,7 +140,7 @@ def _tied_loops(group: Group, outputs: Sequence[Generic], start: Generic, loop: 
     return loops
 
 
-def _try(group: Group, loops: TileAxis) -> Shortening | None:
+def _try(group: Group, loops: TileAxis, is_late: bool) -> Shortening | None:
     tails: dict[ir.Value, Tail] = {}
     starts: list[tuple[Generic, Size]] = []
 
@@ -129,7 +157,7 @@ def _try(group: Group, loops: TileAxis) -> Shortening | None:
     for op in (op for op in group.ops if op in loops):
         tails |= {argument: tails.get(value) for argument, (value, _) in zip(op.arguments, op.inputs, strict=True)}
         for inner in op.body:
-            if inner.name == "arith.cmpi" and (found := _settles(op, inner, loops[op])):
+            if inner.name == "arith.cmpi" and (found := _settles(op, inner, loops[op], is_late)):
                 tails[inner.result] = found[0]
                 starts.append((op, found[1]))
             else:
@@ -137,15 +165,14 @@ def _try(group: Group, loops: TileAxis) -> Shortening | None:
         is_reduced = loops[op] >= op.rank
         if is_reduced and (op.combiner, tail(op.value)) not in (("add", 0.0), ("max", -math.inf)):
             return None
-        tails[op.result] = (
-            (_PEAK if op.combiner == "max" else None) if is_reduced else None if op.combiner else tail(op.value)
-        )
-    return Shortening(loops, starts) if starts else None
+        tails[op.result] = None if op.combiner else tail(op.value)
+    return Shortening(loops, starts, is_late) if starts else None
 
 
 def find_shortening(group: Group, outputs: Sequence[Generic]) -> Shortening | None:
     for op in group.ops if group.axes else ():
         for loop in sorted(op.indexed_loops):
-            if (loops := _tied_loops(group, outputs, op, loop)) and (found := _try(group, loops)):
+            loops = _tied_loops(group, outputs, op, loop)
+            if loops and (found := _try(group, loops, is_late=False) or _try(group, loops, is_late=True)):
                 return found
     return None

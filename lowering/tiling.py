@@ -14,7 +14,7 @@ from shapescript.lowering.generics import Generic, loop_index, make_generic
 from shapescript.lowering.grouping import Group, TileAxis, source_dimension
 from shapescript.lowering.shapes import Shapes, Window, reassociation, root_of, whole
 from shapescript.lowering.shortening import Shortening, find_shortening
-from shapescript.lowering.tile_sizes import Tile, choose_tiles
+from shapescript.lowering.tile_sizes import Arithmetic, Tile, choose_tiles
 
 COMBINES = "ss.combines"  # marks the op that combines a kernel's partial results
 
@@ -114,11 +114,10 @@ def _emit_forall(
             left = scalars.op("arith.subi", shapes.emit(size), shapes.emit(origin))
             extents.append(_at_most(shapes, tile.size, left, "ss.chain", tile.chain))
         if shortening:
-            op, loop = next(iter(shortening.loops.items()))
-            length = _at_most(
-                shapes, op.extents[loop], shapes.emit(shortening.length(group, origins, extents)), "ss.limit"
-            )
-            axes, origins, extents = [*axes, shortening.loops], [*origins, ZERO], [*extents, length]
+            needed = shapes.emit(shortening.length(group, origins, extents))
+            length = _at_most(shapes, shortening.size, needed, "ss.limit")
+            first = shortening.size - length if shortening.is_late else ZERO
+            axes, origins, extents = [*axes, shortening.loops], [*origins, first], [*extents, length]
         tiler = Tiler(shapes, axes, origins, extents, made or {})
         for op in group.ops:
             tiler.emit(op)
@@ -166,6 +165,15 @@ def emit_tiles(
     return [_combined(shapes, op, result, counts[op]) if counts[op] else result for op, result in results]
 
 
+def _fixed_tiles(shapes: Shapes, group: Group, budget: Budget) -> list[Tile]:
+    """Where a sum starts decides how it rounds, so these tiles do not depend on the number of workers."""
+    do, rows, tiles = Arithmetic(shapes), Size.of(budget.masked_rows), list[Tile]()
+    for extent in reversed(group.extents):
+        tiles.insert(0, do.tile(extent, do.most(do.least(rows, extent), 1), chain=0))
+        rows = do.down(rows, extent)
+    return tiles
+
+
 def emit_kernel(
     shapes: Shapes,
     group: Group,
@@ -176,5 +184,8 @@ def emit_kernel(
 ) -> list[ir.Value]:
     """Outputs go to new tensors, or the one output goes `into` a window of an old one."""
     shortening = find_shortening(group, outputs)
-    tiles = choose_tiles(shapes, group, budget, is_masked=shortening is not None)
+    if shortening and shortening.is_late:
+        tiles = _fixed_tiles(shapes, group, budget)
+    else:
+        tiles = choose_tiles(shapes, group, budget, is_masked=shortening is not None)
     return emit_tiles(shapes, group, tiles, outputs, made, into, shortening)
