@@ -15,7 +15,7 @@ from functools import cached_property
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir, sizes
+from shapescript.dialect import mlir, outer, sizes
 from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering import intrinsics
 from shapescript.lowering.budget import Budget
@@ -61,11 +61,27 @@ class Group:
         """The elements of one tile's partial results."""
         return sum((sizes.product(op.shape) for op in self.sums), sizes.ZERO)
 
+    @cached_property
+    def chain(self) -> dict[Generic, Generic]:
+        """Each outer product, and each op that reads its result or an elementwise function of that, with the product."""
+        found: dict[Generic, Generic] = {}
+        large: dict[ir.Value, Generic] = {}
+        for op in self.ops:
+            source = next((large[root] for value, _ in op.inputs if (root := root_of(value)) in large), None)
+            if source or _is_outer(op):
+                found[op] = source or op
+                if not (source and op.combiner):
+                    large[op.result] = found[op]
+        return found
+
     @property
     def weights(self) -> Size:
         """The elements that every tile of rows reads or writes in full."""
         total = self.partial
         for op in self.ops:
+            # Where the rows grow with the columns, they are never few beside them.
+            if op in self.chain and outer.grow_together(*self.chain[op].shape[-2:]):
+                continue
             if op.product and not (right := op.product.right.loops) & set(self.tiled_loops(op)):
                 total += sizes.product(op.extents[loop] for loop in right)
         return total
@@ -78,6 +94,13 @@ class Group:
 def work(op: Generic) -> Size:
     """In multiply-adds, or what takes as long."""
     return sizes.product(op.extents) * (1 if op.product else op.cost + 2 * len(op.inputs) + 2)
+
+
+def _is_outer(op: Generic) -> bool:
+    if not op.product or op.rank - 2 in op.product.right.loops:
+        return False
+    batch = sizes.product(op.extents[loop] for loop in op.product.left.loops & op.product.right.loops if loop < op.rank)
+    return outer.is_outer(batch, op.shape[-2], op.shape[-1], sizes.product(op.extents[op.rank :]))
 
 
 def source_dimension(shapes: Shapes, view: ir.OpView, dimension: int) -> int | None:
@@ -127,6 +150,30 @@ def _holds_a_batch(group: Group, op: Generic) -> bool:
     return any(loop < op.rank and loop not in group.tiled_loops(op) for loop in batch)
 
 
+def _why_not_in_chain(group: Group) -> str | None:
+    """A kernel that is cut in two, now or by its other plan, would put an outer product's result in memory."""
+    products = set(group.chain.values())
+    if any(not set(range(op.rank - 1)) <= set(group.tiled_loops(op)) for op in products):
+        return "a tile would hold more than a few rows of an outer product"
+    if products and any(op.product and op not in group.chain for op in group.ops) and group.may_have_large_weights:
+        return "an outer product would share its kernel with large weights"
+    return None
+
+
+def _readers(value: ir.Value) -> list[ir.OpView]:
+    """The ops that read a tensor, or a view of it."""
+    return [
+        reader for user in mlir.users(value) for reader in (_readers(user.result) if user.name in VIEWS else [user])
+    ]
+
+
+def _has_ended_chain(group: Group) -> bool:
+    """Whether the group has an outer product, and all the ops that sum it away."""
+    members = {op.op.operation for op in group.ops}
+    large = [op for op, product in group.chain.items() if op is product or not op.combiner]
+    return bool(large) and all(reader.operation in members for op in large for reader in _readers(op.result))
+
+
 def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:
     """What is wrong with a kernel of these ops, if anything."""
     if not group.axes:
@@ -136,6 +183,8 @@ def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:
         return None if fits_one_core and not has_sums else "they have no parallel axis in common"
     if group.sums and (group.weights.literal or 0) > LARGE_WEIGHTS:
         return "partial results would not pay beside weights this large"
+    if reason := _why_not_in_chain(group):
+        return reason
     unit = 0
     for op in (op for op in group.ops if op not in group.sums):
         kept = [size for loop, size in enumerate(op.shape) if loop not in group.tiled_loops(op)]
@@ -145,7 +194,8 @@ def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:
             return "a tile would hold an unknown number of rows"
         if _holds_a_batch(group, op) and group.may_have_large_weights:
             return "a tile with enough rows for the weights would hold a whole batch of products"
-        unit += math.prod(map(estimate, kept)) * element_bytes(op.element)
+        if op not in group.chain:  # However long its rows are, a tile of them is better than all of them in memory.
+            unit += math.prod(map(estimate, kept)) * element_bytes(op.element)
     if unit > budget.unit_bytes:
         return "the tile would not fit"
     tiles = sizes.product(group.extents).literal
@@ -204,7 +254,9 @@ def form_groups(
         candidates = dict.fromkeys(open_[root] for value, _ in generic.inputs if (root := root_of(value)) in open_)
         for group in sorted(candidates, key=lambda g: -g.work):
             joined = _joined(shapes, group, current, generic)
-            if reason := rule(joined, budget, bool(group.sums or current.sums)):
+            if current.chain and generic not in joined.chain and _has_ended_chain(group):
+                close(group, "two outer products would share a kernel, which can shorten only one loop")
+            elif reason := rule(joined, budget, bool(group.sums or current.sums)):
                 close(group, f"with the op at {', '.join(source_lines(op.location))}, {reason}")
             else:
                 groups.remove(group)

@@ -19,12 +19,13 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.builder import Builder, Value
 from shapescript.dialect.gradients import activity
+from shapescript.dialect.gradients.chains import mark_chains
 from shapescript.dialect.gradients.pruning import prune
 from shapescript.dialect.gradients.replay import Key, Replay, keepable, sink_postponed
 from shapescript.dialect.gradients.sums import Sums
 from shapescript.dialect.gradients.sweep import sweep
 from shapescript.dialect.sizes import Size, Symbol
-from shapescript.dialect.types import Kind, ScalarType, TensorType
+from shapescript.dialect.types import DType, Kind, ScalarType, TensorType
 from shapescript.dialect.vectorise import vectorise_comprehensions
 
 
@@ -41,7 +42,8 @@ def _vectorised(module: ir.Module) -> ir.OpView:
     """The other rewrites come after the gradient: a masked reduction computes places whose slope may be infinite."""
     vectorise_comprehensions(module)
     mlir.clean(module)
-    return mlir.functions(module)[0]
+    mark_chains(function := mlir.functions(module)[0])
+    return function
 
 
 def _symbol_ops(function: ir.OpView) -> list[ir.OpView]:
@@ -73,6 +75,23 @@ def _build(
     return module
 
 
+def _rounded_at_once(total: Value, dtype: DType) -> Value:
+    """Right after the op that makes it, the rounding joins that op's kernel."""
+    with ir.InsertionPoint.after(total.ir.owner):
+        return total.to(dtype)
+
+
+def _apart_from(value: Value, results: Sequence[Value]) -> Value:
+    """A value that is both kept and returned needs two tensors. A copy that is an op joins the kernel that makes it."""
+    for result in (result.ir for result in results if value.rank):
+        while result != value.ir and (view := mlir.defined_by(result, "ss.cast", "ss.rearrange")) is not None:
+            result = view.operands[0]
+        if result == value.ir:
+            with ir.InsertionPoint.after(value.ir.owner):
+                return value.map("convert")
+    return value
+
+
 def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[int], kept: Sequence[Key]) -> Backward:
     block, symbols, results = mlir.body(function), _symbol_ops(function), _results(function)
     seeds = {i: v for i, v in enumerate(results) if activity.is_differentiable(v) and i in given}
@@ -98,7 +117,7 @@ def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[in
         replay.run(op for op in block.operations if not mlir.blocks(op))
         sums = Sums(replay, needed)
         sweep(block, sums, gradients)
-        return [sums[leaf].to(leaf.type.dtype) for leaf in leaves]
+        return [_rounded_at_once(sums[leaf], leaf.type.dtype) for leaf in leaves]
 
     module = _build(function, "backward", symbols, run)
     return Backward(module, names, extras, list(seeds), [leaf.number for leaf in leaves])
@@ -122,7 +141,8 @@ def forward_entry(module: ir.Module, wanted: Collection[int]) -> ir.Module:
         for name, externs in (("wanted", True), ("surely_wanted", False)):
             replay.tracked[name] = activity.needed(function, wanted, _results(function), externs)
         results = replay.block(block)
-        return [*results, *(replay[key] for key in (*(op.results[0] for op in symbols), *kept))]
+        made = [replay[op.results[0]] for op in symbols]
+        return [*results, *made, *(_apart_from(replay[key], results) for key in kept)]
 
     return _build(function, "forward", symbols[: len(block.arguments) - 1], run)
 

@@ -1,8 +1,9 @@
 """Emits a function's ops once more, keeping or recalling the values that the backward sweep should not recompute.
 
-Products and sorts are kept because they are dear. So is what decided the course of the call (branches, compactions
-and the number of steps), because a recomputed float may round differently. A loop stacks its steps' values along a
-new first axis. Everything that could be kept is, and what no gradient reads is pruned afterwards.
+Products and sorts are kept because they are dear, though of a chain only the ends are. So is what decided the course
+of the call (branches, compactions and the number of steps), because a recomputed float may round differently. A loop
+stacks its steps' values along a new first axis. Everything that could be kept is, and what no gradient reads is pruned
+afterwards.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.builder import Builder, Value
+from shapescript.dialect.gradients.chains import MARKS, ends_chain, is_transient
 from shapescript.dialect.sizes import ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import Axis, DType, Kind, ScalarType, TensorType
 
@@ -41,8 +43,10 @@ Key = Any  # an `ir.Value`, a `Stack` or a `Steps`
 
 
 def _is_dear(op: ir.OpView) -> bool:
-    if op.name != "ss.contract":
-        return op.name in ("ss.sort", "ss.read")
+    if op.name != "ss.contract" or ends_chain(op):
+        return op.name in ("ss.sort", "ss.read") or ends_chain(op)
+    if is_transient(op.result):
+        return False
     labelled = zip(ops.numbers(op, "left_labels"), ops.tensor_type(op.operands[0]).shape, strict=True)
     rank = ops.tensor_type(op.result).rank
     return sizes.estimate(sizes.product(size for label, size in labelled if label >= rank)) > _CHEAP_SUM
@@ -152,7 +156,7 @@ class Replay:
 
     def copy(self, op: ir.OpView) -> None:
         types = [self.type(result) for result in op.results]
-        attributes = {name: op.attributes[name] for name in op.attributes if name != "leaf"}
+        attributes = {name: op.attributes[name] for name in op.attributes if name not in ("leaf", *MARKS)}
         new = mlir.create(op.name, list(map(ops.to_mlir, types)), [self[v].ir for v in op.operands], 0, **attributes)
         self.values |= {old: Value(self.g, v, t) for old, v, t in zip(op.results, new.results, types, strict=True)}
         if not self.is_forward and not mlir.has_effects(new):
@@ -213,8 +217,8 @@ class Replay:
         def step(counter: Size, carried: list[Value]) -> list[Value]:
             inner, stacks = self.step(op, counter), dict(zip(kept, carried, strict=False))
             inner.values |= zip(op.inner_iter_args, carried[len(keys) :], strict=True)
-            # What is carried is stacked before it is overwritten, and a product after the ops that fuse with it.
-            early = {v for v in kept if mlir.defined_by(v, "ss.contract") is None}
+            # What is carried is stacked before it is overwritten, and a sum after the ops that fuse with it.
+            early = {v for v in kept if mlir.defined_by(v, "ss.contract", "ss.reduce") is None}
             stacks |= {v: pushed(stacks[v], inner[v], counter) for v in op.inner_iter_args}
             for each in op.body.operations:
                 inner.run([each])

@@ -14,6 +14,8 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, ops
 from shapescript.dialect.builder import Builder, Value
 from shapescript.dialect.gradients.activity import leaf_of
+from shapescript.dialect.gradients.chain_rules import ChainRules
+from shapescript.dialect.gradients.chains import ends_chain, is_transient
 from shapescript.dialect.gradients.gathers import gather_gradient
 from shapescript.dialect.gradients.replay import Replay
 from shapescript.dialect.gradients.sums import Sums
@@ -35,6 +37,15 @@ def _share(d: Value, loses: Value, ties: Value) -> Value:
 def _rounded(x: Value, y: Value) -> Value:
     """An operand of `y` in the working dtype, with the value that a comparison in `y`'s dtype sees."""
     return (x if isinstance(x.type, TensorType) else x.builder.broadcast(x, y.shape, y.dtype)).widened()
+
+
+def _narrowed(d: Value, dtype: DType) -> Value:
+    """A gradient that came in this dtype is read as it came, with no copy."""
+    op = mlir.defined_by(d.ir, "ss.map")
+    if op is not None and ops.text(op, "function") == "convert" and d.dtype is dtype.working:
+        source = d.builder.wrap(op.operands[0])
+        return source if source.dtype is dtype else d.to(dtype)
+    return d.to(dtype)
 
 
 # For each operand of a function, its gradient from that of the result `y`, and from the operands.
@@ -78,9 +89,10 @@ class Rules:
 
     def __init__(self, replay: Replay, sums: Sums) -> None:
         self.g: Builder = replay.g
-        self.replay, self.sums = replay, sums
+        self.replay, self.sums, self.chain = replay, sums, ChainRules(replay.g, sums)
 
     def apply(self, op: ir.OpView, d: Value) -> None:
+        self.chain.gradients[op.result] = d
         getattr(self, op.name.removeprefix("ss."))(op, d, *(self.replay[value] for value in op.operands))
 
     def sizes(self, values: Sequence[ir.Value]) -> list[Size]:
@@ -95,12 +107,19 @@ class Rules:
     def map(self, op: ir.OpView, d: Value, *operands: Value) -> None:
         function, y = ops.text(op, "function"), self.replay[op.result]
         wide = [_rounded(x, y) if function in ("max", "min", "pow") else x.widened() for x in operands]
-        for source, partial in zip(op.operands, _PARTIALS[function], strict=True):
-            if partial and self.sums.needs(source):
+        for i, (source, partial) in enumerate(zip(op.operands, _PARTIALS[function], strict=True)):
+            if not partial or not self.sums.needs(source):
+                continue
+            if not is_transient(op.result):
                 self.sums.add(source, partial(d, y.widened(), *wide))
+            elif whole := self.chain.of_statistic(op, i):
+                self.sums.add(source, whole)
+            else:
+                self.chain.add(source, partial(d, y.widened(), *wide))
 
     def broadcast(self, op: ir.OpView, d: Value, *_: Value) -> None:
-        self.sums.add(op.operands[0], d)
+        if self.sums.needs(op.operands[0]):
+            (self.chain if is_transient(op.result) else self.sums).add(op.operands[0], d)
 
     def cast(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
         self.sums.add(op.operands[0], d.cast(x.shape))
@@ -122,7 +141,7 @@ class Rules:
         self.sums.add(op.operands[0], d)
 
     def contract(self, op: ir.OpView, d: Value, *operands: Value) -> None:
-        d = d.to(operands[0].dtype)
+        d = _narrowed(d, operands[0].dtype)
         for i, source in enumerate(op.operands):
             if (op.result, i) in self.sums.after_loop:
                 self.sums.after_loop[op.result, i] = d, operands[1 - i]
@@ -133,10 +152,14 @@ class Rules:
         """Of a product's operand `i`. `d` and the other operand may both have a first axis more, which is summed."""
         own, theirs = [ops.numbers(op, name) for name in ("left_labels", "right_labels")][:: -1 if i else 1]
         out, steps = range(ops.tensor_type(op.result).rank), [-1] * (other.rank - len(theirs))
+        if is_transient(op.result):
+            return self.chain.add_product(op.operands[i], d, out, other, theirs, own)
+        if ends_chain(op) and i == 1:
+            return self.chain.add_product(op.operands[i], other, theirs, d, out, own)
         shared = [label for label in own if label in out or label in theirs]
         pair = [(d, [*steps, *out]), (other, [*steps, *theirs])][:: -1 if i else 1]
         product = self.g.contract(*pair[0], *pair[1], shared)
-        self.sums.add(op.operands[i], product.align([own.index(label) for label in shared], len(own)))
+        return self.sums.add(op.operands[i], product.align([own.index(label) for label in shared], len(own)))
 
     def slice(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
         starts = self.sizes(op.operands[1 : 1 + x.rank])

@@ -14,6 +14,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.builder import Value
 from shapescript.dialect.gradients.activity import Node, leaf_of, received
+from shapescript.dialect.gradients.chains import ends_chain, span_of
 from shapescript.dialect.gradients.replay import Replay, Steps, pushed, stacked
 from shapescript.dialect.gradients.rules import Rules
 from shapescript.dialect.gradients.sums import Sums, home
@@ -29,6 +30,7 @@ def sweep(block: ir.Block, sums: Sums, seeds: Sequence[tuple[ir.Value, Value]]) 
         sums.add(value, d)
     rules = Rules(sums.replay, sums)
     for op in reversed(list(block.operations)):
+        rules.chain.enter(span_of(op))
         with op.location:
             if op.name == "ss.extern":
                 _extern(op, sums)
@@ -37,6 +39,7 @@ def sweep(block: ir.Block, sums: Sums, seeds: Sequence[tuple[ir.Value, Value]]) 
                     (_loop if op.name == "scf.for" else _branch)(op, sums)
             elif op.name != "ss.receive" and len(op.results) == 1 and op.result in sums.totals:
                 rules.apply(op, sums.totals.pop(op.result))
+    rules.chain.enter(None)
 
 
 def _extern(op: ir.OpView, sums: Sums) -> None:
@@ -88,7 +91,7 @@ def _shared_factors(loop: ir.OpView, outside: Sequence[Node]) -> list[tuple[ir.V
     return [
         (value, i)
         for value in stacked(loop)
-        if (product := mlir.defined_by(value, "ss.contract")) is not None
+        if (product := mlir.defined_by(value, "ss.contract")) is not None and not ends_chain(product)
         for i, operand in enumerate(product.operands)
         if home(operand) in outside and elements(product.operands[1 - i]) <= _MOST_GROWTH * elements(value)
     ]
