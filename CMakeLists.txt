@@ -12,6 +12,7 @@ nanobind_add_module(_core NOMINSIZE
   runtime/core/arguments.cpp
   runtime/core/call.cpp
   runtime/core/driver.cpp
+  runtime/core/dry_tensors.cpp
   runtime/core/gpu.cpp
   runtime/core/library.cpp
   runtime/core/module.cpp

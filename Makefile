@@ -45,7 +45,7 @@ bench: $(INSTALLED)
 
 gpu-bundle: $(INSTALLED)
 	rm -rf build/gpu-bundle
-	$(BIN)/python bench/gpu/bundle.py build/gpu-bundle
+	$(BIN)/python bench/gpu/bundle.py build/gpu-bundle $(ARCH:%=--arch %)
 
 # mypy and import-linter cannot follow the mapping of folders to packages, so they get a tree of links.
 lint: $(INSTALLED)

@@ -195,8 +195,8 @@ _SIZES_ARE_VARIADIC_FROM = {
     "ss.cast": 1,
     "ss.update": 2,
 }
-_VARIADIC = {"ss.map", "ss.gather", "ss.claim", "ss.extern"}
-_EFFECTS = {"ss.claim", "ss.store", "ss.extern", "ss.receive"}
+_VARIADIC = {"ss.map", "ss.gather", "ss.claim", "ss.range_check", "ss.extern"}
+_EFFECTS = {"ss.claim", "ss.range_check", "ss.store", "ss.extern", "ss.receive"}
 
 
 class Builder:

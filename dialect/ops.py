@@ -387,6 +387,22 @@ class ClaimOp(Variadic, name="claim"):
         return None if from_mlir(op.operands[0].type).dtype is DType.BOOL else "needs a condition"
 
 
+class RangeCheckOp(Variadic, name="range_check"):
+    """If operand 0 is true, fails the call unless each element of operand 1 is `above` operand 2 and `below` operand 3.
+
+    The message of `site` gets the least and the greatest element, and then the other operands.
+    """
+
+    site: ir.StringAttr
+    above: ir.StringAttr
+    below: ir.StringAttr
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        wide = DType.F64 if tensor_type(op.operands[1]).dtype.is_float else DType.I64
+        return None if all(op.operands[i].type == element_type(wide) for i in (2, 3)) else f"needs bounds of {wide}"
+
+
 class ReadOp(SS.Operation, name="read", traits=[ext.Pure]):
     """The scalar in a rank-0 bool, i64 or f64 tensor. This waits for the device."""
 

@@ -17,7 +17,12 @@ class Budget:
     product_elements: int = 0  # A tile of few rows widens to hold this many, and so reads longer runs of memory.
     fused_weights: int | None = None  # the most elements of weights for which a kernel over whole rows is worth making
     fused_width: int | None = None  # the widest result for which it is, where registers must hold that
-    fuses_sums: bool = False  # whether a kernel of several stages may reduce over its own tile axes
+    few_rows: int = 0  # Up to this many rows, each tile of a product's columns computes the norm before it anew.
+    long_row: int | None = None  # From this many elements on, a row is shared among workers if there are few rows.
+    saves_launches: bool = False  # whether to regroup for fewer kernels, as `regrouping.py` does
+    # What tuning may multiply a tile's rows and columns by, in quarters.
+    tile_candidates: tuple[tuple[int, int], ...] = ()
+    is_tunable: bool = False  # whether the host is to ask which candidates tuning has picked
 
 
 CPU = Budget(
@@ -30,7 +35,7 @@ CPU = Budget(
     column_step=64,
     product_elements=4096,
     fused_weights=1 << 18,
-    fuses_sums=True,
+    tile_candidates=((1, 4), (2, 4), (8, 4), (16, 4), (4, 2), (4, 8)),
 )
 CUDA = Budget(
     tile_bytes=64 << 10,
@@ -41,4 +46,7 @@ CUDA = Budget(
     product_columns=64,
     column_step=64,
     fused_width=256,
+    few_rows=4,
+    long_row=1 << 15,
+    saves_launches=True,
 )

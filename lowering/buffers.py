@@ -42,6 +42,9 @@ def _taken_operands(op: ir.OpView) -> list[int]:
     """The operands whose buffers an op writes to, or hands on."""
     if op.name == "tensor.insert_slice":
         return [1]
+    if op.name == "scf.forall":
+        outputs = range(len(op.operands) - len(op.results), len(op.operands))
+        return [i for i in outputs if not mlir.defined_by(op.operands[i], "tensor.empty")]
     if intrinsics.name_of(op) == "scatter":
         return [len(op.operands) - 3]
     return [i for i, value in enumerate(op.operands) if is_tensor(value)] if op.name in ("scf.for", "scf.yield") else []

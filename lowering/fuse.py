@@ -1,38 +1,48 @@
-"""Replaces each group of ops by its kernel, or by a choice between two plans."""
+"""Replaces each group of ops by its kernel, or by a choice between plans."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from torch_mlir import ir
 from torch_mlir.dialects import scf
 
-from shapescript.dialect import mlir
+from shapescript.dialect import mlir, scalars, sizes
+from shapescript.lowering import regrouping
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
-from shapescript.lowering.grouping import Group, form_groups, why_not
+from shapescript.lowering.grouping import LARGE_WEIGHTS, Group, Rule, form_groups, why_not
 from shapescript.lowering.shapes import VIEWS, Shapes
-from shapescript.lowering.tile_sizes import always_splits_columns, splits_columns
-from shapescript.lowering.tiling import emit_kernel
+from shapescript.lowering.tile_sizes import Arithmetic, always_splits_columns, splits_columns
+from shapescript.lowering.tiling import emit_kernel, replaced
+
+FEW_ROWS = "ss.few_rows"  # marks a kernel that the host runs only if it has few rows
+Made = Mapping[ir.Value, ir.Value]  # what now stands for the results of ops that have been emitted
+Emit = Callable[[], Sequence[ir.Value]]
 
 
 def fuse(module: ir.Module, budget: Budget) -> None:
     for function in mlir.functions(module):
-        _fuse_block(mlir.body(function), budget)
+        _fuse_block(mlir.body(function), budget, regrouping.why_not_with_scalars if budget.saves_launches else why_not)
     mlir.clean(module)
 
 
-def _fuse_block(block: ir.Block, budget: Budget) -> None:
-    shapes, ops = Shapes(), list(block.operations)
-    for op in ops:
+def _fuse_block(block: ir.Block, budget: Budget, rule: Rule) -> None:
+    for op in list(block.operations):
         if op.name in ("scf.for", "scf.if"):
             for inner in mlir.blocks(op):
                 has_large_weights = "ss.plans" in op.attributes and inner == mlir.body(op)
-                _fuse_block(inner, replace(budget, fused_weights=-1) if has_large_weights else budget)
+                _fuse_block(inner, replace(budget, fused_weights=-1) if has_large_weights else budget, rule)
+    shapes = Shapes()
+    groups = form_groups(shapes, list(block.operations), budget, rule)
+    if budget.saves_launches:
+        if regrouping.recompute_in_readers(block, groups):
+            groups = form_groups(shapes, list(block.operations), budget, rule)
+        groups = regrouping.join_siblings(groups)
     # The last group goes first, so that each still finds the ops that it was formed from.
-    for group in reversed(form_groups(shapes, ops, budget)):
+    for group in reversed(groups):
         replace_group(group, partial(_emit_plans, shapes, group, budget))
 
 
@@ -78,40 +88,90 @@ def _erase_with_views(op: ir.OpView) -> None:
     op.erase()
 
 
-def when_large_weights(condition: ir.Value, outputs: Sequence[Generic], description: str) -> scf.IfOp:
+def choice_of_plans(condition: ir.Value, outputs: Sequence[Generic], description: str) -> scf.IfOp:
     """A choice between two plans. The second is the usual one."""
     branch = scf.IfOp(condition, [op.result.type for op in outputs], has_else=True)
     branch.attributes["ss.plans"] = ir.StringAttr.get(description)
     return branch
 
 
+def _either(condition: ir.Value, outputs: Sequence[Generic], description: str, then: Emit, usual: Emit) -> scf.IfOp:
+    branch = choice_of_plans(condition, outputs, description)
+    for block, emit in ((branch.then_block, then), (branch.else_block, usual)):
+        with ir.InsertionPoint(block):
+            scf.YieldOp(emit())
+    return branch
+
+
+def copy_ops(group: Group, outputs: Sequence[Generic], made: Made | None = None) -> list[ir.Value]:
+    """Emits a group's ops once more, unfused."""
+    made = dict(made or {})
+    for op in group.ops:
+        operands = [replaced(value, made) for value in op.op.operands]
+        copy = op.op.operation.clone()
+        for i, value in enumerate(operands):
+            copy.operands[i] = value
+        made[op.result] = copy.result
+    return [made[op.result] for op in outputs]
+
+
+def _mark_few_rows(block: ir.Block) -> None:
+    for op in block.operations:
+        if op.name == "scf.forall":
+            op.attributes[FEW_ROWS] = ir.UnitAttr.get()
+
+
 def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[Generic]) -> Sequence[ir.Value]:
     """A kernel over rows leaves cores idle if there are few. Then the host takes a plan with a kernel a product."""
+    whole = partial(_emit_kernel, shapes, group, outputs, budget)
     if not group.may_have_large_weights:
-        return emit_kernel(shapes, group, outputs, budget)
-    if always_splits_columns(group, budget):
-        return _emit_by_columns(shapes, group, outputs, budget)
-    description = f"few{' or wide' * bool(budget.fused_width)} rows meet large weights"
-    branch = when_large_weights(splits_columns(shapes, group, budget), outputs, description)
-    with ir.InsertionPoint(branch.then_block):
-        scf.YieldOp(_emit_by_columns(shapes, group, outputs, budget))
-    with ir.InsertionPoint(branch.else_block):
-        scf.YieldOp(emit_kernel(shapes, group, outputs, budget))
+        return whole()
+    ops, rows = [op.op for op in group.ops], sizes.product(group.extents)
+    parts = form_groups(shapes, ops, budget, regrouping.why_not_by_columns)
+    by_columns = partial(_emit_parts, shapes, group, parts, outputs, budget)
+
+    def usual() -> Sequence[ir.Value]:
+        if always_splits_columns(group, budget):
+            return by_columns()
+        description = f"few{' or wide' * bool(budget.fused_width)} rows meet large weights"
+        return list(_either(splits_columns(shapes, group, budget), outputs, description, by_columns, whole).results)
+
+    if (rows.literal or 1) > budget.few_rows:
+        return usual()
+    joined = form_groups(shapes, ops, budget, regrouping.why_not_with_prologue)
+    if len(joined) >= len(parts):
+        return usual()
+    are_few = scalars.compare("ule", shapes.emit(rows), budget.few_rows)
+    condition = scalars.op("arith.andi", are_few, scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS))
+    with_prologues = partial(_emit_parts, shapes, group, joined, outputs, budget)
+    branch = _either(condition, outputs, f"up to {budget.few_rows} rows meet large weights", with_prologues, usual)
+    _mark_few_rows(branch.then_block)
     return list(branch.results)
 
 
-def _why_not_by_columns(group: Group, budget: Budget, has_sums: bool) -> str | None:
-    if group.axes and any(op.product and not group.splits_columns(op) for op in group.ops):
-        return "this plan shares a product's columns among the cores"
-    return why_not(group, budget, has_sums)
-
-
-def _emit_by_columns(shapes: Shapes, group: Group, outputs: Sequence[Generic], budget: Budget) -> list[ir.Value]:
+def _emit_parts(
+    shapes: Shapes, group: Group, parts: Sequence[Group], outputs: Sequence[Generic], budget: Budget
+) -> list[ir.Value]:
     made: dict[ir.Value, ir.Value] = {}
-    for part in form_groups(shapes, [op.op for op in group.ops], budget, _why_not_by_columns):
+    for part in parts:
         leaving = _outputs(part.ops)
         part.reason = group.reason if part.reason == Group.reason else part.reason
         with ir.Location.fused([op.op.location for op in part.ops]):
-            results = emit_kernel(shapes, part, leaving, budget, made)
+            results = _emit_kernel(shapes, part, leaving, budget, made)
         made.update(zip((op.result for op in leaving), results, strict=True))
     return [made[op.result] for op in outputs]
+
+
+def _emit_kernel(
+    shapes: Shapes, group: Group, outputs: Sequence[Generic], budget: Budget, made: Made | None = None
+) -> Sequence[ir.Value]:
+    """A few long rows would each keep one worker busy. Then the host takes a kernel for each pass over them."""
+    whole = partial(emit_kernel, shapes, group, outputs, budget, made)
+    if budget.long_row is None or (length := regrouping.row_length(group, budget.long_row)) is None:
+        return whole()
+    are_few = scalars.compare("ult", *map(shapes.emit, (sizes.product(group.extents), Arithmetic(shapes).workers())))
+    condition = scalars.op("arith.andi", are_few, scalars.compare("uge", shapes.emit(length), budget.long_row))
+    branch = _either(condition, outputs, "there are few, long rows", partial(copy_ops, group, outputs, made), whole)
+    _fuse_block(branch.then_block, replace(budget, long_row=None), regrouping.why_not_in_passes)
+    _mark_few_rows(branch.then_block)
+    return list(branch.results)

@@ -7,52 +7,61 @@ It is the same for every target. It reaches the outside only through the table o
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm, scf
 
-from shapescript.dialect import mlir, scalars
+from shapescript.dialect import mlir, scalars, sizes
 from shapescript.dialect.sizes import Size
-from shapescript.dialect.types import DType
+from shapescript.dialect.types import DTYPES, DType
 from shapescript.lowering import intrinsics
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Unit, integer, pointer
 from shapescript.lowering.cpu.lanes import Lanes, Spread, held_type, memory_type
 from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.kernels import Kernel, Primitive, Report, read_kernel
-from shapescript.lowering.launches import Host, Launch
-from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel
+from shapescript.lowering.grouping import source_lines
+from shapescript.lowering.kernels import Primitive, read_kernel
+from shapescript.lowering.launches import Backend, Device, RangeCheck
+from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel, root_of
 from shapescript.runtime import abi
-
-
-class Backend(Protocol):
-    checks_on_device: bool
-
-    def handle(self, kernel: Report) -> ir.Value:
-        """Makes a kernel's code, and gives the i64 that the launcher knows it by."""
-
-    def run_primitive(
-        self, host: Host, primitive: Primitive, buffers: Sequence[ir.Value], extents: Sequence[Size]
-    ) -> None:
-        """Emits the launches of a primitive."""
-
-    def launches(self, kernel: Kernel) -> list[Launch]:
-        """Makes the code of each way to run a kernel, the most favoured first."""
 
 
 def _carried_type(value: ir.Value) -> ir.Type:
     return pointer() if is_tensor(value) else held_type(value.type)
 
 
-class HostProgram:
-    """Emits the program on construction. `sites` and `externs` describe the numbers that it passes to the runtime."""
+def _may_come_before_checks(op: ir.OpView) -> bool:
+    """Whether an op leaves the waiting range checks for later, or sees to them itself."""
+    if name := intrinsics.name_of(op):
+        return name in ("range_check", "claim", "release", "argument", "workers", "choose")
+    if op.name == "scf.forall":  # One that works in place may overwrite what is to be checked.
+        return all(mlir.defined_by(start, "tensor.empty") for start in op.outputs)
+    return op.name.startswith(("arith.", "math.")) or "ss.plans" in op.attributes
 
-    def __init__(self, function: ir.OpView, unit: Unit, cpu: Cpu, backend: Backend) -> None:
-        self.backend, self.scalar, self.shapes = backend, Lanes(unit, cpu), Shapes()
+
+@dataclass
+class _Waiting:
+    """Range checks that wait to be made by the next kernel, and the buffers that can be released only then."""
+
+    checks: list[RangeCheck] = field(default_factory=list)
+    roots: set[ir.Value] = field(default_factory=set)
+    releases: list[ir.Value] = field(default_factory=list)
+
+
+class HostProgram:
+    """Emits the program on construction. `device` is the back end again, if that is one.
+
+    `sites`, `externs` and `choices` describe the numbers that it passes to the runtime.
+    """
+
+    def __init__(self, function: ir.OpView, unit: Unit, cpu: Cpu, backend: Backend, device: Device | None) -> None:
+        self.backend, self.device, self.scalar, self.shapes = backend, device, Lanes(unit, cpu), Shapes()
+        self.waiting = _Waiting()
+        self.choices: list[Any] = []
         self.values: dict[ir.Value, ir.Value] = {}  # each scalar, and the address of each tensor that is no view
         self.sites: list[Any] = []
         self.externs: list[Any] = []
@@ -154,40 +163,37 @@ class HostProgram:
     ) -> None:
         self.service("launch", handle, *self.array(arguments), *(Int(n).ir for n in (tiles, scratch_bytes, work)))
 
-    def launch_first(self, launches: Sequence[Launch], work: Size) -> None:
-        """Runs the first that suits the sizes, the addresses and the device."""
-        first, *others = launches
-        arguments = [self.address(x) if is_tensor(x) else self.value(x) for x in first.arguments]
-        if not others:
-            amounts = map(self.size, (first.tiles, first.scratch_bytes, work))
-            self.service("launch", first.handle, *self.array(arguments), *amounts)
-            return
-        conditions = [scalars.compare("ule", self.size(size), most) for size, most in first.at_most]
-        pairs = [(x, multiple) for x, multiple in zip(arguments, first.multiples, strict=True) if multiple > 1]
-        conditions += [scalars.compare("eq", (Int(self.bits(x)) % multiple).ir, 0) for x, multiple in pairs]
-        if first.must_fill_device:
-            conditions.append(self.workers < Int(self.size(first.tiles)) * 2)
-        # Asking for a kernel loads it, so that comes last.
-        suits = functools.reduce(functools.partial(scalars.op, "arith.andi"), conditions)
-        is_offered = scf.IfOp(suits, [integer()], has_else=True)
-        with ir.InsertionPoint(is_offered.then_block):
-            scf.YieldOp([self.service("offers", first.handle, result=integer())])
-        with ir.InsertionPoint(is_offered.else_block):
-            scf.YieldOp([Int(0).ir])
-        branch = scf.IfOp(Int(is_offered.result) > 0, has_else=True)
-        for block, rest in ((branch.then_block, [first]), (branch.else_block, others)):
-            with ir.InsertionPoint(block):
-                self.launch_first(rest, work)
-                scf.YieldOp([])
+    def slot(self, value: ir.Value) -> ir.Value:
+        return self.bits(self.address(value) if is_tensor(value) else self.value(value))
+
+    def choose(self, candidates: Sequence[str]) -> tuple[int, Int]:
+        number = len(self.choices)
+        self.choices.append({"lines": source_lines(ir.Location.current), "candidates": list(candidates)})
+        return number, Int(self.service("choose", Int(number).ir, result=integer()))
+
+    @contextlib.contextmanager
+    def taking_checks(self) -> Iterator[list[RangeCheck]]:
+        waiting, self.waiting = self.waiting, _Waiting()
+        yield waiting.checks
+        for address in waiting.releases:
+            self.service("release", address)
+
+    def make_checks(self) -> None:
+        with self.taking_checks() as checks:
+            if self.device and checks:
+                self.device.run_checks(self, checks)
 
     def block(self, block: ir.Block) -> list[ir.Value]:
         *ops, last = block.operations
         for op in ops:
             name = op.operation.name
             if name not in (*VIEWS, "tensor.empty"):
+                if self.waiting.checks and not _may_come_before_checks(op):
+                    self.make_checks()
                 with op.location:
                     emit = getattr(self, f"on_{intrinsics.name_of(op) or name.replace('.', '_')}", self.arithmetic)
                     self.values.update(zip(op.results, emit(op) or [], strict=True))
+        self.make_checks()
         return [self.value(value) for value in last.operands]
 
     def arithmetic(self, op: ir.OpView) -> list[ir.Value]:
@@ -207,7 +213,9 @@ class HostProgram:
 
     def on_scf_if(self, op: ir.OpView) -> list[ir.Value]:
         branch = scf.IfOp(self.value(op.operands[0]), [_carried_type(result) for result in op.results], has_else=True)
+        waiting = self.waiting
         for old, new in zip(mlir.blocks(op), mlir.blocks(branch), strict=True):
+            self.waiting = _Waiting(list(waiting.checks), set(waiting.roots), list(waiting.releases))
             with ir.InsertionPoint(new):
                 scf.YieldOp(self.block(old))
         return list(branch.results)
@@ -228,12 +236,16 @@ class HostProgram:
     def on_scf_forall(self, op: ir.OpView) -> list[ir.Value]:
         for start, result in zip(op.outputs, op.results, strict=True):
             self.values[result] = self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
-        kernel = read_kernel(op, self.shapes, guards_gathers=self.backend.checks_on_device)
-        self.launch_first(self.backend.launches(kernel), kernel.work)
+        kernel = read_kernel(op, self.shapes, guards_gathers=self.device is not None)
+        with self.taking_checks() as checks:
+            self.backend.run_kernel(self, kernel, checks)
         return [self.values[result] for result in op.results]
 
     def on_workers(self, op: ir.OpView) -> list[ir.Value]:
         return [self.workers.ir]
+
+    def on_choose(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.choose([name.value for name in op.attributes["candidates"]])[1].ir]
 
     def on_argument(self, op: ir.OpView) -> list[ir.Value]:
         return [
@@ -241,23 +253,39 @@ class HostProgram:
         ]
 
     def on_release(self, op: ir.OpView) -> None:
-        self.service("release", self.value(op.operands[0]))
+        if op.operands[0] in self.waiting.roots:
+            self.waiting.releases.append(self.value(op.operands[0]))
+        else:
+            self.service("release", self.value(op.operands[0]))
 
     def on_store(self, op: ir.OpView) -> None:
         """`plan_buffers` has put the value in place."""
 
-    def on_claim(self, op: ir.OpView) -> None:
+    def site(self, op: ir.OpView) -> int:
         self.sites.append(json.loads(op.attributes["site"].value))
-        site, (condition, *values) = Int(len(self.sites) - 1).ir, op.operands
-        if is_tensor(condition) and self.backend.checks_on_device:
-            report = self.backend.handle(Report(tuple(map(is_tensor, values))))
-            return self.launch(report, [site, *map(self.value, op.operands)], 1)
+        return len(self.sites) - 1
+
+    def on_claim(self, op: ir.OpView) -> None:
+        site, (condition, *values) = self.site(op), op.operands
+        if is_tensor(condition) and self.device:
+            self.make_checks()
+            return self.device.report(self, site, list(map(self.value, op.operands)), list(map(is_tensor, values)))
 
         def fetch(value: ir.Value) -> ir.Value:
             return self.read(self.value(value), value.type.element_type) if is_tensor(value) else self.value(value)
 
         with code.when(scalars.compare("eq", fetch(condition), 0)):
-            self.service("fail", site, *self.array([fetch(value) for value in values]))
+            if self.device and self.waiting.checks:  # They come first.
+                self.device.run_checks(self, self.waiting.checks)
+            self.service("fail", Int(site).ir, *self.array([fetch(value) for value in values]))
+
+    def on_range_check(self, op: ir.OpView) -> None:
+        is_on, address, low, high, *values = map(self.value, op.operands)
+        tensor, dtype = op.operands[1], DTYPES[op.attributes["dtype"].value]
+        count = Int(scalars.select(is_on, self.size(sizes.product(self.shapes.of(tensor))), Int(0).ir))
+        relations = op.attributes["above"].value, op.attributes["below"].value
+        self.waiting.checks.append(RangeCheck(self.site(op), dtype, relations, address, count, low, high, values))
+        self.waiting.roots.add(root_of(tensor))
 
     def on_extern(self, op: ir.OpView) -> None:
         """A tensor is passed as its address, then its sizes."""

@@ -15,7 +15,7 @@ from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.shapes import Shapes, is_static, is_tensor, tensor_type
 
-_WITH_EFFECTS = ("claim", "store", "extern", "receive", "release")
+_WITH_EFFECTS = ("claim", "range_check", "store", "extern", "receive", "release")
 # These give tensors that belong to Python.
 BORROWED = ("argument", "receive")
 # A compaction counts its mask in blocks of this many elements.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
@@ -52,17 +52,6 @@ class Primitive:
 
     name: str
     element: ir.Type
-
-
-@dataclass(frozen=True)
-class Report:
-    """A kernel that writes the status record if a check has failed, and no earlier one has.
-
-    Its arguments are the check's number, the address of its condition, then the values for its message:
-    an address for each of `in_memory` that is true, and otherwise the value itself.
-    """
-
-    in_memory: tuple[bool, ...]
 
 
 STRIP = 64  # the columns in one tile of a `scan` or a `scatter`
@@ -134,8 +123,7 @@ def read_kernel(op: ir.OpView, shapes: Shapes, guards_gathers: bool) -> Kernel:
     placed: dict[ir.Value, Layout] = {}
     for insert, result in zip(mlir.body(mlir.terminator(body)).operations, op.results, strict=True):
         layout = shapes.layout(result).window(shapes.window_of(insert))
-        dropped = len(layout.shape) - insert.operands[0].type.rank  # the dimensions that number partial results
-        placed[insert.operands[0]] = replace(layout, shape=layout.shape[dropped:], strides=layout.strides[dropped:])
+        placed[insert.operands[0]] = layout.squeezed(shapes.of(insert.operands[0]))
     ops = [Generic(inner, shapes) for inner in body.operations if inner.name == "linalg.generic"]
     kernel.stages = [read_stage(generic, placed, kernel.axes, guards_gathers) for generic in ops]
     _lay_out_scratch(kernel, [generic for generic in ops if generic.result not in placed])

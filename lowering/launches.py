@@ -1,4 +1,4 @@
-"""What a back end tells the host program about one way to run a kernel."""
+"""What the host program and a back end know of each other."""
 
 from __future__ import annotations
 
@@ -10,7 +10,23 @@ from typing import Protocol
 from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size
+from shapescript.dialect.types import DType
 from shapescript.lowering.cpu.code import Int
+from shapescript.lowering.kernels import Kernel, Primitive
+
+
+@dataclass(frozen=True)
+class RangeCheck:
+    """A check that a tensor's values lie between two bounds. Its values are the host program's."""
+
+    site: int
+    dtype: DType
+    relations: tuple[str, str]  # what the least value must be to `low`, and the greatest to `high`: ">=", "<" or so
+    address: ir.Value
+    count: Int  # of elements; 0 if value checks are off
+    low: ir.Value  # an f64 for floats, and otherwise an i64
+    high: ir.Value
+    values: Sequence[ir.Value]  # for the message
 
 
 class Host(Protocol):
@@ -20,10 +36,18 @@ class Host(Protocol):
     def workers(self) -> Int:
         """The threads, or the multiprocessors."""
 
+    def service(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value: ...
+
     def size(self, size: Size) -> ir.Value: ...
+
+    def slot(self, value: ir.Value) -> ir.Value:
+        """A scalar, or the address of a buffer, as a kernel's i64 argument."""
 
     def temporary(self, *factors: Int | int) -> AbstractContextManager[ir.Value]:
         """The address of as many bytes as the product of `factors`, which hold anything at first."""
+
+    def choose(self, candidates: Sequence[str]) -> tuple[int, Int]:
+        """Gives a new choice's number, and the candidate that tuning has picked, counted from 1. 0 is for none."""
 
     def launch(
         self,
@@ -36,14 +60,21 @@ class Host(Protocol):
         """With no tiles, nothing is launched."""
 
 
-@dataclass(frozen=True)
-class Launch:
-    """The host takes the first of a kernel's launches whose conditions hold. The last has none."""
+class Backend(Protocol):
+    """Each method makes the code that it needs, and emits its launches."""
 
-    handle: ir.Value  # the i64 that the launcher knows the code by
-    arguments: Sequence[ir.Value]  # a tensor stands for its buffer
-    tiles: Size
-    scratch_bytes: Size
-    at_most: Sequence[tuple[Size, int]] = ()
-    multiples: Sequence[int] = ()  # for each argument, a number that must divide it
-    must_fill_device: bool = False
+    def run_kernel(self, host: Host, kernel: Kernel, checks: Sequence[RangeCheck]) -> None:
+        """`checks` are made with it. There are some only if the target's pipeline leaves them to the device."""
+
+    def run_primitive(
+        self, host: Host, primitive: Primitive, buffers: Sequence[ir.Value], extents: Sequence[Size]
+    ) -> None: ...
+
+
+class Device(Backend, Protocol):
+    """A back end whose memory the host cannot read without waiting, so that it makes value checks itself."""
+
+    def run_checks(self, host: Host, checks: Sequence[RangeCheck]) -> None: ...
+
+    def report(self, host: Host, site: int, operands: Sequence[ir.Value], in_memory: Sequence[bool]) -> None:
+        """Of a claim whose condition, the first operand, is in memory. `in_memory` says which others are."""

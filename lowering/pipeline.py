@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch_mlir import ir
@@ -10,6 +10,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.gradients.passes import erase_marks
 from shapescript.dialect.masking import mask_reductions
+from shapescript.dialect.range_checks import form_range_checks
 from shapescript.dialect.simplify import simplify
 from shapescript.dialect.vectorise import vectorise_comprehensions
 from shapescript.lowering import budget, intrinsics
@@ -18,7 +19,7 @@ from shapescript.lowering.cpu.backend import CpuBackend
 from shapescript.lowering.cpu.code import Unit
 from shapescript.lowering.cpu.library import to_llvm
 from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.cuda.backend import CudaBackend
+from shapescript.lowering.cuda.backend import CudaBackend, Listed
 from shapescript.lowering.fuse import fuse
 from shapescript.lowering.grouping import source_lines
 from shapescript.lowering.host import HostProgram
@@ -26,18 +27,26 @@ from shapescript.lowering.inline import inline_elementwise
 from shapescript.lowering.split_reductions import split_reductions
 from shapescript.lowering.sums import fuse_sums
 from shapescript.lowering.to_linalg import lower_to_linalg
-from shapescript.runtime.abi import TritonKernel
+from shapescript.lowering.updates import expose_copies, fuse_updates
 
 MLIR_STAGES = ("ss", "linalg", "fused", "buffers")
 _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
 
 
-def lower(module: ir.Module, device: str, until: str = "buffers") -> ir.Module:
-    limits = _BUDGETS[device]
+def lower(module: ir.Module, device: str, until: str = "buffers", is_tunable: bool = False) -> ir.Module:
+    limits = replace(_BUDGETS[device], is_tunable=is_tunable)
+    # A GPU shares a long reduction out inside its kernel, and pays most for launches.
+    on_gpu = device == "cuda"
     steps: dict[str, list[Any]] = {
         "ss": [erase_marks, vectorise_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
-        "linalg": [lower_to_linalg],
-        "fused": [inline_elementwise, lambda m: fuse_sums(m, limits), split_reductions, lambda m: fuse(m, limits)],
+        "linalg": [*[form_range_checks] * on_gpu, lower_to_linalg],
+        "fused": [
+            *[expose_copies] * on_gpu,
+            inline_elementwise,
+            *[lambda m: fuse_sums(m, limits), split_reductions] * (not on_gpu),
+            lambda m: fuse(m, limits),
+            *[fuse_updates] * on_gpu,
+        ],
         "buffers": [lambda m: plan_buffers(m, limits)],
     }
     for stage in MLIR_STAGES[: MLIR_STAGES.index(until) + 1]:
@@ -54,16 +63,17 @@ class Code:
     module: ir.Module
     sites: list[Any]
     externs: list[Any]
-    kernels: list[TritonKernel]
+    choices: list[Any]
+    kernels: list[Listed]
 
 
-def generate(module: ir.Module, device: str, cpu: Cpu) -> Code:
+def generate(module: ir.Module, device: str, cpu: Cpu, is_tunable: bool = False) -> Code:
     """`module` has been through `lower`, and is left as it is. For CUDA, `cpu` runs only the host program."""
-    unit, cuda = Unit(), CudaBackend()
+    unit, cuda = Unit(), CudaBackend(is_tunable) if device == "cuda" else None
     (function,) = mlir.functions(module)
-    host = HostProgram(function, unit, cpu, cuda if device == "cuda" else CpuBackend(unit, cpu))
+    host = HostProgram(function, unit, cpu, cuda or CpuBackend(unit, cpu), cuda)
     to_llvm(unit.module, cpu)
-    return Code(unit.module, host.sites, host.externs, list(cuda.kernels))
+    return Code(unit.module, host.sites, host.externs, host.choices, list(cuda.kernels if cuda else ()))
 
 
 @dataclass(frozen=True)

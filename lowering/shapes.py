@@ -87,6 +87,15 @@ class Layout:
             size == 1 or a == b for size, a, b in zip(self.shape, self.strides, row_major(self.shape), strict=True)
         )
 
+    def squeezed(self, shape: Sequence[Size]) -> Layout:
+        """Without the dimensions of size 1 that `shape` lacks."""
+        own, strides = list(zip(self.shape, self.strides, strict=True)), list[Size]()
+        for size in reversed(shape):
+            while size != 1 and own[-1][0] == 1:
+                own.pop()
+            strides.append(own.pop()[1])
+        return Layout(self.root, tuple(shape), tuple(strides[::-1]), self.offset)
+
     def window(self, window: Window) -> Layout:
         offset = self.offset + ravel(window.starts, self.strides)
         return Layout(

@@ -15,16 +15,16 @@ from torch_mlir.dialects import scf
 
 from shapescript.dialect import mlir, scalars
 from shapescript.lowering.budget import Budget
-from shapescript.lowering.fuse import replace_group, when_large_weights
+from shapescript.lowering.fuse import choice_of_plans, copy_ops, replace_group
 from shapescript.lowering.generics import Generic
 from shapescript.lowering.grouping import LARGE_WEIGHTS, Group, form_groups
 from shapescript.lowering.shapes import VIEWS, Shapes, is_tensor
 from shapescript.lowering.split_reductions import is_worth_splitting, runs_down_rows
-from shapescript.lowering.tiling import emit_kernel, replaced
+from shapescript.lowering.tiling import emit_kernel
 
 
 def fuse_sums(module: ir.Module, budget: Budget) -> None:
-    for function in mlir.functions(module) if budget.fuses_sums else ():
+    for function in mlir.functions(module):
         for op in list(mlir.walk(function))[::-1]:
             for block in mlir.blocks(op) if op.operation.name in ("func.func", "scf.for", "scf.if") else ():
                 _fuse_block(block, budget)
@@ -62,18 +62,11 @@ def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[
     """Partial results as large as large weights cost more than they save. Then the host takes the ops unfused."""
     if not group.may_have_large_weights:
         return emit_kernel(shapes, group, outputs, budget)
-    branch = when_large_weights(
+    branch = choice_of_plans(
         scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS), outputs, "the weights are large"
     )
     with ir.InsertionPoint(branch.then_block):
-        made: dict[ir.Value, ir.Value] = {}
-        for op in group.ops:
-            operands = [replaced(value, made) for value in op.op.operands]
-            copy = op.op.operation.clone()
-            for i, value in enumerate(operands):
-                copy.operands[i] = value
-            made[op.result] = copy.result
-        scf.YieldOp([made[op.result] for op in outputs])
+        scf.YieldOp(copy_ops(group, outputs))
     with ir.InsertionPoint(branch.else_block):
         scf.YieldOp(emit_kernel(shapes, group, outputs, budget))
     return list(branch.results)

@@ -6,7 +6,7 @@ a tile is one run of consecutive rows. A product's columns are a chain of their 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -57,6 +57,18 @@ class Arithmetic:
 
     def workers(self) -> Size:
         return self.shapes.symbol(intrinsics.call("workers", [], [ir.IndexType.get()]).result)
+
+    def choose(self, candidates: Sequence[str]) -> ir.Value:
+        """The candidate that tuning has picked, counted from 1, or else 0."""
+        names = ir.ArrayAttr.get([ir.StringAttr.get(name) for name in candidates])
+        return intrinsics.call("choose", [], [ir.IndexType.get()], candidates=names).result
+
+    def scaled(self, size: Size, pick: ir.Value, quarters: Sequence[int]) -> Size:
+        """`size` times the picked one of `quarters`, over 4."""
+        factor = self.shapes.emit(Size.of(4))
+        for number, own in enumerate(quarters, 1):
+            factor = scalars.select(scalars.compare("eq", pick, number), own, factor)
+        return self.most(self.down(size * self.shapes.symbol(factor), 4), 1)
 
 
 def _untiled(op: Generic, loops: Iterable[int], tiled: list[int]) -> Size:
@@ -162,6 +174,14 @@ def choose_tiles(shapes: Shapes, group: Group, budget: Budget, is_masked: bool) 
     rows, step = _wanted_rows(group, budget, do, columns)
     if is_masked:  # A tile goes as far as its last row needs, so a lower one wastes less.
         rows = do.least(rows, budget.masked_rows)
+    if budget.is_tunable and budget.tile_candidates and not group.sums:
+        candidates = [pair for pair in budget.tile_candidates if column_axes or pair[1] == 4]
+        pick = do.choose(
+            [f"{r / 4:g} times the rows" if r != 4 else f"{c / 4:g} times the columns" for r, c in candidates]
+        )
+        rows, columns = (
+            do.scaled(size, pick, [pair[i] for pair in candidates]) for i, size in enumerate((rows, columns))
+        )
     if column_axes:  # With few rows, it is the columns that are shared among the workers.
         columns = do.most(columns, do.down(budget.product_elements, all_rows))
         columns = do.most(_evenly(do, all_columns, columns, do.up(workers, do.up(all_rows, rows))), budget.column_step)
@@ -214,4 +234,8 @@ def splits_columns(shapes: Shapes, group: Group, budget: Budget) -> ir.Value:
     suits = scalars.compare("ult", shapes.emit(sizes.product(group.extents)), shapes.emit(enough))
     if budget.fused_width is not None:
         suits = scalars.op("arith.ori", suits, scalars.compare("ugt", shapes.emit(_width(group)), budget.fused_width))
-    return scalars.op("arith.andi", suits, scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS))
+    suits = scalars.op("arith.andi", suits, scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS))
+    if not budget.is_tunable:
+        return suits
+    pick = Arithmetic(shapes).choose(["a kernel for each product", "one kernel"])
+    return scalars.select(scalars.compare("eq", pick, 0), suits, scalars.compare("eq", pick, 1))

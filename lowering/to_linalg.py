@@ -351,6 +351,13 @@ class _Lowering:
         )
         return []
 
+    def ss_range_check(self, op: ir.OpView, is_on: ir.Value, x: Factored, *rest: ir.Value) -> list[Any]:
+        tensor = x.tensor if self.shapes.layout(x.tensor).is_dense else x.dense().tensor
+        attributes = {name: op.attributes[name] for name in ("site", "above", "below")}
+        dtype = ir.StringAttr.get(str(ops.tensor_type(op.operands[1]).dtype))
+        intrinsics.call("range_check", [is_on, tensor, *rest], dtype=dtype, **attributes)
+        return []
+
     def ss_extern(self, op: ir.OpView, *operands: Any) -> list[Any]:
         intrinsics.call("extern", list(map(_whole, operands)), described=op.attributes["callee"])
         return []

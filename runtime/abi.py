@@ -7,15 +7,50 @@ A host program is `void host(Call *call, const Services *table, const int64_t *s
 
 import struct
 from dataclasses import dataclass
+from typing import NamedTuple
 
-VERSION = 1
-SERVICES = ("allocate", "release", "result", "give", "launch", "read", "fail", "call_extern", "receive", "offers")
+VERSION = 2
+SERVICES = (
+    "allocate",
+    "release",
+    "result",
+    "give",
+    "launch",
+    "read",
+    "fail",
+    "call_extern",
+    "receive",
+    "offers",
+    "exchange",
+    "choose",
+)
 DTYPES = ("f64", "f32", "f16", "bf16", "i64", "i32", "i16", "i8", "u8", "bool")
 HOST_SYMBOL = "ss_host"
 # A CUDA status record: the failed check's number plus one, its function's number, then the values for its message.
 STATUS_SLOTS = 32
+# The `exchange` service gives this many bytes of counters, and then this many for partial results.
+COUNTER_BYTES, EXCHANGE_BYTES = 16 << 10, 8 << 20
 # A launcher passes these after a CUDA kernel's own arguments. Each program has `scratch_bytes` of `scratch`.
 LAUNCH_PARAMETERS = {"scratch": "*i8", "scratch_bytes": "i64", "tiles": "i64", "status": "*i64", "owner": "i64"}
+
+
+class Architecture(NamedTuple):
+    shared_bytes: int  # what a block may have
+    multiprocessors: int  # of a well-known GPU that has it
+
+
+# Code for sm_80 also serves sm_86 and sm_89, so it keeps to their shared memory.
+ARCHITECTURES = {
+    "sm_80": Architecture(99 << 10, 108),
+    "sm_86": Architecture(99 << 10, 84),
+    "sm_87": Architecture(99 << 10, 16),
+    "sm_89": Architecture(99 << 10, 128),
+    "sm_90": Architecture(227 << 10, 132),
+    "sm_100": Architecture(227 << 10, 148),
+    "sm_103": Architecture(227 << 10, 148),
+    "sm_120": Architecture(99 << 10, 170),
+    "sm_121": Architecture(99 << 10, 48),
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +64,8 @@ class TritonKernel:
     stages: int = 2  # how many steps of a loop are in flight
     is_tf32: bool = False
     is_optional: bool = False  # The host has another plan to fall back on.
+    plan: str = ""  # how it works, in a few words
+    descriptor_bytes: int = 0  # The TMA descriptors that a program makes take the place of its scratch memory.
 
 
 def as_float(bits: int) -> float:
@@ -48,3 +85,4 @@ class DeviceCode:
     ptx: str
     threads: int
     shared_bytes: int
+    registers: int = 0  # of a thread; files of format 1 do not say

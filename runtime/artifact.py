@@ -16,7 +16,7 @@ from shapescript.runtime.compiled import Compiled, CudaKernel
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.settings import Checks
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "manifest.json"
 _ZIP_START, _ZIP_END = b"PK\3\4", b"PK\5\6"
 # A function's name, its dtype variables' dtypes, and the device.
@@ -45,7 +45,8 @@ def write(artifact: Artifact, path: Path) -> None:
 
     def kernel(k: CudaKernel) -> Json:
         architectures = {name: device_code(code) for name, code in k.architectures.items()}
-        return vars(k.triton) | {"source": stored(k.triton.source, "py"), "architectures": architectures}
+        own = {"architectures": architectures, "lines": k.lines, "candidate": k.candidate}
+        return vars(k.triton) | own | {"source": stored(k.triton.source, "py")}
 
     entries = [
         {"function": name, "dtypes": dtypes, "device": device, "sites": code.sites, "externs": code.externs}
@@ -53,6 +54,8 @@ def write(artifact: Artifact, path: Path) -> None:
             "libraries": {cpu: stored(library, "so") for cpu, library in code.libraries.items()},
             "kernels": list(map(kernel, code.kernels)),
             "gradient": code.gradient,
+            "choices": code.choices,
+            "tunings": code.tunings,
         }
         for (name, dtypes, device), code in artifact.code.items()
     ]
@@ -92,15 +95,14 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
         return data
 
     def device_code(entry: Json) -> DeviceCode:
-        return DeviceCode(
-            content(entry["cubin"]), content(entry["ptx"]).decode(), entry["threads"], entry["shared_bytes"]
-        )
+        return DeviceCode(**entry | {"cubin": content(entry["cubin"]), "ptx": content(entry["ptx"]).decode()})
 
     def kernel(entry: Json) -> CudaKernel:
         architectures = {name: device_code(code) for name, code in entry.pop("architectures").items()}
         fields: Json = {name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()}
         fields["source"] = content(entry["source"]).decode()
-        return CudaKernel(abi.TritonKernel(**fields), architectures)
+        lines, candidate = fields.pop("lines", ()), fields.pop("candidate", ())
+        return CudaKernel(abi.TritonKernel(**fields), architectures, lines, candidate)
 
     manifest = json.loads(archive.read(_MANIFEST))
     _check_suitable(manifest, path)
@@ -111,6 +113,8 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
             entry["externs"],
             list(map(kernel, entry["kernels"])),
             entry["gradient"],
+            entry.get("choices", []),
+            entry.get("tunings", []),
         )
         for entry in manifest["code"]
     }

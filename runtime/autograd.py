@@ -102,7 +102,7 @@ class Recording:
             )
         rest = iter((*inputs, *kept))
         values = [x.of(next(rest)) if isinstance(x, _Form) else x for x in (*self._arguments, *self._kept)]
-        for i in entry.gradient["given"]:  # Code that was built ahead of time takes them all.
+        for i in entry.code.gradient["given"]:  # Code that was built ahead of time takes them all.
             form, d = self._results[i], given[i]
             d = torch.zeros(form.shape, dtype=form.dtype, device=self._variant.device) if d is None else d
             values.append(form.of(d).contiguous())
@@ -115,7 +115,7 @@ class Recording:
                 where,
                 f"a tensor that the gradient of `{name}` needs has moved, is batched or fake, or has no memory",
             )
-        sums = dict(zip(entry.gradient["leaves"], results_of(returned), strict=True))
+        sums = dict(zip(entry.code.gradient["leaves"], results_of(returned), strict=True))
         gradients: list[Tensor | None] = []
         for i, x, is_needed in zip(self._inputs, inputs, self._needs, strict=True):
             place = self._places[i]

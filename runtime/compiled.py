@@ -13,6 +13,8 @@ class CudaKernel:
     triton: TritonKernel
     # An optional kernel has no code where it does not fit. In the cache, every kernel's is stored apart.
     architectures: dict[str, DeviceCode] = field(default_factory=dict)
+    lines: tuple[str, ...] = ()  # the `file:line` of each op in it
+    candidate: tuple[int, ...] = ()  # the numbers of its choice and of its candidate, if only tuning can pick it
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Compiled:
     # Of a backward entry: the `arguments` after the function's own, their `generics`, the results whose gradients
     # are `given`, and the `leaves` whose gradients it gives.
     gradient: Json = field(default_factory=dict)
+    # Of code that can be tuned: each choice's source `lines`, and the names of its `candidates`.
+    choices: list[Json] = field(default_factory=list)
+    # What tuning has found on an `architecture`, for generic `sizes`: the candidate that each choice `picks`.
+    tunings: list[Json] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

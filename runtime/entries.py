@@ -46,7 +46,9 @@ class Variant(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     run: Run
-    gradient: Json
+    code: Compiled
+    architecture: str  # of the code that runs, as tunings name it
+    tune: Callable[[list[tuple[list[int], list[int]]]], None]  # takes each tuning's sizes and picks
 
 
 def _fail(sites: Sequence[Json], number: int, values: Sequence[int]) -> NoReturn:
@@ -69,7 +71,7 @@ class Entries:
     def __init__(
         self, described: Json, provider: Provider, value_checks: bool, interpreted: bool, assemble: Assembler | None
     ) -> None:
-        self._described, self._provider, self._value_checks = described, provider, value_checks
+        self._described, self.provider, self._value_checks = described, provider, value_checks
         self.interpreted, self._assemble = interpreted, assemble
         self._loaded: dict[Variant, Entry | None] = {}
 
@@ -81,28 +83,39 @@ class Entries:
                     self._loaded[variant] = self._load(variant, types)
         return self._loaded[variant]
 
+    def loaded(self) -> dict[Variant, Entry]:
+        return {variant: entry for variant, entry in self._loaded.items() if entry}
+
     def target(self, device: str) -> str:
         """Whose code runs on a device."""
         return "cuda" if self.interpreted or device.startswith("cuda") else "cpu"
 
-    def launcher(self, device: str, code: Compiled, fail: Callable[..., NoReturn]) -> Any:
+    def launcher(self, device: str, code: Compiled, fail: Callable[..., NoReturn]) -> tuple[Any, str | None]:
+        """Also gives the GPU architecture whose code it runs."""
         if self.interpreted:
             from shapescript.runtime.interpreter import Interpreter
 
-            return Interpreter(code.kernels, fail)
+            return Interpreter(code.kernels, fail), None
         if self.target(device) == "cpu":
-            return None
+            return None, None
         from shapescript.runtime import cuda
 
-        return cuda.launcher(code.kernels, cuda.card_of(device), self._assemble, self._described["where"], fail)
+        card = cuda.card_of(device)
+        kernels = cuda.Kernels(code.kernels, card, self._assemble, self._described["where"])
+        return _core.Gpu(card.driver, card.ordinal, kernels, fail), kernels.architecture
+
+    def caller(self, device: str, code: Compiled, launcher: Any) -> Callable[..., tuple[list[int], object]]:
+        """What calls the code's externs."""
+        copy = launcher.copy if isinstance(launcher, _core.Gpu) else ctypes.memmove
+        return functools.partial(_call_extern, code.externs, device.replace("numpy", "cpu"), copy)
 
     def _load(self, variant: Variant, types: Sequence[Json]) -> Entry | None:
-        code = self._provider(variant.dtypes, self.target(variant.device), variant.training)
+        code = self.provider(variant.dtypes, self.target(variant.device), variant.training)
         if code is None:
             return None
-        library = next(code.libraries[name] for name in supported_cpus() if name in code.libraries)
+        cpu = next(name for name in supported_cpus() if name in code.libraries)
         fail = functools.partial(_fail, code.sites)
-        launcher = self.launcher(variant.device, code, fail)
+        launcher, gpu = self.launcher(variant.device, code, fail)
         dtypes = dict(zip(self._described["variables"], variant.dtypes, strict=True))
         leaves = [
             type_
@@ -113,10 +126,12 @@ class Entries:
             for type_ in (*types, *code.gradient.get("arguments", ()))
         ]
         generics = (code.gradient or self._described)["generics"]
-        copy = launcher.copy if isinstance(launcher, _core.Gpu) else ctypes.memmove
-        call = functools.partial(_call_extern, code.externs, variant.device.replace("numpy", "cpu"), copy)
+        library, call = code.libraries[cpu], self.caller(variant.device, code, launcher)
         entry = _core.Entry(library, leaves, generics, self._value_checks, fail, call, launcher, variant.device)
-        return Entry(entry.run, code.gradient)
+        entry.tune(
+            [(found["sizes"], found["picks"]) for found in code.tunings if found["architecture"] == (gpu or cpu)]
+        )
+        return Entry(entry.run, code, gpu or cpu, entry.tune)
 
 
 def results_of(returned: Any) -> list[Any]:

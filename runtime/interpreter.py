@@ -32,6 +32,7 @@ _STAND_INS: dict[str, Callable[[Any], Any]] = {
     "_exp": lambda x: tl.exp(x),
     "_flushed_exp2": lambda x: tl.exp2(x),
     "_as_bf16": lambda x: x.to(tl.bfloat16).to(tl.float32),
+    "_as_tf32": lambda x: x,  # Nor do its products round to tf32.
     "_reciprocal": lambda x: 1.0 / x,
 }
 

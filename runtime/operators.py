@@ -232,7 +232,8 @@ def _call_with_autograd(key: str, layout: str, inputs: list[Tensor], integers: A
 
 
 def _define(schema: str, run: Any, shapes: Any, with_autograd: Any = torch.library.fallthrough_kernel) -> Any:
-    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    # A call may wait for the device or run Python, and a replayed `forward` would leave its token empty.
+    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe])
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd")
     torch.library.register_fake(f"shapescript::{name}", shapes, lib=_library)

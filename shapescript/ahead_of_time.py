@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from shapescript import compiler
+from shapescript import compiler, tunings
 from shapescript.dialect.types import DTYPES
 from shapescript.frontend.diagnostics import count
 from shapescript.frontend.functions import Definition
 from shapescript.frontend.interface import describe_function, describe_module, show_signature
-from shapescript.frontend.program import DefineError, Module, parse_dtype
+from shapescript.frontend.program import Module
 from shapescript.runtime import artifact
 from shapescript.runtime.compiled import Compiled, Training, entry_name
+from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
 from shapescript.runtime.values import leaf_count, leaf_types
+from shapescript.samples import instances
 
 
 @dataclass(frozen=True)
@@ -30,46 +31,40 @@ class Targets:
     gradients: bool = False
 
 
-def _instances(function: Definition, defines: Mapping[str, object]) -> list[tuple[str, ...]]:
-    choices = []
-    for name, admitted in function.variables.items():
-        asked = [parse_dtype(name, text) for text in str(defines[name]).split(",")] if name in defines else admitted[:1]
-        # Several functions may share the name `T`, and each takes the dtypes that it admits.
-        choices.append([str(dtype) for dtype in dict.fromkeys(asked) if dtype in admitted])
-        if not choices[-1]:
-            raise DefineError(f"`{name}` of `{function.name}` must be among {', '.join(map(str, admitted))}")
-    return list(itertools.product(*choices))
-
-
-def _entries(function: Definition, dtypes: tuple[str, ...], targets: Targets) -> list[Training | None]:
-    """Nobody knows yet which gradients will be needed, so the code for training gives them all."""
-    if not targets.gradients:
-        return [None]
+def training_entries(function: Definition, dtypes: tuple[str, ...]) -> list[Training]:
+    """The forward and the backward entry that give every gradient, if the function has any."""
     described = describe_function(function, tuple(DTYPES[name] for name in dtypes))
     wanted = tuple(range(sum(leaf_count(p["type"]) for p in described["parameters"])))
     results = leaf_types(described["result"])
     given = tuple(i for i, type_ in enumerate(results) if "dtype" in type_ and DTYPES[type_["dtype"]].is_float)
-    return [None, Training(wanted), Training(wanted, given)] if given else [None]
+    return [Training(wanted), Training(wanted, given)] if given else []
+
+
+def _entries(function: Definition, dtypes: tuple[str, ...], targets: Targets) -> list[Training | None]:
+    """Nobody knows yet which gradients will be needed."""
+    return [None, *(training_entries(function, dtypes) if targets.gradients else ())]
 
 
 def emit(module: Module, stage: str, targets: Targets) -> str:
-    instances = [
+    shown = [
         (f, dtypes, training)
         for f in dict.fromkeys(module.functions.values())
-        for dtypes in _instances(f, module.program.defines)
+        for dtypes in instances(f, module.program.defines)
         for training in _entries(f, dtypes, targets)
     ]
     device = "cuda" if stage in ("triton", "ptx") else targets.devices[0]
-    return compiler.show_stage(stage, instances, device, targets.cpus[-1], targets.gpus[-1])
+    return compiler.show_stage(stage, shown, device, targets.cpus[-1], targets.gpus[-1])
 
 
-_job: tuple[Module, Targets]  # Workers inherit it by `fork`, as a checked program does not pickle.
+_job: tuple[Module, Targets, Json]  # Workers inherit it by `fork`, as a checked program does not pickle.
 
 
 def _compile(task: tuple[str, tuple[str, ...], str, Training | None]) -> tuple[Compiled, int]:
-    (module, targets), (name, dtypes, device, training) = _job, task
+    (module, targets, interface), (name, dtypes, device, training) = _job, task
     cpus = targets.cpus if device == "cpu" else targets.cpus[:1]
-    return compiler.compile_function(module.functions[name], dtypes, device, cpus, training)
+    found = tunings.find(interface, (entry_name(name, training), dtypes, device))
+    code, kernels = compiler.compile_function(module.functions[name], dtypes, device, cpus, training, bool(found))
+    return tunings.attached(code, found), kernels
 
 
 def build(
@@ -77,13 +72,13 @@ def build(
 ) -> list[str]:
     """Writes the `.ssx` file, and gives a line about each function. `show` is told of each step."""
     global _job
-    _job = module, targets
-    instances = [
-        (name, dtypes) for name, f in module.functions.items() for dtypes in _instances(f, module.program.defines)
+    _job = module, targets, (interface := describe_module(module))
+    functions = [
+        (name, dtypes) for name, f in module.functions.items() for dtypes in instances(f, module.program.defines)
     ]
     tasks = [
         (name, dtypes, device, training)
-        for name, dtypes in instances
+        for name, dtypes in functions
         for training in _entries(module.functions[name], dtypes, targets)
         for device in targets.devices
     ]
@@ -96,15 +91,15 @@ def build(
     if "cuda" in targets.devices:
         show("assembling CUDA kernels")
     code = compiler.with_cubins({key: compiled for key, (compiled, _) in results.items()}, targets.gpus)
-    artifact.write(
-        artifact.Artifact(describe_module(module) | {"devices": list(targets.devices)}, checks, code), output
-    )
+    artifact.write(artifact.Artifact(interface | {"devices": list(targets.devices)}, checks, code), output)
 
     def line(name: str, dtypes: tuple[str, ...]) -> str:
         counts = [f"{count(results[name, dtypes, device][1], 'kernel')} on {device}" for device in targets.devices]
         for i, device in enumerate(targets.devices):
+            if tuned := dict.fromkeys(found["architecture"] for found in results[name, dtypes, device][0].tunings):
+                counts[i] += f" (tuned for {' and '.join(tuned)})"
             if backward := results.get((entry_name(name, Training((), ())), dtypes, device)):
                 counts[i] += f" ({backward[1]} backward)"
         return f"{show_signature(module.functions[name], tuple(DTYPES[d] for d in dtypes))}: {', '.join(counts)}"
 
-    return [line(*instance) for instance in instances]
+    return [line(*instance) for instance in functions]

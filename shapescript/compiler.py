@@ -40,15 +40,24 @@ def _built(function: Definition, dtypes: Sequence[str], training: Training | Non
 
 
 def compile_function(
-    function: Definition, dtypes: Sequence[str], device: str, cpus: Sequence[str], training: Training | None = None
+    function: Definition,
+    dtypes: Sequence[str],
+    device: str,
+    cpus: Sequence[str],
+    training: Training | None = None,
+    is_tunable: bool = False,
 ) -> tuple[Compiled, int]:
-    """Also gives the number of kernels in the usual plan. CUDA kernels are still only source."""
+    """Also gives the number of kernels in the usual plan. CUDA kernels are still only source.
+
+    Code that `is_tunable` holds every candidate, and asks the runtime which to take.
+    """
     with mlir.session():
         module, gradient = _built(function, dtypes, training)
-        module = pipeline.lower(module, device)
-        variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
+        module = pipeline.lower(module, device, is_tunable=is_tunable)
+        variants = {cpu: pipeline.generate(module, device, target.family()[cpu], is_tunable) for cpu in cpus}
         code, libraries = variants[cpus[0]], {cpu: library.link(each.module) for cpu, each in variants.items()}
-        compiled = Compiled(libraries, code.sites, code.externs, list(map(CudaKernel, code.kernels)), gradient)
+        listed = [CudaKernel(k.triton, {}, k.lines, k.candidate) for k in code.kernels]
+        compiled = Compiled(libraries, code.sites, code.externs, listed, gradient, code.choices)
         kernels = sum(kernel.instead is None for kernel in pipeline.summarise_kernels(module))
         del module, variants, code
     with contextlib.suppress(AttributeError):  # Only glibc has this, and it would keep all that MLIR and LLVM freed.
@@ -56,12 +65,20 @@ def compile_function(
     return compiled, kernels
 
 
+def _is_wanted(code: Compiled, kernel: CudaKernel, architecture: str) -> bool:
+    """Of the candidates, only those that tuning has picked are."""
+    picks = (enumerate(found["picks"]) for found in code.tunings if found["architecture"] == architecture)
+    return not kernel.candidate or any(kernel.candidate in pairs for pairs in picks)
+
+
 def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> dict[Key, Compiled]:
-    sources = [kernel.triton for compiled in code.values() for kernel in compiled.kernels]
-    cubins = compile_kernels(sources, architectures) if sources else {}
+    jobs = [
+        (k.triton, a) for each in code.values() for k in each.kernels for a in architectures if _is_wanted(each, k, a)
+    ]
+    cubins = compile_kernels(jobs) if jobs else {}
 
     def completed(kernel: CudaKernel) -> CudaKernel:
-        own = {name: cubin for name in architectures if (cubin := cubins[kernel.triton, name])}
+        own = {name: cubin for name in architectures if (cubin := cubins.get((kernel.triton, name)))}
         return replace(kernel, architectures=own)
 
     return {key: replace(compiled, kernels=list(map(completed, compiled.kernels))) for key, compiled in code.items()}
@@ -99,11 +116,11 @@ def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str,
                 for name, code in zip(names, generated, strict=True)
             )
     kernels = [
-        (f"{name}, kernel {i}", kernel)
+        (f"{name}, kernel {i}", kernel.triton)
         for name, code in zip(names, generated, strict=True)
         for i, kernel in enumerate(code.kernels)
     ]
     if stage == "triton":
         return "\n".join(f"# {title}\n{kernel.source}" for title, kernel in kernels)
-    cubins = compile_kernels((kernel for _, kernel in kernels), [architecture])
+    cubins = compile_kernels((kernel, architecture) for _, kernel in kernels)
     return "\n".join(f"// {title}\n{cubin.ptx}" for title, kernel in kernels if (cubin := cubins[kernel, architecture]))

@@ -70,7 +70,7 @@ def _fill(
     checks: Checks,
     backend: str,
     digest: str,
-    assemble: Assembler | None = None,
+    assembler: Assembler | None = None,
 ) -> None:
     errors.register_sources(interface["sources"])
     values, uses_torch = interface["values"], sys.modules.get("torch") is not None
@@ -84,7 +84,7 @@ def _fill(
     vars(module)["__getattr__"] = dtype  # A dtype is PyTorch's, which is imported only if one is asked for.
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
-        entries = Entries(described, provider, checks.values, backend == "cuda-interpreter", assemble)
+        entries = Entries(described, provider, checks.values, backend == "cuda-interpreter", assembler)
         vars(module)[name] = NativeFunction(described, interface["devices"], entries, f"{name}#{digest}")
 
 
@@ -99,7 +99,7 @@ def _needing_the_compiler() -> Iterator[None]:
         raise ModuleNotFoundError(problem, name=error.name) from None
 
 
-def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
+def assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
     """A plan is compiled for the GPU only once a call wants it."""
     from shapescript import cache
 
@@ -115,9 +115,14 @@ def _assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
 
 @_needing_the_compiler()
 def fill_from_source(
-    module: ModuleType, source: Source | Path, define: Mapping[str, object] | None, checks: Checks, backend: str
+    module: ModuleType,
+    source: Source | Path,
+    define: Mapping[str, object] | None,
+    checks: Checks,
+    backend: str,
+    is_tunable: bool = False,
 ) -> ModuleType:
-    from shapescript import cache, sources
+    from shapescript import cache, sources, tunings
 
     define = dict(define or {})
     interface, checked = sources.open_program(source, define)
@@ -137,13 +142,14 @@ def fill_from_source(
         def build() -> Compiled:
             from shapescript.compiler import compile_function
 
-            return compile_function(checked().functions[name], dtypes, device, [cpu], training)[0]
+            return compile_function(checked().functions[name], dtypes, device, [cpu], training, has_choices)[0]
 
-        cpu = supported_cpus()[0]
-        inputs = [interface["sources"], overrides, cpu, training and vars(training)]
-        return cache.remember(inputs, (entry_name(name, training), dtypes, device), build)
+        cpu, key = supported_cpus()[0], (entry_name(name, training), dtypes, device)
+        has_choices = bool(found := tunings.find(interface, key)) or is_tunable
+        inputs = [interface["sources"], overrides, cpu, training and vars(training), has_choices]
+        return tunings.attached(cache.remember(inputs, key, build), found)
 
-    _fill(module, interface, provide, checks, backend, digest, _assemble)
+    _fill(module, interface, provide, checks, backend, digest, assemble)
     return _make_picklable(module, interface, reopen, digest)
 
 

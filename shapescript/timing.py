@@ -1,4 +1,4 @@
-"""Times a compiled function against eager PyTorch, for `shapescript bench`."""
+"""Times calls and compares their results, for `shapescript bench`, `tune` and `doctor`."""
 
 from __future__ import annotations
 
@@ -6,23 +6,14 @@ import contextlib
 import ctypes
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from shapescript.dialect.sizes import Size, Symbol
-from shapescript.dialect.types import BLOCK, Kind, ScalarType, TensorType, as_range
-from shapescript.frontend import types
-from shapescript.frontend.functions import Definition
-from shapescript.frontend.program import DefineError
 from shapescript.runtime.values import Struct
 
-_READERS: dict[Kind, Callable[[str], object]] = {
-    Kind.BOOL: lambda text: bool(["false", "true"].index(text)),
-    Kind.INT: int,
-    Kind.FLOAT: float,
-}
+_CYCLES_A_SECOND = 3e9  # more than any GPU has
 
 
 def keep_freed_memory() -> None:
@@ -38,12 +29,7 @@ def compare_speed(calls: Sequence[Callable[[], object]], rounds: int = 7) -> lis
 
     def burst(call: Callable[[], object]) -> float:
         time.sleep(0.05)  # The last call's threads stop spinning.
-        times, end = list[float](), time.perf_counter() + 0.1
-        while len(times) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+        return cpu_seconds(call)
 
     keep_freed_memory()
     return [
@@ -52,59 +38,33 @@ def compare_speed(calls: Sequence[Callable[[], object]], rounds: int = 7) -> lis
     ]
 
 
-def _random_tensor(type_: TensorType) -> torch.Tensor:
-    shape, dtype = [size.constant or 0 for size in type_.shape], getattr(torch, type_.dtype.torch_name)
-    if type_.dtype.kind is Kind.BOOL:
-        return torch.rand(shape) < 0.5
-    if type_.domain is None:
-        return torch.randn(shape).to(dtype) if type_.dtype.is_float else torch.randint(1, 9, shape, dtype=dtype)
-    limits = as_range(type_.domain)
-    low = limits.low if limits.low > -1e30 else min(limits.high, 1) - 2
-    high = limits.high if limits.high < 1e30 else low + 2
-    return (low + (high - low) * (0.01 + 0.98 * torch.rand(shape)) + 0.5 * (not type_.dtype.is_float)).to(dtype)
+def gpu_seconds(call: Callable[[], object]) -> float:
+    """The time that a call keeps the current GPU busy. The GPU is held up at first, so that it never waits for the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    call()
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    call()
+    queued = time.perf_counter() - began
+    torch.cuda.synchronize()
+    count = min(max(int(1e-3 / (time.perf_counter() - began)), 1), 20)
+    torch.cuda._sleep(int(queued * count * _CYCLES_A_SECOND))
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000 / count
 
 
-def _random_value(type_: types.Type) -> Any:
-    match type_:
-        case TensorType():
-            return _random_tensor(type_)
-        case ScalarType(kind, size):
-            return size.constant if size is not None else {Kind.BOOL: True, Kind.INT: 1, Kind.FLOAT: 0.5}[kind]
-        case types.ListType(element, length):
-            return [_random_value(element) for _ in range(length.constant or 0)]
-        case types.StructType():
-            return dict(zip(type_.fields, map(_random_value, type_.members), strict=True))
-    return tuple(map(_random_value, type_.members))
-
-
-def random_arguments(function: Definition, settings: Mapping[str, str]) -> list[Any]:
-    """`settings` gives each generic size, and may give numbers to scalar parameters. `...` is one axis."""
-    signature = function.signature()
-    scalars = {
-        p.name: p.type.kind for p in signature.parameters if isinstance(p.type, ScalarType) and p.type.size is None
-    }
-    generics = [symbol.name for symbol in signature.generics]
-    if unknown := settings.keys() - {*generics, *scalars}:
-        raise DefineError(f"`{function.name}` has no size `{unknown.pop()}`; it has {', '.join(generics) or 'none'}")
-    if missing := [name for name in generics if not settings.get(name, "1" * (name == BLOCK.name)).isdecimal()]:
-        raise DefineError(
-            f"`{function.name}` needs a whole number for each size, like {' '.join(f'{name}=256' for name in missing)}"
-        )
-    sizes: dict[Symbol, Size] = {symbol: Size.of(int(settings.get(symbol.name, 1))) for symbol in signature.generics}
-
-    def argument(name: str, type_: types.Type, default: object) -> Any:
-        if name in scalars and name in settings:
-            try:
-                return _READERS[scalars[name]](settings[name])
-            except ValueError:
-                raise DefineError(f"`{name}` is `{type_}`, so it cannot be {settings[name]!r}") from None
-        return (
-            default
-            if name in scalars and default is not None
-            else _random_value(types.map_sizes(type_, lambda size: size.substitute(sizes)))
-        )
-
-    return [argument(p.name, p.type, p.default) for p in signature.parameters]
+def cpu_seconds(call: Callable[[], object], patience: float = 0.1) -> float:
+    """The median of as many calls as `patience` has time for, and of at least three."""
+    times, end = list[float](), time.perf_counter() + patience
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def difference(got: Any, want: Any) -> float:

@@ -1,8 +1,6 @@
-"""Writes a folder that checks and times the CUDA back end on a machine with no compiler for ShapeScript.
+"""Writes a folder that checks and times the CUDA back end on a machine with no compiler for ShapeScript."""
 
-Usage: python bundle.py FOLDER [WORKLOAD ...]. With no names it takes every workload.
-"""
-
+import argparse
 import shutil
 import sys
 import tomllib
@@ -17,19 +15,24 @@ ROOT = HERE.parents[1]
 sys.path.insert(0, str(HERE.parent))
 
 
-def bundle(folder: Path, names: list[str]) -> None:
-    from check import all_workloads
-
-    sources = {workload.source for name, workload in all_workloads().items() if not names or name in names}
+def copy_sources(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]["wheel"]["packages"]
     for package, source in (packages | {"einops": Path(einops.__file__).parent}).items():  # A twin uses einops.
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / source, folder / package, ignore=ignored, dirs_exist_ok=True)
     shutil.copy(ROOT / "CMakeLists.txt", folder / "shapescript")
-    for script in (HERE / "check.py", HERE.parent / "workloads.py"):
+    for script in (HERE / "check.py", HERE / "gpu_workloads.py", HERE.parent / "workloads.py"):
         shutil.copy(script, folder)
-    for source, options in ((HERE / "paths.ss", ["--grad"]), *((source, []) for source in sorted(sources))):
+
+
+def bundle(folder: Path, names: list[str], architectures: list[str]) -> None:
+    from gpu_workloads import ALL, TRAINING
+
+    copy_sources(folder)
+    sources = sorted({workload.source for name, workload in ALL.items() if not names or name in names})
+    for source in (paths := HERE / "paths.ss", *sources):
+        options = [f"--arch={name}" for name in architectures] + ["--grad"] * (source in (paths, TRAINING))
         if status := ssc([str(source), "--target", "cuda", "-o", str(folder / f"{source.stem}.ssx"), *options]):
             sys.exit(status)
     size = sum(path.stat().st_size for path in folder.rglob("*"))
@@ -37,4 +40,9 @@ def bundle(folder: Path, names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    bundle(Path(sys.argv[1]), sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", help="workloads; by default, all")
+    parser.add_argument("--arch", action="append", default=[], help="as for ssc")
+    options = parser.parse_args()
+    bundle(options.folder, options.names, options.arch)

@@ -5,6 +5,8 @@ Without a GPU, it runs the same kernels on small inputs under Triton's interpret
 
 import argparse
 import contextlib
+import json
+import os
 import statistics
 import subprocess
 import sys
@@ -12,45 +14,19 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import nanobind
 import torch
-import torch.nn.functional as F
-from workloads import WORKLOADS, Workload, mlp, spotter_at, weight
+from gpu_workloads import ALL, GPT2, TRAINING
+from workloads import Workload
 
 HERE = Path(__file__).absolute().parent
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
-SMALL = 24  # what a run-time size is cut to under the interpreter
-
-
-def all_workloads() -> dict[str, Workload]:
-    def chain(m: int, d: int) -> Workload:
-        return Workload(
-            HERE / "half.ss",
-            "mlp",
-            mlp,
-            lambda: [x.bfloat16() for x in (torch.randn(m, d), weight(d, 4 * d), weight(4 * d, d))],
-        )
-
-    return WORKLOADS | {
-        "spotter_65536": spotter_at(65536),
-        "norm_gelu_large": replace(
-            WORKLOADS["norm_gelu"], arguments=lambda: [torch.randn(131072, 768), *torch.randn(2, 768)]
-        ),
-        "bf16_chain_128": chain(262144, 128),
-        "bf16_chain_1024": chain(32768, 1024),
-        "bf16_attention": Workload(
-            HERE / "half.ss",
-            "attend",
-            lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
-            lambda: list(torch.randn(3, 8, 12, 2048, 64).bfloat16()),
-        ),
-    }
+SMALL = 56  # what a run-time size is cut to under the interpreter
 
 
 def build_runtime() -> ModuleType:
@@ -112,33 +88,65 @@ def seconds(function: Callable[..., object], arguments: list[torch.Tensor]) -> f
     return statistics.median(burst(count) for _ in range(7))
 
 
-@torch.no_grad()
-def check_workload(workload: Workload, rivals: bool) -> str:
-    function = getattr(load(workload.source.stem), workload.function)
-    arguments = [x.to(DEVICE).clone() for x in workload.arguments()]
-    arguments = arguments if HAS_GPU else cut_down(function, arguments)
+def arguments_of(workload: Workload) -> list[Any]:
+    with torch.device(DEVICE):
+        arguments = [x.clone() if torch.is_tensor(x) else x for x in workload.arguments()]
+    return arguments if HAS_GPU else cut_down(getattr(load(workload.source.stem), workload.function), arguments)
+
+
+def step_of(workload: Workload, function: Callable[..., torch.Tensor]) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """The function with its backward pass, if the workload has one."""
+
+    def train(*arguments: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs = [x.requires_grad_() for x in arguments if x.is_floating_point()]
+        result = function(*arguments)
+        return result.detach(), *torch.autograd.grad(result, inputs, result.detach())
+
+    return train if workload.source == TRAINING else function
+
+
+def compiled(workload: Workload) -> Callable[..., Any]:
+    torch.compiler.reset()
+    return step_of(workload, torch.compile(workload.eager))
+
+
+def compile_rivals(names: list[str]) -> list[subprocess.Popen[bytes]]:
+    """Fills Inductor's cache, from several processes. A failure shows again when the workload is timed."""
+    count, environment = max((os.cpu_count() or 1) * 3 // 4, 1), os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    commands = [
+        [sys.executable, __file__, "--only-compile", *names[::-1][i::count]] for i in range(min(count, len(names)))
+    ]
+    return [subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) for command in commands]
+
+
+def check_workload(workload: Workload, rivals: bool, figures: dict[str, float]) -> str:
+    ours, eager = (
+        step_of(workload, f) for f in (getattr(load(workload.source.stem), workload.function), workload.eager)
+    )
+    arguments = arguments_of(workload)
     is_half = arguments[0].dtype == torch.bfloat16
-    got, want = function(*arguments), workload.eager(*(x.float() if is_half else x for x in arguments))
+    exact = [x.detach().float() if is_half else x for x in arguments]
+    got, again, want = (
+        x if isinstance(x, tuple) else (x,) for x in (ours(*arguments), ours(*arguments), eager(*exact))
+    )
     shapescript.synchronize()
-    report = f"error {compare(got, want, 1e-2 if is_half else 1e-4):.0e}"
-    assert torch.equal(got, function(*arguments)), "a second call gave other bits"
+    figures["error"] = max(compare(*pair, 1e-2 if is_half else 1e-4) for pair in zip(got, want, strict=True))
+    assert all(map(torch.equal, got, again)), "a second call gave other bits"
+    report = f"error {figures['error']:.0e}"
     if not HAS_GPU:
         return report
-    ours = seconds(function, arguments)
-    moved = sum(x.numel() * x.element_size() for x in (*arguments, got))
-    report += (
-        f", {ours * 1e6:.1f} us, {moved / ours / 1e9:.0f} GB/s, {seconds(workload.eager, arguments) / ours:.2f}x eager"
-    )
-    if rivals:
-        torch.compiler.reset()
-        report += f", {seconds(torch.compile(workload.eager), arguments) / ours:.2f}x torch.compile"
+    timed = {"ours": ours, "eager": eager} | ({"torch.compile": compiled(workload)} if rivals else {})
+    figures |= {name: seconds(function, arguments) for name, function in timed.items()}
+    report += f", {figures['ours'] * 1e6:.1f} us"
+    report += "".join(f", {figures[name] / figures['ours']:.2f}x {name}" for name in list(timed)[1:])
     if workload.multiply_adds and not is_half:
         torch.set_float32_matmul_precision("high")
         try:
-            compare(function(*arguments), want, 1e-2)
-            report += f"; with tf32 {seconds(workload.eager, arguments) / seconds(function, arguments):.2f}x eager"
+            compare(ours(*arguments), want[0], 1e-2)
+            figures |= {f"{name} with tf32": seconds(timed[name], arguments) for name in ("ours", "eager")}
         finally:
             torch.set_float32_matmul_precision("highest")
+        report += f"; with tf32 {figures['eager with tf32'] / figures['ours with tf32']:.2f}x eager"
     return report
 
 
@@ -214,6 +222,35 @@ def graph_capture(paths: Any) -> None:
         shapescript.synchronize()
 
 
+def shared_sums(paths: Any) -> None:
+    """Programs that share a sum meet in memory of their stream's, or of their graph's. Here all those run at once."""
+    inputs = [torch.rand(1 << 22, device=DEVICE) for _ in range(3)]
+    wanted, streams = [paths.total(x) for x in inputs], [torch.cuda.Stream() for _ in inputs]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=streams[1]):
+        replayed = paths.total(inputs[0])
+    torch.cuda.synchronize()
+    got = list[torch.Tensor]()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1 << 24)
+    for _ in range(100):
+        for x, stream in zip(inputs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                got.append(paths.total(x) if x is not inputs[0] else (graph.replay(), replayed.clone())[1])
+    torch.cuda.synchronize()
+    assert torch.equal(torch.stack(got), torch.stack(wanted * 100)), "a sum gave other bits"
+    compare(wanted[0], inputs[0].double().sum())
+
+
+def compiled_graphs(paths: Any) -> None:
+    """Inductor must leave a call out of its CUDA graphs, or a replayed forward pass would keep nothing."""
+    table, ids = table_and_ids()
+    step = torch.compile(lambda table, ids: paths.pick(table * 2, ids).sum(), mode="reduce-overhead")
+    for _ in range(4):
+        table = torch.randn_like(table, requires_grad=True)
+        compare(*(torch.autograd.grad(y, table)[0] for y in (step(table, ids), (table * 2)[ids].tanh().sum())))
+
+
 def attempt(name: str, check: Callable[..., str | None], *arguments: object) -> bool:
     try:
         print(f"{name:18} ok  {check(*arguments) or ''}", flush=True)
@@ -223,19 +260,26 @@ def attempt(name: str, check: Callable[..., str | None], *arguments: object) -> 
     return True
 
 
-def main(names: list[str], rivals: bool) -> int:
-    torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
+def main(names: list[str], rivals: bool, output: Path | None) -> int:
+    global shapescript
+    names = names or [name for name, workload in ALL.items() if (HERE / f"{workload.source.stem}.ssx").exists()]
+    names = [name for name in names if HAS_GPU or ALL[name].source != GPT2]  # Its sizes are fixed, and large.
+    compilers = compile_rivals(names) if HAS_GPU and rivals else []
+    shapescript = build_runtime()
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if HAS_GPU else 'no GPU: interpreting'}")
+    checks = [failed_checks, primitives, gradients]
+    checks += [mixed_devices, side_stream, graph_capture, shared_sums, *[compiled_graphs] * rivals] if HAS_GPU else []
+    for compiler in compilers:
+        compiler.wait()
+    passed = [attempt(check.__name__, check, load("paths")) for check in checks]
     if HAS_GPU:
         block = torch.empty(1 << 28, device=DEVICE)
         print(f"a copy moves {2 * block.nbytes / seconds(torch.clone, [block]) / 1e9:.0f} GB/s")
-    checks = [failed_checks, primitives, gradients, *([mixed_devices, side_stream, graph_capture] if HAS_GPU else [])]
-    passed = [attempt(check.__name__, check, load("paths")) for check in checks]
-    for name, workload in all_workloads().items():
-        if name in names or (not names and (HERE / f"{workload.source.stem}.ssx").exists()):
-            passed.append(attempt(name, check_workload, workload, rivals))
+    figures: dict[str, dict[str, float]] = {name: {} for name in names}
+    passed += [attempt(name, check_workload, ALL[name], rivals, figures[name]) for name in names]
     print(f"{sum(passed)} of {len(passed)} passed")
+    if output:
+        output.write_text(json.dumps(figures, indent=2))
     return not all(passed)
 
 
@@ -243,6 +287,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="workloads; by default, all that are in the bundle")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--json", type=Path, metavar="OUT", help="also write each workload's error and seconds there")
+    parser.add_argument("--only-compile", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    shapescript = build_runtime()
-    sys.exit(main(options.names, not options.no_compile))
+    if unknown := set(options.names) - set(ALL):
+        parser.error(f"there is no workload {unknown.pop()}; there are {', '.join(ALL)}")
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+    if not options.only_compile:
+        sys.exit(main(options.names, not options.no_compile, options.json))
+    for workload in map(ALL.get, options.names):
+        with contextlib.suppress(Exception):
+            compiled(workload)(*arguments_of(workload))

@@ -11,3 +11,5 @@ fn positive(x: [n]) -> [?k] = x[x > 0]
 fn outside(x: [n]) -> [n] = sine(x + 1) * 2
 
 fn ordered(x: [n]) -> [n] = cumsum(sort(x)[0])
+
+fn total(x: [n]) -> [] = sum(x)

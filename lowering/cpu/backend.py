@@ -14,18 +14,15 @@ from shapescript.lowering.cpu.frame import Frame, kernel_inputs
 from shapescript.lowering.cpu.primitives import emit_primitive, share_out
 from shapescript.lowering.cpu.products import emit_stage
 from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.kernels import Kernel, Primitive, Report
-from shapescript.lowering.launches import Host, Launch
+from shapescript.lowering.kernels import Kernel, Primitive
+from shapescript.lowering.launches import Host, RangeCheck
 
 
 class CpuBackend:
-    checks_on_device = False
-
     def __init__(self, unit: Unit, cpu: Cpu) -> None:
         self.unit, self.cpu = unit, cpu
 
-    def handle(self, kernel: Kernel | Primitive | Report) -> ir.Value:
-        assert not isinstance(kernel, Report)
+    def handle(self, kernel: Kernel | Primitive) -> ir.Value:
         name = self.unit.once(
             kernel if isinstance(kernel, Primitive) else object(), "kernel", lambda name: self._define(name, kernel)
         )
@@ -40,8 +37,10 @@ class CpuBackend:
         amounts = (Int(host.size(size)) for size in share_out(primitive, extents))
         host.launch(self.handle(primitive), [*buffers, *map(host.size, extents)], *amounts)
 
-    def launches(self, kernel: Kernel) -> list[Launch]:
-        return [Launch(self.handle(kernel), [*kernel.buffers, *kernel.scalars], kernel.tiles, kernel.scratch_bytes)]
+    def run_kernel(self, host: Host, kernel: Kernel, checks: Sequence[RangeCheck]) -> None:
+        assert not checks
+        amounts = (Int(host.size(size)) for size in (kernel.tiles, kernel.scratch_bytes, kernel.work))
+        host.launch(self.handle(kernel), [host.slot(x) for x in (*kernel.buffers, *kernel.scalars)], *amounts)
 
     def _define(self, name: str, kernel: Kernel | Primitive) -> None:
         with self.unit.function(name, kernel_inputs()) as (arguments, first, end, scratch):

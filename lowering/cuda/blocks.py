@@ -8,6 +8,7 @@ feeds it computed inside. Where that would repeat dear work, the step is stored 
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -79,6 +80,10 @@ class Use:
     def everywhere(self) -> Place:
         return (*self.place, *self.summed_place)
 
+    @property
+    def loops(self) -> list[Dim]:
+        return [dim for dim in self.summed if dim.kind is Kind.STREAMED]
+
 
 @dataclass(eq=False)
 class Pass:
@@ -102,10 +107,19 @@ def _innermost(dims: Iterable[Dim]) -> Dim | None:
 
 
 class Blocks:
-    """`grid` lists the free axes that each of the grid's dimensions takes as one, with its block."""
+    """`grid` lists the free axes that each of the grid's dimensions takes as one, with its block.
+
+    With `columns`, the grid also has a dimension for the results' own loops, with that block. Each program then
+    computes anew whatever its part of the results needs.
+    """
 
     def __init__(
-        self, steps: Steps, softmaxes: Mapping[Step, SoftmaxSum], grid: Sequence[tuple[Sequence[int], int]], room: Room
+        self,
+        steps: Steps,
+        softmaxes: Mapping[Step, SoftmaxSum],
+        grid: Sequence[tuple[Sequence[int], int]],
+        room: Room,
+        columns: int = 0,
     ) -> None:
         self.steps, self.softmaxes, self.room = steps, softmaxes, room
         self.dims: dict[Symbol, Dim] = {}
@@ -115,7 +129,11 @@ class Blocks:
         self.largest = 1  # the elements in any one block
         self._wholes: dict[tuple[Size, int], list[Dim]] = {}
         self._passes: dict[tuple[Result, Dim | None], Pass] = {}
+        self._loops: dict[tuple[Size, int, Dim | None, int], Dim] = {}
+        self.siblings: dict[Dim, list[Use]] = {}  # the reductions that run in each outermost loop of one
         self.grid: list[Dim] = []
+        widths = [step.volume(step.inner_loops) for step in steps.all if columns and step.target and step.inner_loops]
+        self.columns = {width: self._new(Kind.GRID, width, columns) for width in dict.fromkeys(widths)}
         self.free_place: dict[int, Size] = {}
         for axes, block in grid:
             extents = [steps.free[k].size for k in axes]
@@ -123,6 +141,13 @@ class Blocks:
             self.free_place.update(zip(axes, unravel(self.grid[-1].position, extents), strict=True))
         for step in reversed(steps.all):
             self._settle(step)
+
+    @property
+    def counts(self) -> list[Size]:
+        """The tiles along each of the grid's dimensions. The results' columns come last."""
+        counts = [sizes.cdiv(dim.volume, dim.block) for dim in self.grid]
+        across = [sizes.cdiv(dim.volume, dim.block) for dim in self.columns.values()]
+        return counts + ([functools.reduce(sizes.maximum, across, sizes.ONE)] if across else [])
 
     def dims_of(self, place: Iterable[Size]) -> list[Dim]:
         return list(dict.fromkeys(self.dims[s] for at in place for s in at.symbols() if s in self.dims))
@@ -150,6 +175,14 @@ class Blocks:
             alike.append(self._new(Kind.WHOLE, volume, block))
         return next(dim for dim in alike if dim not in taken)
 
+    def _streamed(self, step: Step, volume: Size, block: int, parent: Dim | None, may_share: bool) -> Dim:
+        """Reductions of one level cannot need each other, so they share a loop, and what it loads and computes."""
+        if not may_share or step in self.softmaxes:
+            return self._new(Kind.STREAMED, volume, block, parent)
+        if (key := (volume, block, parent, step.level)) not in self._loops:
+            self._loops[key] = self._new(Kind.STREAMED, volume, block, parent)
+        return self._loops[key]
+
     def _held_block(self, volume: Size, most: int) -> int | None:
         largest = volume.substitute(self.steps.largest)
         bound = self.room.bounds.get(largest, largest.literal)
@@ -165,6 +198,7 @@ class Blocks:
             held = self._held_block(step.volume(loops), left)
             blocks.insert(0, (held or min(left, self.room.streamed), held is not None))
             left //= blocks[0][0]
+        may_share = sum(not is_whole for _, is_whole in blocks) == 1 and groups[0][0] >= step.op.rank
         dims: list[Dim] = []
         place: dict[int, Size] = {}
         for loops, (block, is_whole) in zip(groups, blocks, strict=True):
@@ -172,7 +206,7 @@ class Blocks:
             dims.append(
                 self._whole(volume, block, outer)
                 if is_whole
-                else self._new(Kind.STREAMED, volume, block, _innermost(outer))
+                else self._streamed(step, volume, block, _innermost(outer), may_share)
             )
             place.update(zip(loops, unravel(dims[-1].position, [step.extents[loop] for loop in loops]), strict=True))
         return dims, place
@@ -188,7 +222,11 @@ class Blocks:
                 self._demand(source.at(place))
 
     def _store(self, step: Step) -> None:
-        dims, inner = self._divide(step, [[loop] for loop in step.inner_loops], self.grid)
+        if step.target and (across := self.columns.get(step.volume(step.inner_loops))):
+            extents = [step.extents[loop] for loop in step.inner_loops]
+            dims, inner = [across], dict(zip(step.inner_loops, unravel(across.position, extents), strict=True))
+        else:
+            dims, inner = self._divide(step, [[loop] for loop in step.inner_loops], self.grid)
         inner |= {loop: self.free_place[k] for k, loop in enumerate(step.free_loops)}
         place = tuple(inner.get(loop, ZERO) for loop in range(step.op.rank))
         self.stored[step] = self.uses[step].setdefault(place, Use(step, place)), dims
@@ -224,9 +262,11 @@ class Blocks:
                 continue
             if step.op.combiner:
                 self._choose_sum(use, around)
+                if use.loops and step not in self.softmaxes:
+                    self.siblings.setdefault(use.loops[0], []).insert(0, use)
             widths = [elements(side) * elements(use.summed) for side in use.sides or [around]]
             self.largest = max(self.largest, elements(around), *widths)
-            if step in self.softmaxes and use.summed and use.summed[0].kind is Kind.STREAMED:
+            if step in self.softmaxes and use.loops:
                 self._go_online(use, self.softmaxes[step])
             else:
                 self._demand_for(step, step.op.value, use.everywhere)
@@ -250,7 +290,7 @@ class Blocks:
             if held := self._held_block(volume, most):
                 dim = self._whole(volume, max(held, LEAST_DOT), around)
             else:
-                dim = self._new(Kind.STREAMED, volume, min(most, self.room.depth), _innermost(around))
+                dim = self._streamed(step, volume, min(most, self.room.depth), _innermost(around), True)
             extents = [step.extents[loop] for loop in loops]
             use.summed, use.summed_place = [dim], tuple(unravel(dim.position, extents))
             return

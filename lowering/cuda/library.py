@@ -8,14 +8,15 @@ from collections.abc import Mapping, Sequence
 
 from shapescript.lowering import fits
 from shapescript.lowering.cuda.alignment import VECTOR_BYTES
-from shapescript.lowering.kernels import Report
 from shapescript.runtime.abi import LAUNCH_PARAMETERS, TritonKernel
 
 _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
+# Triton's own maximum and minimum would drop NaN.
+COMBINERS = {"mul": "_multiply", "max": "_greater", "min": "_lesser"}
 
 
-def _instruction(ptx: str) -> str:
-    return f'return tl.inline_asm_elementwise("{ptx}", "=f,f", [x], tl.float32, True, 1)'
+def _instruction(ptx: str, result: str = "f") -> str:
+    return f'return tl.inline_asm_elementwise("{ptx}", "={result},f", [x], tl.float32, True, 1)'
 
 
 def _saturating(fit: fits.Saturating, otherwise: str) -> str:
@@ -36,12 +37,34 @@ else:
 
 
 _FUNCTIONS = {
-    # The interpreter has neither libdevice nor PTX, so it has its own versions of the first four.
+    # The interpreter has neither libdevice nor PTX, so it has its own versions of the first five.
     "_exp(x)": "return libdevice.exp(x)",  # Triton's own loses a bit each time that x doubles.
     "_flushed_exp2(x)": _instruction("ex2.approx.ftz.f32 $0, $1;"),
     "_reciprocal(x)": _instruction("rcp.approx.ftz.f32 $0, $1;"),
     # The upper of two packed bf16 values, above a zero, is that value as an f32.
     "_as_bf16(x)": _instruction("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"),
+    "_as_tf32(x)": _instruction("cvt.rna.tf32.f32 $0, $1;", "r"),
+    # Three bf16 values that add up to an f32 exactly. The first is cut and not rounded, so that it cannot overflow.
+    "_parts(x)": """
+high = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+middle = (x - high).to(tl.bfloat16)
+return high.to(tl.bfloat16), middle, (x - high - middle.to(tl.float32)).to(tl.bfloat16)""",
+    # The three products that are left out are below f32's own rounding. The small ones are NaN wherever an operand is
+    # infinite, and the large one then has the answer. Tensor cores round towards zero, so the caller adds the steps.
+    "_dot_in_parts(a, b)": """
+a0, a1, a2 = _parts(a)
+b0, b1, b2 = _parts(b)
+small = tl.dot(a0, b1, tl.dot(a1, b0, tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0)))))
+return tl.dot(a0, b0, tl.where(small == small, small, 0.0))""",
+    # The least and the greatest of some elements, of which there is at least one.
+    "_extremes(x, start, stop, WORKING: tl.constexpr)": """
+lanes, rest = tl.arange(0, 1024), (stop - start).to(tl.int64)
+least = tl.load(x + start + tl.minimum(lanes, tl.minimum(rest, 1024).to(tl.int32) - 1)).to(WORKING)
+greatest = least
+for first in range(1024, rest, 1024):
+    value = tl.load(x + start + first + tl.minimum(lanes, tl.minimum(rest - first, 1024).to(tl.int32) - 1)).to(WORKING)
+    least, greatest = _lesser(least, value), _greater(greatest, value)
+return tl.reduce(least, 0, _lesser), tl.reduce(greatest, 0, _greater)""",
     "_multiply(a, b)": "return a * b",
     "_greater(a, b)": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "_lesser(a, b)": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
@@ -107,20 +130,6 @@ return tl.where((x < 0) & (x * 0.5 != x) & ~is_whole, tl.log(x), signed).to(a.dt
 
 def indented(body: str) -> list[str]:
     return [f"    {line}" for line in body.splitlines() if line]
-
-
-def print_report(report: Report) -> tuple[dict[str, str], list[str]]:
-    values = {f"value{i}": "*i64" if in_memory else "i64" for i, in_memory in enumerate(report.in_memory)}
-    # The host reads the record at any time, so its first slot is -1 until the rest is written.
-    stored = ["owner", *(f"tl.load({name})" if kind == "*i64" else name for name, kind in values.items())]
-    lines = [
-        "if tl.load(holds) == 0:",
-        '    if tl.atomic_cas(status, site * 0, site * 0 - 1, scope="sys") == 0:',
-        *(f"        tl.store(status + {slot}, {value})" for slot, value in enumerate(stored, 1)),
-        "        tl.debug_barrier()",
-        '        tl.atomic_xchg(status, site + 1, sem="release", scope="sys")',
-    ]
-    return {"site": "i64", "holds": "*i8", **values}, indented("\n".join(lines))
 
 
 def functions_for(text: str) -> list[str]:

@@ -8,7 +8,9 @@ from torch_mlir import ir
 
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
-from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind
+from shapescript.lowering.cuda.blocks import Dim, Kind
+from shapescript.lowering.cuda.descriptors import Descriptor
+from shapescript.lowering.cuda.plans import Plan
 from shapescript.lowering.cuda.spelling import size_text, type_name
 from shapescript.lowering.cuda.steps import Element, Place, Step
 from shapescript.lowering.cuda.text import Block, Scope, Text, shape
@@ -19,14 +21,13 @@ _BAND = 8  # Programs that run together cover this many rows of tiles, so that t
 
 
 class Places:
-    """With `is_narrow`, the host has checked that every position and offset fits in 32 bits."""
+    """In all but the general plan, the host has checked that every position and offset fits in 32 bits."""
 
-    def __init__(self, blocks: Blocks, is_narrow: bool) -> None:
-        self.blocks, self.steps = blocks, blocks.steps
-        self.is_narrow = is_narrow
-        self.integer = "tl.int32" if is_narrow else "tl.int64"
+    def __init__(self, plan: Plan) -> None:
+        self.blocks = blocks = plan.blocks
+        self.steps, self.is_narrow = blocks.steps, plan.alignment is not None
+        self.integer = "tl.int32" if self.is_narrow else "tl.int64"
         self.arguments: dict[ir.Value, str] = {}  # the buffers and scalars that the kernel turns out to need
-        self.counts = [axis.count for axis in self.steps.fixed] + [sizes.cdiv(d.volume, d.block) for d in blocks.grid]
         self.scratch_bytes = ZERO
         self._scratch: dict[Step, tuple[Size, list[Size]]] = {}  # where each one starts, in bytes, and its shape
         for step in (step for step in self.steps.all if step in blocks.read_back and not step.target):
@@ -36,24 +37,35 @@ class Places:
             bytes_ = sizes.product(extents) * element_bytes(step.op.element)
             self.scratch_bytes += sizes.cdiv(bytes_, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         self.function = Scope()
-        # With scratch memory, or more tiles than a grid has, each program takes many tiles.
-        self.is_persistent = bool(self._scratch) or not is_narrow
-        each_tile = Scope(self.function, "tile", ("tl.program_id(0)", "tiles", "tl.num_programs(0)"))
+        # With scratch memory or descriptors, or more tiles than a grid has, each program takes many tiles.
+        self.is_persistent = bool(self._scratch or plan.descriptors) or not self.is_narrow
+        if plan.descriptors:  # One tile's last steps then overlap with the loads for the next.
+            bounds = "tl.program_id(0)", "all_tiles.to(tl.int32)", "tl.num_programs(0), flatten=True"
+            each_tile = Scope(self.function, "tile", bounds, loop="tl.range")
+        else:
+            each_tile = Scope(self.function, "tile", ("tl.program_id(0)", "tiles", "tl.num_programs(0)"))
         self.tile = each_tile if self.is_persistent else self.function
         self.text = Text(self.tile)
         self._names: dict[Symbol, Block] = {}
+        self._firsts: dict[Dim, str] = {}
         self._loops: dict[Dim, Scope] = {}
         self._loaded, self._let_go = set[str](), set[str]()
-        self._enter_tile(
-            self.text.let("tile", f"tl.cast({'tile' if self.is_persistent else 'tl.program_id(0)'}, {self.integer})")
+        self._shared = plan.shared[0].loops if plan.shared else []
+        self.number = self.text.let(
+            "tile", f"tl.cast({'tile' if self.is_persistent else 'tl.program_id(0)'}, {self.integer})"
         )
+        if plan.shared:
+            self.function.lines.insert(0, "shares32 = shares.to(tl.int32)")
+            self.share, self.number = (self.text.let("tile", f"{self.number} {sign} shares32") for sign in ("%", "//"))
+        self._enter_tile(self.number)
 
     def _enter_tile(self, flat: str) -> None:
-        text, fixed, grid = self.text, self.steps.fixed, self.blocks.grid
-        counts, numbers = [self.size(count).name for count in self.counts], list[str]()
-        if len(grid) > 1 and not grid[-2].is_scalar and any(step.op.product for step in self.steps.all):
+        text, grid = self.text, self.blocks.grid
+        counts, numbers = [self.size(count).name for count in self.blocks.counts], list[str]()
+        is_tiled = len(grid) > 1 and not grid[-2].is_scalar and not self.blocks.columns
+        if is_tiled and any(step.op.product for step in self.steps.all):
             *counts, rows, columns = counts
-            within = text.let("tile", f"{flat} % ({rows} * {columns})")
+            within = text.let("tile", f"{flat} % ({rows} * {columns})") if counts else flat
             top = text.let("tile", f"{within} // ({_BAND} * {columns}) * {_BAND}")
             rest, height = f"({within} - {top} * {columns})", f"tl.minimum({rows} - {top}, {_BAND})"
             numbers = [text.let("tile", f"{top} + {rest} % {height}"), text.let("tile", f"{rest} // {height}")]
@@ -61,13 +73,10 @@ class Places:
         for i, count in reversed(list(enumerate(counts))):
             numbers.insert(0, text.let("tile", f"{flat} % {count}") if i else flat)
             flat = text.let("tile", f"{flat} // {count}") if i else flat
-        for axis, number in zip(fixed, numbers, strict=False):
-            self._names[axis.position] = Block(number)
-            self._names[axis.extent] = self.size(
-                sizes.minimum(axis.tile, axis.size - Size.of(axis.position) * axis.tile)
-            )
+        for dim in self.blocks.columns.values():
+            self._place_dim(dim, f"{numbers[-1]} * {dim.block}")
         bounds: dict[Symbol, Size] = {}
-        for dim, number in zip(grid, numbers[len(fixed) :], strict=True):
+        for dim, number in zip(grid, numbers, strict=False):
             self._place_dim(dim, f"{number} * {dim.block}")
             for k, axis in enumerate(self.steps.free):
                 if self.blocks.free_place[k] == dim.position:
@@ -83,6 +92,7 @@ class Places:
         return Block(self.text.let("lanes", f"tl.arange(0, {dim.block}).to({self.integer})"), (dim,))
 
     def _place_dim(self, dim: Dim, first: str) -> None:
+        self._firsts[dim] = first
         lanes = "" if dim.is_scalar else f" + {self._lanes(dim).name}"
         self._names[dim.symbol] = Block(self.text.let("at", first + lanes), () if dim.is_scalar else (dim,))
 
@@ -107,9 +117,40 @@ class Places:
         if dim not in self._loops:
             scope = self._loops[dim] = Scope(self.scope(dim.parent))
             scope.counter = self.text.name("first", scope)
-            scope.bounds = "0", self.size(dim.volume).name, str(dim.block)
+            stop = self.size(dim.volume).name
+            scope.bounds = (*(self._own_part(dim, stop) if dim in self._shared else ("0", stop)), str(dim.block))
             self._place_dim(dim, f"tl.cast({scope.counter}, {self.integer})")
         return self._loops[dim]
+
+    def _own_part(self, dim: Dim, stop: str) -> tuple[str, str]:
+        """Where this program's part of a shared loop starts and stops. An inner loop has the shares that are left."""
+        let, share, shares = self.text.let, self.share, "shares32"
+        for outer in self._shared[: self._shared.index(dim) + 1]:
+            steps = let("n", f"({self.size(outer.volume).name} + {outer.block - 1}) // {outer.block}")
+            if outer is not self._shared[-1]:
+                own = let("n", f"tl.maximum(tl.minimum({shares}, {steps}), 1)")
+                share, shares = (
+                    (f"({share} % {own})", own) if outer is dim else (f"({share} // {own})", f"({shares} // {own})")
+                )
+        span = let("n", f"({steps} + {shares} - 1) // {shares} * {dim.block}")
+        start = let("n", f"tl.minimum({share}, {shares}) * {span}")
+        return start, let("n", f"tl.minimum({start} + {span}, {stop})")
+
+    def load_through(self, descriptor: Descriptor) -> Block:
+        """What lies past the matrix's end reads as 0."""
+
+        def before_tiles(size: Size) -> str:
+            values = self.steps.kernel.shapes.values
+            return size_text(size, {s: f"{self.argument(values[s], 'size')}.to(tl.int32)" for s in size.symbols()})
+
+        dims, name = descriptor.dims, self.text.name("matrix", self.function)
+        start = f"{self.argument(descriptor.buffer, 'buffer')} + {before_tiles(descriptor.start)}"
+        layout = f"[{', '.join(before_tiles(dim.volume) for dim in dims)}], [{before_tiles(descriptor.stride)}, 1]"
+        self.function.lines.append(f"{name} = tl.make_tensor_descriptor({start}, {layout}, {shape(dims)})")
+        for dim in dims:
+            self._symbol(dim.symbol)
+        loaded = self.text.let("x", f"{name}.load([{', '.join(self._firsts[dim] for dim in dims)}])")
+        return Block(loaded, dims, frozenset(dims))
 
     def size(self, size: Size, order: Sequence[Dim] = (), is_wide: bool = False) -> Block:
         """A size that the program computes with, and does not only address by, must be wide."""

@@ -1,73 +1,88 @@
-"""Chooses the plans for a kernel: each one's block sizes, and what the host must check before taking it.
+"""Chooses the plans for a kernel: each one's blocks, and what the host must check before taking it.
 
-The last plan is valid at any size and alignment. The others assume 32-bit offsets and aligned rows,
-which lets Triton use vector loads and pipeline them. Some also assume that a run-time width is small.
+The last plan is valid at any size and alignment. The others assume 32-bit offsets, and most assume aligned rows,
+which lets Triton use vector loads and pipeline them. Some also assume that a run-time size is small, or large.
 """
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 
-from torch_mlir import ir
-
-from shapescript.dialect import sizes
-from shapescript.dialect.sizes import Size, Symbol, estimate
-from shapescript.lowering.cuda.alignment import find_multiples
-from shapescript.lowering.cuda.blocks import Blocks, Kind, Room, elements, power_of_two
-from shapescript.lowering.cuda.softmax import find_softmax_sum
-from shapescript.lowering.cuda.steps import Step, Steps, runs_on
-from shapescript.lowering.grouping import work
+from shapescript.dialect.sizes import Size
+from shapescript.lowering.cuda import schedules
+from shapescript.lowering.cuda.alignment import Alignment, find_alignments
+from shapescript.lowering.cuda.blocks import Blocks, Kind, Use
+from shapescript.lowering.cuda.descriptors import Descriptor, find_descriptors
+from shapescript.lowering.cuda.grids import Grid, scratch_users
+from shapescript.lowering.cuda.schedules import Precision, Schedule
+from shapescript.lowering.cuda.shares import find_shared
+from shapescript.lowering.cuda.steps import Step, Steps
+from shapescript.lowering.fuse import FEW_ROWS
 from shapescript.lowering.kernels import Kernel
+from shapescript.lowering.shapes import root_of
 
 _SLIGHT_WORK = 1 << 14  # A kernel this small is all launch, so one plan is enough.
-
-
-@dataclass(frozen=True)
-class Cores:
-    """The blocks that suit one way of multiplying: about 64 registers a thread for the largest."""
-
-    room: Room
-    rows: int
-    columns: int
-    widths: tuple[int, ...]  # the bounds on run-time widths that get a plan
-
-
-_HALF = Cores(Room(elements=16384, held=256, streamed=64, depth=64), rows=128, columns=128, widths=(64, 128, 256))
-# Addresses of 64 bits, one for each element, leave fewer registers.
-_HALF_GENERAL = replace(_HALF, rows=64, columns=64, room=replace(_HALF.room, elements=4096, depth=32))
-_TF32 = Cores(Room(elements=8192, held=128, streamed=64, depth=32), rows=64, columns=128, widths=(64, 128))
-_FULL = Cores(Room(elements=2048, held=64, streamed=32, depth=16), rows=32, columns=64, widths=(64,))
-_FULL_TILED = replace(_FULL, rows=64, room=replace(_FULL.room, elements=4096))  # One product alone has room for more.
-_NO_PRODUCT = Cores(
-    Room(elements=2048, held=4096, streamed=512, depth=0), rows=0, columns=128, widths=(64, 256, 1024, 4096)
-)
-_FEW_TILES = 32  # the side of a product's tile where large ones would leave multiprocessors idle
+_VECTOR_ROWS = 4  # Up to this many rows of a product each stream the weights for themselves.
+_TMA_DEPTH = 512  # A shorter sum does not pay for making descriptors.
 
 
 @dataclass(frozen=True)
 class Plan:
     blocks: Blocks
-    is_general: bool = False
-    is_tf32: bool = False
-    must_fill_device: bool = False
-    multiples: Mapping[Symbol, int] = field(default_factory=dict)
+    schedule: Schedule
+    alignment: Alignment | None  # None in the general plan
+    at_most: Mapping[Size, int] = field(default_factory=dict)
+    at_least: Mapping[Size, int] = field(default_factory=dict)
+    fill: float = 0  # the fewest tiles for each multiprocessor
 
     @property
     def has_dots(self) -> bool:
         return any(use.sides for uses in self.blocks.uses.values() for use in uses.values())
 
     @property
+    def is_tf32(self) -> bool:
+        return self.schedule.precision is Precision.TF32
+
+    @property
     def warps(self) -> int:
         """Four warps make one group for `wgmma`. With no more, two tiles of a product share a multiprocessor."""
         is_tiled = sum(not dim.is_scalar for dim in self.blocks.grid) == 2
-        return 8 if self.blocks.largest > (8192 * (1 + is_tiled) if self.has_dots else 2048) else 4
+        return self.schedule.warps or (
+            8 if self.blocks.largest > (8192 * (1 + is_tiled) if self.has_dots else 2048) else 4
+        )
+
+    @cached_property
+    def shared(self) -> list[Use]:
+        """The reductions that several programs may each take a part of. A plan that fills the device needs none."""
+        return [] if self.fill or self.schedule.resident else find_shared(self.blocks)
+
+    @cached_property
+    def descriptors(self) -> dict[Use, list[Descriptor]]:
+        return find_descriptors(self.blocks, self.alignment) if self.schedule.resident and self.alignment else {}
 
     @property
-    def stages(self) -> int:
-        return 3 if self.has_dots and not self.is_general else 2
+    def description(self) -> str:
+        sides = "x".join(
+            str(dim.block) for dim in (*self.blocks.grid, *self.blocks.columns.values()) if not dim.is_scalar
+        )
+        kind = f"{self.schedule.precision.value} products" if self.has_dots else "rows" if sides else "one row"
+        parts = ["matrix-vector" if self.schedule.is_vector else kind, *[f"tiles of {sides}"] * bool(sides)]
+        parts += [f"widths up to {most}" for most in set(self.blocks.room.bounds.values())]
+        parts += ["TMA"] * bool(self.descriptors) + ["split sums"] * bool(self.shared)
+        return ", ".join(parts + (["general"] if not self.alignment else ["unaligned"] * bool(self.alignment.loose)))
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether some call may meet its conditions, and it does what its schedule says."""
+        return (
+            all((size.literal or 0) <= most for size, most in self.at_most.items())
+            and all(size.literal is None or size.literal >= least for size, least in self.at_least.items())
+            and (self.has_dots or not self.is_tf32)
+            and bool(self.descriptors or not self.schedule.resident)
+        )
 
 
 def _is_half(step: Step) -> bool:
@@ -76,132 +91,108 @@ def _is_half(step: Step) -> bool:
     return bool(left == right and left.width == 16)
 
 
-def _scratch_users(blocks: Blocks) -> int:
-    return sum(step.target is None for step in blocks.read_back)
-
-
-class _Planner:
+class Planner:
     def __init__(self, kernel: Kernel) -> None:
-        self.steps = Steps(kernel)
-        self.softmaxes = {step: found for step in self.steps.all if (found := find_softmax_sum(step))}
-        self.products = [step for step in self.steps.all if step.op.product and isinstance(step.op.element, ir.F32Type)]
-        self.batch, self.sides = self._product_axes() if self.products else ([], self._memory_axes())
+        self.grid = grid = Grid(steps := Steps(kernel))
+        self.aligned, *self.odd = find_alignments(steps)
+        self.is_slight = kernel.work.literal is not None and kernel.work.literal <= _SLIGHT_WORK
+        self.has_few_rows = FEW_ROWS in kernel.stages[0].op.op.operation.parent.attributes
+        self.is_tiled = bool(grid.products) and len(grid.sides) == 2
+        self.exact = Precision.HALF if all(map(_is_half, grid.products)) else Precision.FULL
+        self.precisions = [self.exact] if self.exact is Precision.HALF else [Precision.TF32, self.exact]
 
-    def _product_axes(self) -> tuple[list[int], list[list[int]]]:
-        """The free axes that a program takes one of, and those that make the rows and perhaps the columns."""
-        limited = {s for _, needed in self.steps.kernel.limits.values() for s in needed.symbols()}
-        products = [(step.free_loops, step.op.product) for step in self.products if step.op.product]
-        classes: dict[tuple[tuple[bool, bool], ...], list[int]] = {}
-        for k in range(len(self.steps.free)):
-            role = tuple((loops[k] in p.left.loops, loops[k] in p.right.loops) for loops, p in products)
-            if (True, True) not in role:
-                classes.setdefault(role, []).append(k)
-        # A shortened loop needs to know where the tile ends along its axis, so that one stands alone.
-        sides = [[k for k in axes if self.steps.free[k].extent in limited][-1:] or axes for axes in classes.values()]
-        sides = sorted(sides, key=max)[-2:]
-        return [k for k in range(len(self.steps.free)) if not any(k in side for side in sides)], sides
-
-    def _memory_axes(self) -> list[list[int]]:
-        axes = list(range(len(self.steps.free)))
-        breaks = [
-            k for k in axes[1:] if not all(runs_on(s, s.free_loops[k - 1], s.free_loops[k]) for s in self.steps.all)
-        ]
-        cut = max(breaks, default=0)
-        return [side for side in (axes[:cut], axes[cut:]) if side]
-
-    def _fitted(self, side: Sequence[int], block: int) -> int:
-        volume = sizes.product(self.steps.free[k].size for k in side).literal
-        return block if volume is None else min(power_of_two(volume), block)
-
-    def _blocks(self, sides: Sequence[int], room: Room) -> Blocks:
-        grid = [(self.batch, 1)] * bool(self.batch) + [
-            (s, self._fitted(s, b)) for s, b in zip(self.sides, sides, strict=True)
-        ]
-        return Blocks(self.steps, self.softmaxes, grid, room)
-
-    def _for_products(self, cores: Cores) -> Blocks:
-        """The fewest rows that fill the heaviest product, among the choices that keep the most in registers."""
-        if not self.sides:
-            return self._blocks([], cores.room)
-        heaviest = max(self.products, key=lambda step: estimate(work(step.op)))
-
-        def cost(blocks: Blocks) -> tuple[bool, int, int]:
-            dim = blocks.grid[-len(self.sides)]
-            spans = [
-                elements(side) for use in blocks.uses[heaviest].values() for side in use.sides or () if dim in side
-            ]
-            span = min(max(spans, default=dim.block), cores.rows)
-            return blocks.largest > blocks.room.elements, _scratch_users(blocks), -span
-
-        heights = dict.fromkeys(self._fitted(self.sides[0], 1 << i) for i in range(cores.rows.bit_length()))
-        return min((self._blocks([rows, cores.columns][: len(self.sides)], cores.room) for rows in heights), key=cost)
-
-    def _for_memory(self, cores: Cores) -> Blocks:
-        """A block is as wide as memory runs, and then as tall as there is room for."""
-        room = cores.room
-
-        def inner(step: Step) -> int:
-            extents = [
-                step.extents[loop].substitute(self.steps.largest) for loop in (*step.inner_loops, *step.summed_loops)
-            ]
-            bounds = [room.bounds.get(extent, extent.literal) for extent in extents]
-            return math.prod(room.streamed if n is None or n > room.held else power_of_two(n) for n in bounds)
-
-        row = min(max(map(inner, self.steps.all)), room.held)
-        room = replace(room, elements=max(room.elements if row > 1 else room.elements // 2, row))
-        layouts = [(layout, step) for step in self.steps.all for layout in step.layouts]
-        if not self.sides or not layouts:
-            return self._blocks([1] * len(self.sides), room)
-        most = max(sum(stride != 0 for stride in layout.strides) for layout, _ in layouts)
-        widest = [(x, step) for x, step in layouts if sum(stride != 0 for stride in x.strides) == most]
-        along = [any(x.strides[step.free_loops[side[-1]]] == 1 for x, step in widest) for side in self.sides]
-        if len(self.sides) == 1:
-            return self._blocks([max(room.elements // row, cores.columns // 2 * along[0], 1)], room)
-        # A transpose runs along both sides, so its block is square.
-        width = 32 if along[0] else cores.columns if along[1] else max(room.elements // row, 1)
-        width = self._fitted(self.sides[1], width)
-        return self._blocks([max(room.elements // (row * width), 1), width], room)
-
-    def blocks(self, cores: Cores, bounds: Mapping[Size, int]) -> Blocks:
-        cores = replace(cores, room=replace(cores.room, bounds=bounds))
-        return self._for_products(cores) if self.products else self._for_memory(cores)
-
-    def widths(self) -> list[Size]:
-        """The run-time volumes that are worth holding whole: a result's widths, or else those that several loops share."""
-        volumes = [
-            (step.volume(loops).substitute(self.steps.largest), step.target is not None and loops[0] < step.op.rank)
-            for step in self.steps.all
-            for loops in (*([loop] for loop in step.inner_loops), step.summed_loops)
-            if loops
-        ]
-        fixed = {s for axis in self.steps.fixed for s in axis.tile.symbols()}
-        unknown = [(v, is_result) for v, is_result in volumes if v.literal is None and not fixed & set(v.symbols())]
-        if any(is_result for _, is_result in volumes) or self.products:
-            return list(dict.fromkeys(volume for volume, is_result in unknown if is_result))
-        return list(dict.fromkeys(v for v, _ in unknown if sum(v == other for other, _ in unknown) > 1))
-
-    def guarded(self, cores: Cores, is_tf32: bool) -> Iterator[Plan]:
-        plan = partial(Plan, is_tf32=is_tf32, multiples=find_multiples(self.steps))
-        widths, streamed = self.widths(), self.blocks(cores, {})
-        for bound in cores.widths if widths else ():
-            blocks = self.blocks(cores, dict.fromkeys(widths, bound))
+    def _plans(self, schedule: Schedule, alignment: Alignment, streams: bool = True) -> Iterator[Plan]:
+        """One for each bound on the run-time widths that lets whole rows be held, and one that streams them."""
+        widths = self.grid.widths()
+        for bound in schedule.widths if widths else ():
+            blocks = self.grid.blocks(schedule, bounds := dict.fromkeys(widths, bound))
             uses_bound = any(dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values())
-            if uses_bound and not _scratch_users(blocks):
-                yield plan(blocks)
-        is_tiled = len(self.sides) == 2 and bool(self.products) and elements(streamed.grid) > 2 * _FEW_TILES**2
-        yield plan(streamed, must_fill_device=is_tiled)
-        if is_tiled:
-            deeper = replace(cores.room, depth=2 * cores.room.depth)
-            yield plan(self.blocks(replace(cores, rows=_FEW_TILES, columns=_FEW_TILES, room=deeper), {}))
+            if uses_bound and not scratch_users(blocks):
+                yield Plan(blocks, schedule, alignment, bounds)
+        if streams:
+            plan = Plan(self.grid.blocks(schedule, {}), schedule, alignment)
+            depths = {use.summed[0].volume: 1 for use in plan.descriptors}  # A descriptor cannot be empty.
+            yield replace(plan, at_least=depths) if depths else plan
 
+    def _for_vectors(self, schedule: Schedule, alignments: Sequence[Alignment]) -> Iterator[Plan]:
+        few = {} if self.has_few_rows else {self.grid.volume(self.grid.sides[0]): _VECTOR_ROWS}
+        return (Plan(self.grid.blocks(schedule, {}), schedule, alignment, few) for alignment in alignments)
 
-def choose_plans(kernel: Kernel) -> list[Plan]:
-    """The host takes the first that suits a call."""
-    planner, plans = _Planner(kernel), list[Plan]()
-    is_half = all(map(_is_half, planner.products))
-    cores = _NO_PRODUCT if not planner.products else _HALF if is_half else _FULL
-    if kernel.work.literal is None or kernel.work.literal > _SLIGHT_WORK:
-        if cores is _FULL:
-            plans += [plan for plan in planner.guarded(_TF32, is_tf32=True) if plan.has_dots]
-        plans += planner.guarded(_FULL_TILED if cores is _FULL and len(planner.sides) == 2 else cores, is_tf32=False)
-    return [*plans, Plan(planner.blocks(_HALF_GENERAL if cores is _HALF else cores, {}), is_general=True)]
+    def _vector(self) -> Schedule:
+        step = self.grid.heaviest
+        weights = [x for x in step.layouts if x.strides[step.op.rank - 1] != 0 and x.strides[-1] != 0]
+        return schedules.VECTORS[any(layout.strides[-1] == 1 for layout in weights)]
+
+    def _for_tiles(self) -> Iterator[Plan]:
+        yield from self._for_vectors(self._vector(), [self.aligned, *self.odd[-1:]])
+        rows, depth = self.grid.volume(self.grid.sides[0]), self.grid.heaviest.volume(self.grid.heaviest.summed_loops)
+        factors = {root_of(x.root) for step in self.grid.products for x in step.layouts if x.strides[-1] != 0}
+        # Where only the results are not aligned, the loop is as good as ever.
+        suited = [self.aligned, *(alignment for alignment in self.odd if not alignment.loose & factors)]
+        for precision, alignment in itertools.product(self.precisions, suited):
+            *larger, smallest = schedules.TILES[precision]
+            for schedule in larger:
+                least = {rows: schedule.rows // 2 + 1} | ({depth: _TMA_DEPTH} if schedule.resident else {})
+                for plan in self._plans(schedule, alignment):
+                    yield replace(plan, at_least=least, fill=2 if schedule.resident else 0.7)
+            yield from self._plans(smallest, alignment)
+        for alignment in (alignment for alignment in self.odd if alignment not in suited):
+            yield from self._plans(schedules.ODD_TILES[self.exact], alignment)
+
+    def _for_chains(self) -> Iterator[Plan]:
+        if self.grid.sides and self.grid.ends_in_products:
+            yield from self._for_vectors(self._vector(), [self.aligned])
+        elif self.grid.sides and self.grid.batch:
+            *held, streamed = self._plans(schedules.ONE_ROW, self.aligned)
+            one = {self.grid.volume(self.grid.sides[0]): 1}
+            yield from (replace(plan, at_most={**plan.at_most, **one}) for plan in held or [streamed])
+        for precision in self.precisions:
+            yield from self._plans(schedules.CHAINS[precision], self.aligned)
+
+    def _usual(self) -> Iterator[Plan]:
+        if not self.grid.products:
+            is_long = self.has_few_rows or not self.grid.sides
+            schedule = schedules.LONG_ROWS if is_long else schedules.MEMORY
+            yield from self._plans(schedule, self.aligned)
+            for alignment in self.odd[-1:]:
+                yield from self._plans(replace(schedule, widths=schedules.ODD_WIDTHS), alignment, streams=False)
+        elif self.has_few_rows:
+            yield from self._for_vectors(self._vector(), [self.aligned, *self.odd[-1:]])
+        elif self.is_tiled:
+            yield from self._for_tiles()
+        else:
+            yield from self._for_chains()
+
+    def _general(self) -> Plan:
+        is_long = self.has_few_rows or not self.grid.sides
+        schedule = schedules.LONG_ROWS if is_long else schedules.MEMORY
+        if self.grid.products:
+            schedule = self._vector() if self.has_few_rows else schedules.GENERAL[self.exact]
+        return Plan(self.grid.blocks(schedule, {}), schedule, None)
+
+    def _as_asked(self, plans: Sequence[Plan]) -> Iterator[Plan]:
+        """`@schedule` takes the place of the cost model's choice among tile sizes."""
+        for plan in plans:
+            if plan.schedule.rows != 1 and not plan.fill and (blocks := self.grid.as_asked(plan.blocks)):
+                yield replace(plan, blocks=blocks, schedule=replace(plan.schedule, warps=0))
+
+    def plans(self) -> list[Plan]:
+        """The host takes the first that suits a call."""
+        usual = [plan for plan in self._usual() if plan.is_possible]
+        chosen = list(self._as_asked(usual)) or ([] if self.is_slight else usual)
+        return [*chosen, self._general()]
+
+    def candidates(self) -> dict[str, list[Plan]]:
+        """What tuning may put before the usual plans, by name."""
+        if self.is_slight:
+            return {}
+        alignments, found = [self.aligned, *self.odd], dict[str, list[Plan]]()
+        listed = [] if self.grid.products else schedules.MEMORY_CANDIDATES
+        listed = [replace(x, columns=x.room.elements // 2) if self.has_few_rows else x for x in listed]
+        if self.grid.products and self.grid.sides and self.grid.ends_in_products:
+            found |= {x.name: list(self._for_vectors(x, alignments)) for x in schedules.VECTOR_CANDIDATES}
+        if self.grid.products and not self.has_few_rows:
+            tables = schedules.TILE_CANDIDATES if self.is_tiled else schedules.CHAIN_CANDIDATES
+            listed = [x for p in self.precisions for x in (*schedules.TILES[p] * self.is_tiled, *tables[p])]
+        found |= {x.name: [plan for each in alignments for plan in self._plans(x, each)] for x in listed}
+        return {name: usable for name, plans in found.items() if (usable := [x for x in plans if x.is_possible])}

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, scalars, sizes
-from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind, Pass, Use, elements
+from shapescript.lowering.cuda.blocks import Dim, Kind, Pass, Use, elements
 from shapescript.lowering.cuda.bodies import Bodies
+from shapescript.lowering.cuda.exchange import print_exchange
+from shapescript.lowering.cuda.library import COMBINERS
 from shapescript.lowering.cuda.places import Places
+from shapescript.lowering.cuda.plans import Plan
+from shapescript.lowering.cuda.schedules import Precision
 from shapescript.lowering.cuda.spelling import constant, slots, spell, type_name
 from shapescript.lowering.cuda.steps import Element, Source, Step
 from shapescript.lowering.cuda.text import Block, shape
 from shapescript.lowering.generics import CASTS, accumulator_dtype
 
-# Triton's own maximum and minimum would drop NaN.
-_FUNCTIONS = {"mul": "_multiply", "max": "_greater", "min": "_lesser"}
 _LONG_SUM = 256  # With more steps than this, a sum keeps what each addition rounds off.
 
 
@@ -29,21 +31,31 @@ def _narrowest(value: ir.Value) -> ir.Value:
 class Printer:
     """Prints on construction."""
 
-    def __init__(self, blocks: Blocks, is_narrow: bool, is_tf32: bool) -> None:
-        self.blocks, self.places = blocks, Places(blocks, is_narrow)
-        self.text, self.precision = self.places.text, "tf32" if is_tf32 else "ieee"
-        self.bodies = Bodies(self.places, self.read)
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.blocks, self.places = plan, plan.blocks, Places(plan)
+        self.text, self.bodies = self.places.text, Bodies(self.places, self.read)
         self.values: dict[Use, Block] = {}
         self.passes: dict[Pass, dict[Use | None, Block]] = {}  # each sum, and the maximum
         self.stored: set[Step] = set()
-        for step in blocks.steps.all:  # In this order, what a use asks for is there already.
-            for use in blocks.uses[step].values():
-                self.value(use)
-            if step in blocks.stored:
-                self.store(step)
+        lines, rest = self.places.tile.lines, None
+        if plan.shared:
+            self.run_steps(set[Step]().union(*(use.step.upstream for use in plan.shared)), stores=False)
+            parts = [self.values[use] for use in plan.shared]
+            self.values.update(zip(plan.shared, print_exchange(self.places, plan.shared, parts), strict=True))
+            rest = len(lines)
+        self.run_steps(self.blocks.steps.all, stores=True)
+        if rest is not None:
+            lines[rest:] = ["if is_last:", *(f"    {line}" for line in lines[rest:])]
         if self.places.is_persistent:
-            self.places.tile.lines += ["tl.debug_barrier()"] * (self.places.scratch_bytes != 0)
+            lines += ["tl.debug_barrier()"] * (self.places.scratch_bytes != 0)
             self.places.tile.close()
+
+    def run_steps(self, steps: Container[Step], stores: bool) -> None:
+        for step in self.blocks.steps.all:  # In this order, most of what a use asks for is there already.
+            for use in self.blocks.uses[step].values() if step in steps else ():
+                self.value(use)
+            if stores and step in self.blocks.stored:
+                self.store(step)
 
     def store(self, step: Step) -> None:
         if step in self.stored:
@@ -77,10 +89,12 @@ class Printer:
         if use not in self.values:
             if use.online:
                 self.values[use] = self.from_pass(use, use.online)
+            elif use.loops:
+                self.run_loop(self.blocks.siblings[use.loops[0]])
             elif use.sides:
-                self.values[use] = self.product(use)
+                self.values[use] = Block(self.text.let("x", self.dot(use, None)), (*use.sides[0], *use.sides[1]))
             elif use.step.op.combiner:
-                self.values[use] = self.reduction(use)
+                self.values[use] = self.reduced(self.terms(use), use.summed, use.step.op.combiner, use.step.op.element)
             else:
                 self.values[use] = self.bodies.compute(use.step, use.step.op.value, use.place, self.order(use))
         return self.values[use]
@@ -102,7 +116,7 @@ class Printer:
         name, dims = block.name, list(block.dims)
         for dim in (dim for dim in reversed(summed) if dim in dims):
             if function != "add":
-                name = f"tl.reduce({name}, {dims.index(dim)}, {_FUNCTIONS[function]})"
+                name = f"tl.reduce({name}, {dims.index(dim)}, {COMBINERS[function]})"
             else:  # Triton would take a sum of products of rank 3 for a `tl.dot` in tf32, so 0 is added first.
                 name = f"tl.sum({name}{' + 0' * (len(dims) == 3)}, {dims.index(dim)})"
             dims.remove(dim)
@@ -112,26 +126,45 @@ class Printer:
         name = self.text.variable("total", constant(start, element, shape(dims)), self.places.scope(loop.parent))
         return Block(name, tuple(dims))
 
-    def reduction(self, use: Use) -> Block:
-        op, order, function = use.step.op, self.order(use), str(use.step.op.combiner)
-        identity = scalars.identity(function, accumulator_dtype(op.element))
-        terms = self.padded(
-            self.bodies.compute(use.step, op.value, use.everywhere, order), use.summed, identity, op.element, order
-        )
-        if loops := [dim for dim in use.summed if dim.kind is Kind.STREAMED]:
+    def terms(self, use: Use) -> Block:
+        op, order = use.step.op, self.order(use)
+        identity = scalars.identity(str(op.combiner), accumulator_dtype(op.element))
+        terms = self.bodies.compute(use.step, op.value, use.everywhere, order)
+        return self.padded(terms, use.summed, identity, op.element, order)
+
+    def accumulate(self, use: Use) -> Block:
+        """Adds a reduction's step to its loop, and gives the block that it accumulates in."""
+        op, loops, function = use.step.op, use.loops, str(use.step.op.combiner)
+        if use.sides:
+            total = self.accumulator(0, op.element, (*use.sides[0], *use.sides[1]), loops[0])
+            update = f"{total.name} = {self.dot(use, total.name)}"
+        else:
+            terms, length = self.terms(use), sizes.product(dim.volume for dim in loops).literal
+            identity = scalars.identity(function, accumulator_dtype(op.element))
             total = self.accumulator(identity, op.element, terms.dims, loops[0])
-            length = sizes.product(dim.volume for dim in loops).literal
-            update = f"{total.name} = {_FUNCTIONS.get(function)}({total.name}, {terms.name})"
+            update = f"{total.name} = {COMBINERS.get(function)}({total.name}, {terms.name})"
             if function == "add":
                 update = f"{total.name} += {terms.name}"
                 if isinstance(op.element, ir.F32Type) and (length is None or length > _LONG_SUM * elements(loops)):
                     both = f"{total.name}, {self.accumulator(0, op.element, terms.dims, loops[0]).name}"
                     update = f"{both} = _add_exactly({both}, {terms.name})"
-            self.places.scope(loops[-1]).lines.append(update)
-            for dim in reversed(loops):
-                self.places.scope(dim).close()
-            terms = total
-        return self.reduced(terms, use.summed, function, op.element)
+        self.places.scope(loops[-1]).lines.append(update)
+        return total
+
+    def run_loop(self, uses: Sequence[Use]) -> None:
+        totals, loops = list(map(self.accumulate, uses)), uses[0].loops
+        has_dots, scope = any(use.sides for use in uses), self.places.scope(loops[0])
+        if has_dots and (loops[0].volume.literal is None or uses[0] in self.plan.shared):
+            # A step that is all masked adds nothing. A path with no step would make ptxas serialise `wgmma`.
+            start, stop, step = scope.bounds
+            scope.bounds = start, f"tl.maximum({stop}, {'1' if start == '0' else f'{start} + 1'})", step
+        for dim in reversed(loops):
+            self.places.scope(dim).close(peels=has_dots and self.places.is_narrow and uses[0].step.level > 1)
+        if has_dots and loops[0].parent is None:
+            self.places.let_go_of_loads()
+        for use, total in zip(uses, totals, strict=True):
+            op = use.step.op
+            self.values[use] = total if use.sides else self.reduced(total, use.summed, str(op.combiner), op.element)
 
     def dot(self, use: Use, start: str | None, weight: tuple[ir.Value, Block] | None = None) -> str:
         """An expression that adds one block of a product to `start`. `weight` stands in for the factor that is not its first."""
@@ -141,9 +174,11 @@ class Printer:
         factors = op.product.left.element, op.product.right.element
         is_half = factors[0].type == factors[1].type and factors[0].type.width == 16
         operands = []
-        for factor, (down, across) in zip(factors, ((rows, [depth]), ([depth], columns)), strict=True):
+        for i, (factor, (down, across)) in enumerate(zip(factors, ((rows, [depth]), ([depth], columns)), strict=True)):
             order = [*down, *across]
-            if weight and factor != _narrowest(weight[0]):
+            if use in self.plan.descriptors:
+                block = self.places.load_through(self.plan.descriptors[use][i])
+            elif weight and factor != _narrowest(weight[0]):
                 block = weight[1]
             else:
                 block = self.padded(
@@ -155,25 +190,13 @@ class Printer:
         is_flat = len(rows) == len(columns) == 1
         if start:
             operands.append(start if is_flat else f"tl.reshape({start}, {[elements(rows), elements(columns)]})")
-        result = f'tl.dot({", ".join(operands)}, input_precision="{self.precision}")'
+        precision = Precision.HALF if is_half else self.plan.schedule.precision
+        if precision is Precision.TF32:  # Tensor cores would drop the last bits, which biases a sum.
+            operands[:2] = (f"_as_tf32({operand})" for operand in operands[:2])
+        result = f'tl.dot({", ".join(operands)}, input_precision="{"tf32" if precision is Precision.TF32 else "ieee"}")'
+        if precision is Precision.SPLIT:
+            result = f"({' + '.join([*operands[2:], f'_dot_in_parts({operands[0]}, {operands[1]})'])})"
         return result if is_flat else f"tl.reshape({result}, {shape([*rows, *columns])})"
-
-    def product(self, use: Use) -> Block:
-        assert use.sides
-        dims, (depth,) = (*use.sides[0], *use.sides[1]), use.summed
-        if depth.kind is Kind.WHOLE:
-            return Block(self.text.let("x", self.dot(use, None)), dims)
-        total = self.accumulator(0, use.step.op.element, dims, depth)
-        update = f"{total.name} = {self.dot(use, total.name)}"
-        scope = self.places.scope(depth)
-        scope.lines.append(update)
-        if depth.volume.literal is None:
-            # A step that is all masked adds nothing. A path with no step would make ptxas serialise `wgmma`.
-            scope.bounds = "0", f"tl.maximum({scope.bounds[1]}, 1)", scope.bounds[2]
-        scope.close()
-        if depth.parent is None:
-            self.places.let_go_of_loads()
-        return total
 
     def run_pass(self, shared: Pass) -> dict[Use | None, Block]:
         """Online softmax. While the maximum is still -inf, the terms are shifted by 0, which keeps them at 0."""

@@ -1,7 +1,6 @@
 """Reads a kernel's stages as steps over whole tensors, so that each plan can choose tiles of its own.
 
-A tile axis that is parallel in every stage is free: any tile size gives the same result. One that a
-stage reduces numbers the partial results, so it keeps the tiles that the host has worked out.
+Every tile axis is parallel in every stage, so any tile size gives the same result.
 """
 
 from __future__ import annotations
@@ -76,6 +75,7 @@ class Step:
     upstream: set[Step] = field(default_factory=set)  # itself, and every step that it comes from
     # Whether each element takes a reduction. A row's statistic is computed once for the row, so it does not count.
     is_dear: bool = False
+    level: int = 0  # the most reductions on any path that ends in it
 
     @property
     def op(self) -> Generic:
@@ -104,11 +104,10 @@ class Step:
 class Steps:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.free = [a for a in kernel.axes if all(Size.of(a.extent) in stage.op.shape for stage in kernel.stages)]
-        self.fixed = [axis for axis in kernel.axes if axis not in self.free]
+        self.free = kernel.axes
         self._whole = {a.position: ZERO for a in self.free} | {a.extent: a.size for a in self.free}
         # An upper bound on each size that differs from tile to tile.
-        self.largest: Mapping[Symbol, Size] = {axis.extent: axis.tile for axis in self.fixed} | {
+        self.largest: Mapping[Symbol, Size] = {
             symbol: size.substitute(self._whole) for symbol, (size, _) in kernel.limits.items()
         }
         self._made: dict[ir.Value, Step] = {}
@@ -135,6 +134,7 @@ class Steps:
         self._made[op.result] = step
         step.upstream = {step}.union(*(link.step.upstream for link in step.links))
         step.is_dear = bool(op.combiner) or any(x.step.is_dear and x.step.op.rank >= op.rank for x in step.links)
+        step.level = bool(op.combiner) + max((link.step.level for link in step.links), default=0)
         return step
 
     def _link(self, value: ir.Value, place: list[Size]) -> Result:

@@ -22,6 +22,7 @@ class Scope:
     parent: Scope | None = None
     counter: str = ""
     bounds: tuple[str, str, str] = ("", "", "")  # as `range` takes them
+    loop: str = "range"
     lines: list[str] = field(default_factory=list)
     # For a mask in the body: the constant that it is in every step before some position, and that position.
     settled: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -48,7 +49,7 @@ class Scope:
 
     def _join(self, start: str, stop: str, lines: list[str]) -> None:
         assert self.parent
-        self.parent.lines.append(f"for {self.counter} in range({start}, {stop}, {self.bounds[2]}):")
+        self.parent.lines.append(f"for {self.counter} in {self.loop}({start}, {stop}, {self.bounds[2]}):")
         self.parent.lines += [f"    {line}" for line in lines]
 
 

@@ -28,6 +28,11 @@ struct Services {
   int64_t (*receive)(Call*);
   // Whether this GPU has code for a kernel, and may run it. A plan that ptxas has dropped is not on offer.
   int64_t (*offers)(Call*, int64_t kernel);
+  // Device memory through which one kernel's programs meet: `kCounterBytes` that each kernel finds and leaves at
+  // zero, then `kExchangeBytes` that hold anything.
+  void* (*exchange)(Call*);
+  // Which of its candidates a choice takes for this call's sizes. It is 0 unless tuning has found a better one.
+  int64_t (*choose)(Call*, int64_t choice);
 };
 
 using Host = void (*)(Call*, const Services*, const int64_t* settings, const int64_t* leaves);
@@ -37,6 +42,7 @@ enum DType : int { kF64, kF32, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool, k
 
 // A CUDA status record: the failed check's number plus one, its function's number, then the values for its message.
 constexpr int kStatusSlots = 32;
+constexpr int64_t kCounterBytes = 16 << 10, kExchangeBytes = 8 << 20;
 
 // The settings are these, then the generic sizes.
 enum Setting : int { kValueChecks, kWorkers, kFirstGeneric };

@@ -15,6 +15,9 @@ constexpr uint64_t kWorthReleasingGil = 4'000'000;
 constexpr int64_t kCacheLine = 64;
 // A kernel with scratch memory runs about as many programs as are resident at once, and fewer if they need much.
 constexpr int64_t kProgramsPerWorker = 8, kMostDeviceScratch = int64_t{256} << 20;
+// Asking PyTorch for memory takes as long as a launch, so a call keeps small intermediates for the next step of a loop.
+constexpr int64_t kLargestReused = 1 << 20;
+constexpr size_t kMostReused = 32;
 
 }  // namespace
 
@@ -36,10 +39,11 @@ struct Call::Service<Method> {
   }
 };
 
-Call::Call(const Environment& environment, int workers)
+Call::Call(const Environment& environment, int workers, const std::vector<int64_t>* picks)
     : environment_(environment),
       launcher_(environment.launcher),
       workers_(workers),
+      picks_(picks ? *picks : std::vector<int64_t>()),
       stream_(launcher_ ? launcher_->enter() : nullptr) {}
 
 Call::~Call() {
@@ -48,11 +52,11 @@ Call::~Call() {
 }
 
 std::vector<nb::object> Call::run(Host host, const int64_t* settings, const int64_t* leaves) {
-  static constexpr Services services = {Service<&Call::allocate>::call, Service<&Call::release>::call,
-                                        Service<&Call::result>::call,   Service<&Call::give>::call,
-                                        Service<&Call::launch>::call,   Service<&Call::read>::call,
-                                        Service<&Call::fail>::call,     Service<&Call::call_extern>::call,
-                                        Service<&Call::receive>::call,  Service<&Call::offers>::call};
+  static constexpr Services services = {
+      Service<&Call::allocate>::call, Service<&Call::release>::call,     Service<&Call::result>::call,
+      Service<&Call::give>::call,     Service<&Call::launch>::call,      Service<&Call::read>::call,
+      Service<&Call::fail>::call,     Service<&Call::call_extern>::call, Service<&Call::receive>::call,
+      Service<&Call::offers>::call,   Service<&Call::exchange>::call,    Service<&Call::choose>::call};
   if (setjmp(failed_)) throw nb::python_error();
   host(this, &services, settings, leaves);
   hold_gil();
@@ -73,8 +77,11 @@ void* Call::allocate(const int64_t* factors, int64_t count) {
   }
   void* memory;
   if (launcher_) {
+    for (Intermediate& old : on_device_) {
+      if (old.is_free && old.bytes == bytes) return old.is_free = false, old.memory;
+    }
     nb::object tensor = environment_.tensors->empty(kU8, &bytes, 1, &memory);
-    on_device_.emplace_back(memory, std::move(tensor));
+    on_device_.push_back({memory, bytes, false, std::move(tensor)});
     return memory;
   }
   memory = workspace::allocate(this, bytes);
@@ -85,9 +92,11 @@ void* Call::allocate(const int64_t* factors, int64_t count) {
 // Kernels may still be using device memory, but PyTorch gives it only to later work on the same stream.
 void Call::release(void* memory) {
   if (!launcher_) return workspace::release(this, memory);
-  const auto found =
-      std::find_if(on_device_.begin(), on_device_.end(), [&](const auto& x) { return x.first == memory; });
-  if (found != on_device_.end()) on_device_.erase(found);
+  const auto found = std::find_if(on_device_.begin(), on_device_.end(),
+                                  [&](const Intermediate& x) { return x.memory == memory && !x.is_free; });
+  if (found == on_device_.end()) return;
+  found->is_free = true;
+  if (found->bytes > kLargestReused || on_device_.size() > kMostReused) on_device_.erase(found);
 }
 
 void Call::set_result(int64_t index, nb::object value) {
@@ -143,6 +152,18 @@ void Call::launch_on_device(int64_t kernel, const int64_t* arguments, int64_t co
 }
 
 int64_t Call::offers(int64_t kernel) { return launcher_->offers(kernel); }
+
+void* Call::exchange() {
+  if (!exchange_) exchange_ = launcher_->exchange(stream_);
+  if (!exchange_) {
+    const int64_t bytes = kCounterBytes + kExchangeBytes;
+    exchange_ = allocate(&bytes, 1);
+    launcher_->clear(exchange_, kCounterBytes, stream_);
+  }
+  return exchange_;
+}
+
+int64_t Call::choose(int64_t choice) { return static_cast<size_t>(choice) < picks_.size() ? picks_[choice] : 0; }
 
 int64_t Call::read(const void* address, int64_t bytes) {
   int64_t bits = 0;

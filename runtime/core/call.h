@@ -19,7 +19,8 @@ struct Environment {
 
 class Call {
  public:
-  Call(const Environment& environment, int workers);
+  // `picks` has the candidate that each choice takes, or is null.
+  Call(const Environment& environment, int workers, const std::vector<int64_t>* picks);
   ~Call();
 
   // The results, in order.
@@ -29,6 +30,13 @@ class Call {
   // Compiled code cannot be unwound through, so a failed service sets Python's error and jumps back to `run`.
   template <auto Method>
   struct Service;
+
+  struct Intermediate {
+    void* memory;
+    int64_t bytes;
+    bool is_free;
+    nb::object tensor;  // from PyTorch's allocator
+  };
 
   void* allocate(const int64_t* factors, int64_t count);
   void release(void* memory);
@@ -41,6 +49,8 @@ class Call {
   void call_extern(int64_t callee, const int64_t* values, int64_t count);
   int64_t receive();
   int64_t offers(int64_t kernel);
+  void* exchange();
+  int64_t choose(int64_t choice);
 
   void hold_gil();
   void launch_on_device(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes);
@@ -49,14 +59,16 @@ class Call {
   const Environment& environment_;
   Launcher* const launcher_;
   const int workers_;
+  const std::vector<int64_t> picks_;
   void* const stream_;
+  void* exchange_ = nullptr;
   std::jmp_buf failed_;
   PyThreadState* released_ = nullptr;
   uint64_t work_with_gil_ = 0;
   bool backwards_ = true;
   std::vector<nb::object> results_, kept_;
-  std::vector<std::pair<void*, nb::object>> on_device_;  // intermediates, as tensors from PyTorch's allocator
-  std::vector<int64_t> received_;                        // in reverse order
+  std::vector<Intermediate> on_device_;
+  std::vector<int64_t> received_;  // in reverse order
 };
 
 }  // namespace ss

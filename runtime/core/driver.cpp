@@ -38,6 +38,12 @@ void Driver::check(const char* name, int status) const {
                            std::to_string(status) + ")");
 }
 
+int Driver::version() const {
+  int number;
+  SS_CUDA(*this, cuDriverGetVersion, &number);
+  return number;
+}
+
 int Driver::attribute(int ordinal, int which) const {
   int device, value;
   SS_CUDA(*this, cuDeviceGet, &device, ordinal);
@@ -56,15 +62,28 @@ CUctx_st* Driver::context(int ordinal) {
   return contexts_[ordinal];
 }
 
-// Pinned memory has the same address on the host and on every GPU.
-int64_t* Driver::status_record() {
-  if (!status_) {
+// Pinned memory has the same address on the host and on the GPU.
+int64_t* Driver::status_record(int ordinal) {
+  if (!records_.count(ordinal)) {
     void* memory;
     SS_CUDA(*this, cuMemHostAlloc, &memory, kStatusSlots * sizeof(int64_t), cu::kPortable | cu::kDeviceMap);
-    status_ = static_cast<int64_t*>(memory);
-    std::fill_n(status_, kStatusSlots, 0);
+    std::fill_n(records_[ordinal] = static_cast<int64_t*>(memory), kStatusSlots, 0);
   }
-  return status_;
+  return records_[ordinal];
+}
+
+// A stream's kernels run in turn, so they can all use the same memory. It lives for ever, so it is not PyTorch's,
+// whose pools for CUDA graphs allow no such thing.
+void* Driver::exchange(int ordinal, CUstream_st* stream) {
+  void*& memory = exchanges_[{ordinal, stream}];
+  if (!memory) {
+    const SetUpScope scope(*this, ordinal);
+    unsigned long long address;
+    if (api.cuMemAlloc_v2(&address, kCounterBytes + kExchangeBytes) != 0) return nullptr;  // PyTorch may have room.
+    SS_CUDA(*this, cuMemsetD8Async, address, 0, kCounterBytes, stream);
+    memory = reinterpret_cast<void*>(address);
+  }
+  return memory;
 }
 
 int64_t Driver::enrol(nb::object fail) {
@@ -74,13 +93,15 @@ int64_t Driver::enrol(nb::object fail) {
 
 // A kernel takes the record by turning its first slot from 0 to -1, and writes that slot last.
 void Driver::poll() {
-  const int64_t site = status_ ? __atomic_load_n(status_, __ATOMIC_ACQUIRE) : 0;
-  if (site <= 0) return;
-  int64_t record[kStatusSlots];
-  std::copy_n(status_, kStatusSlots, record);
-  __atomic_store_n(status_, 0, __ATOMIC_RELEASE);
-  const nb::object fail = failers_.at(record[1]);
-  fail(site - 1, to_list(record + 2, kStatusSlots - 2));
+  for (const auto& [ordinal, status] : records_) {
+    const int64_t site = __atomic_load_n(status, __ATOMIC_ACQUIRE);
+    if (site <= 0) continue;
+    int64_t record[kStatusSlots];
+    std::copy_n(status, kStatusSlots, record);
+    __atomic_store_n(status, 0, __ATOMIC_RELEASE);
+    const nb::object fail = failers_.at(record[1]);
+    fail(site - 1, to_list(record + 2, kStatusSlots - 2));
+  }
 }
 
 void Driver::synchronize() {

@@ -1,4 +1,4 @@
-// The CUDA driver, and the status record through which kernels report a failed value check.
+// The CUDA driver, and the status records through which kernels report a failed value check.
 #pragma once
 
 #include <map>
@@ -24,11 +24,14 @@ class Driver {
   static void synchronize();
 
   void check(const char* name, int status) const;
+  // The latest CUDA version that it supports, as 1000 * major + 10 * minor.
+  int version() const;
   int attribute(int ordinal, int which) const;
   // The primary context, which is the one that PyTorch uses.
   CUctx_st* context(int ordinal);
-  // A context must be current.
-  int64_t* status_record();
+  // These two need that context to be current.
+  int64_t* status_record(int ordinal);
+  void* exchange(int ordinal, CUstream_st* stream);
   // Gives the number by which a function's kernels name `fail` in the status record.
   int64_t enrol(nb::object fail);
 
@@ -41,7 +44,9 @@ class Driver {
 
   std::string path_;
   std::map<int, CUctx_st*> contexts_;
-  int64_t* status_ = nullptr;
+  // Each GPU has its own, because atomics on pinned memory are not atomic between devices.
+  std::map<int, int64_t*> records_;
+  std::map<std::pair<int, CUstream_st*>, void*> exchanges_;
   std::vector<nb::object> failers_;
 };
 

@@ -13,6 +13,7 @@ namespace ss::cu {
 // X(name, parameters...). All return a status, which is 0 for success. Enumerations are passed as `int`.
 #define SS_DRIVER_FUNCTIONS(X)                                                                                      \
   X(cuInit, unsigned)                                                                                               \
+  X(cuDriverGetVersion, int*)                                                                                       \
   X(cuGetErrorName, int, const char**)                                                                              \
   X(cuDeviceGet, int*, int)                                                                                         \
   X(cuDeviceGetAttribute, int*, int, int)                                                                           \
@@ -22,6 +23,9 @@ namespace ss::cu {
   X(cuCtxSynchronize, void)                                                                                         \
   X(cuThreadExchangeStreamCaptureMode, int*)                                                                        \
   X(cuMemHostAlloc, void**, size_t, unsigned)                                                                       \
+  X(cuMemAlloc_v2, unsigned long long*, size_t)                                                                     \
+  X(cuMemsetD8Async, unsigned long long, unsigned char, size_t, CUstream_st*)                                       \
+  X(cuStreamIsCapturing, CUstream_st*, int*)                                                                        \
   X(cuModuleLoadData, CUmod_st**, const void*)                                                                      \
   X(cuModuleGetFunction, CUfunc_st**, CUmod_st*, const char*)                                                       \
   X(cuFuncSetAttribute, CUfunc_st*, int, int)                                                                       \

@@ -6,8 +6,7 @@ namespace ss {
 namespace {
 
 constexpr unsigned kSharedBytesWithoutAsking = 48 << 10;
-// Triton ends every parameter list with two pointers to memory of its own, which these kernels do not use.
-constexpr int kTritonParameters = 2;
+constexpr int kScratchFromEnd = 5;  // where `scratch` stands among a kernel's arguments
 
 }  // namespace
 
@@ -20,7 +19,7 @@ Gpu::Gpu(Driver& driver, int ordinal, nb::object kernels, nb::object fail)
       stream_(kernels.attr("stream")),
       allows_tf32_(kernels.attr("allows_tf32")) {
   const SetUpScope scope(driver, ordinal);
-  status_ = driver.status_record();
+  status_ = driver.status_record(ordinal);
   number_ = driver.enrol(std::move(fail));
 }
 
@@ -63,7 +62,8 @@ void Gpu::launch(int64_t kernel, std::vector<int64_t> arguments, int64_t program
   arguments.insert(arguments.end(), {reinterpret_cast<int64_t>(status_), number_});
   if (!code || code->parameters != arguments.size())
     throw std::runtime_error("a kernel does not match its host program");
-  arguments.resize(arguments.size() + kTritonParameters);
+  // Triton ends every parameter list with memory for TMA descriptors, and with memory for its profiler.
+  arguments.insert(arguments.end(), {arguments[arguments.size() - kScratchFromEnd], 0});
   std::vector<void*> addresses;
   addresses.reserve(arguments.size());
   for (int64_t& argument : arguments) addresses.push_back(&argument);
@@ -79,6 +79,17 @@ void Gpu::read(void* into, const void* address, int64_t bytes, void* stream) {
     SS_CUDA(driver_, cuStreamSynchronize, static_cast<CUstream_st*>(stream));
   }
   Driver::raise_failed_check();
+}
+
+// A CUDA graph may be replayed on any stream, so it cannot use that of the one that captures it.
+void* Gpu::exchange(void* stream) {
+  int is_capturing;
+  SS_CUDA(driver_, cuStreamIsCapturing, static_cast<CUstream_st*>(stream), &is_capturing);
+  return is_capturing ? nullptr : driver_.exchange(ordinal_, static_cast<CUstream_st*>(stream));
+}
+
+void Gpu::clear(void* address, int64_t bytes, void* stream) {
+  SS_CUDA(driver_, cuMemsetD8Async, reinterpret_cast<uintptr_t>(address), 0, bytes, static_cast<CUstream_st*>(stream));
 }
 
 void Gpu::copy(uint64_t into, uint64_t address, size_t bytes) {

@@ -19,6 +19,8 @@ class Gpu final : public Launcher {
   bool offers(int64_t kernel) override;
   void launch(int64_t kernel, std::vector<int64_t> arguments, int64_t programs, void* stream) override;
   void read(void* into, const void* address, int64_t bytes, void* stream) override;
+  void* exchange(void* stream) override;
+  void clear(void* address, int64_t bytes, void* stream) override;
   // Between two places on the device, during a call.
   void copy(uint64_t into, uint64_t address, size_t bytes);
 

@@ -1,5 +1,6 @@
 // What Python sees of the core.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -8,6 +9,7 @@
 #include "gpu.h"
 #include "library.h"
 #include "threads.h"
+#include "tuning.h"
 
 namespace ss {
 namespace {
@@ -15,20 +17,24 @@ namespace {
 // A compiled function, with the checks on its arguments.
 class Entry {
  public:
-  // `launcher` is None for CPU kernels, a `Gpu` or an `Interpreter`. `device` is PyTorch's name for one, or "numpy".
+  // `launcher` is None for CPU kernels, a `Gpu`, an `Interpreter` or a `Recorder`. `device` is PyTorch's name for one,
+  // "numpy", or "dry" for a `Recorder`.
   Entry(const nb::bytes& library, const nb::list& leaves, const nb::list& generics, bool value_checks, nb::object fail,
         nb::object call_extern, nb::object launcher, const std::string& device)
       : library_(library.c_str(), library.size()),
         host_(reinterpret_cast<Host>(library_.symbol("ss_host"))),
         signature_(leaves, generics),
-        environment_{device == "numpy" ? numpy_tensors() : torch_tensors(device), nullptr, std::move(fail),
-                     std::move(call_extern)},
+        environment_{device == "numpy" ? numpy_tensors()
+                     : device == "dry" ? dry_tensors(launcher.attr("empty"))
+                                       : torch_tensors(device),
+                     nullptr, std::move(fail), std::move(call_extern)},
         launcher_(std::move(launcher)),
         value_checks_(value_checks) {
     if (nb::isinstance<Gpu>(launcher_)) {
       environment_.launcher = nb::cast<Gpu*>(launcher_);
     } else if (!launcher_.is_none()) {
-      environment_.launcher = &interpreted_.emplace(launcher_);
+      wrapper_.reset(device == "dry" ? new DryLauncher(launcher_) : new InterpretedLauncher(launcher_));
+      environment_.launcher = wrapper_.get();
     }
   }
 
@@ -45,8 +51,16 @@ class Entry {
         environment_.launcher ? environment_.launcher->workers() : usable_threads(environment_.tensors->threads());
     settings.data()[kValueChecks] = value_checks_;
     settings.data()[kWorkers] = workers;
-    std::vector<nb::object> results = Call(environment_, workers).run(host_, settings.data(), leaves.data());
+    const auto* picks = nearest_picks(tunings_, settings.data() + kFirstGeneric);
+    std::vector<nb::object> results = Call(environment_, workers, picks).run(host_, settings.data(), leaves.data());
     return results.size() == 1 ? std::move(results[0]) : nb::tuple(nb::cast(results));
+  }
+
+  void tune(std::vector<Tuning> tunings) {
+    for (const Tuning& tuning : tunings) {
+      if (tuning.first.size() > signature_.generic_count()) throw nb::value_error("a tuning has too many sizes");
+    }
+    tunings_ = std::move(tunings);
   }
 
  private:
@@ -55,7 +69,8 @@ class Entry {
   Signature signature_;
   Environment environment_;
   nb::object launcher_;
-  std::optional<InterpretedLauncher> interpreted_;
+  std::unique_ptr<Launcher> wrapper_;
+  std::vector<Tuning> tunings_;
   bool value_checks_;
 };
 
@@ -68,9 +83,11 @@ NB_MODULE(_core, module) {
                     const std::string&>(),
            nb::arg("library"), nb::arg("leaves"), nb::arg("generics"), nb::arg("value_checks"), nb::arg("fail"),
            nb::arg("call_extern"), nb::arg("launcher").none(), nb::arg("device") = "cpu")
-      .def("run", &Entry::operator());
+      .def("run", &Entry::operator())
+      .def("tune", &Entry::tune);
   nb::class_<Driver>(module, "Driver")
       .def_static("open", &Driver::open, nb::rv_policy::reference)
+      .def("version", &Driver::version)
       .def("capability",
            [](Driver& self, int ordinal) {
              return self.attribute(ordinal, cu::kMajor) * 10 + self.attribute(ordinal, cu::kMinor);

@@ -29,6 +29,9 @@ class Tensors {
 std::unique_ptr<Tensors> torch_tensors(const std::string& device);
 // NumPy has no bf16, so such an array holds the bits as uint16.
 std::unique_ptr<Tensors> numpy_tensors();
+// Tensors that have only a `shape`, and all lie at `kNowhere`. `make(dtype, shape)` gives a new one.
+std::unique_ptr<Tensors> dry_tensors(nb::object make);
+constexpr uintptr_t kNowhere = uintptr_t{1} << 60;
 
 inline nb::object checked(PyObject* result) {
   if (!result) throw nb::python_error();

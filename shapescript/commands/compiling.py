@@ -31,8 +31,9 @@ _STAGES = ("ss", "linalg", "fused", "kernels", "llvm", "asm", "triton", "ptx")
 def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
     from shapescript.ahead_of_time import Targets
     from shapescript.lowering.cpu.target import family
-    from shapescript.lowering.cuda.cubins import ARCHITECTURES, DEFAULT_ARCHITECTURES
+    from shapescript.lowering.cuda.cubins import DEFAULT_ARCHITECTURES
     from shapescript.runtime import _core
+    from shapescript.runtime.abi import ARCHITECTURES
 
     devices = [device for device in program.DEVICES if device in (options.target or module.devices)]
     if undeclared := [device for device in devices if device not in module.devices]:

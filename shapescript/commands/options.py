@@ -54,6 +54,12 @@ def definition(text: str) -> tuple[str, str]:
     return name, value
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 1 << 20:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to a million, got `{text}`")
+    return int(text)
+
+
 def add_defines(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-D",

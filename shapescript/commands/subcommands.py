@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shapescript.api import install, load
-from shapescript.commands import terminal
+from shapescript.api import install
+from shapescript.commands import measuring, terminal
 from shapescript.commands.options import (
     Command,
     UsageError,
@@ -17,9 +17,9 @@ from shapescript.commands.options import (
     add_defines,
     add_version,
     checked,
-    definition,
     described,
     dispatch,
+    positive,
     prepared,
     write_output,
 )
@@ -27,7 +27,7 @@ from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError, Failure
 from shapescript.frontend.explain import explanations
 from shapescript.frontend.reading import read_stream
-from shapescript.runtime.errors import CHECK_ERRORS
+from shapescript.runtime.abi import ARCHITECTURES
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -73,33 +73,10 @@ def _build(options: argparse.Namespace) -> None:
     write_output(text, options.output and prepared(options.output, module))
 
 
-def _bench(options: argparse.Namespace) -> int:
-    functions = checked(options).functions
-    if options.function not in functions:
-        raise UsageError(
-            f"{options.file} has no function `{options.function}`; it has {', '.join(functions) or 'none'}"
-        )
-    import copy
-    import warnings
+def _doctor(options: argparse.Namespace) -> int:
+    from shapescript import doctor
 
-    from shapescript import timing
-
-    arguments = timing.random_arguments(functions[options.function], dict(options.sizes))
-    with warnings.catch_warnings(action="ignore"):  # They have just been printed.
-        ours, eager = (
-            getattr(load(options.file, dict(options.define), backend=b), options.function) for b in ("native", "torch")
-        )
-    try:
-        if timing.difference(ours(*copy.deepcopy(arguments)), eager(*copy.deepcopy(arguments))) > 1:
-            terminal.say("error", "the results differ from eager PyTorch's by more than rounding, so nothing was timed")
-            return 1
-    except (*CHECK_ERRORS.values(), ImportError, MemoryError) as error:
-        raise UsageError(f"the call fails on random inputs of these sizes: {error}") from None
-    compiled, baseline = timing.compare_speed([lambda: ours(*arguments), eager._unchecked(arguments)])
-    print(
-        f"ShapeScript {timing.show_time(compiled)}, eager PyTorch {timing.show_time(baseline)}: {baseline / compiled:.2f}x"
-    )
-    return 0
+    return int(not doctor.examine())
 
 
 def _explain(options: argparse.Namespace) -> None:
@@ -157,7 +134,9 @@ def shapescript(arguments: Sequence[str] | None = None) -> int:
 
     def command(function: Command, summary: str, *examples: str) -> argparse.ArgumentParser:
         name = function.__name__.lstrip("_")
-        about = described(f"{summary[0].upper()}{summary[1:]}.", *(f"shapescript {name} {each}" for each in examples))
+        about = described(
+            f"{summary[0].upper()}{summary[1:]}.", *(f"shapescript {name} {each}".rstrip() for each in examples)
+        )
         added = commands.add_parser(name, help=summary, **about)
         added.set_defaults(command=function)
         return added
@@ -174,11 +153,24 @@ def shapescript(arguments: Sequence[str] | None = None) -> int:
     build.add_argument("-o", dest="output", metavar="OUT.py", type=Path, help="by default, standard output")
     add_defines(build)
     add_checks(build)
-    bench = command(_bench, "time a function on random inputs, against eager PyTorch", "model.ss forward b=256")
-    bench.add_argument("file", metavar="FILE")
-    bench.add_argument("function", metavar="FUNCTION")
-    bench.add_argument("sizes", metavar="SIZE=N", type=definition, nargs="*", help="each generic size, such as b=256")
-    add_defines(bench)
+    about_bench = "time a function on random inputs, against eager PyTorch"
+    measuring.add_call(command(measuring.bench, about_bench, "model.ss forward b=256"))
+    launches = command(
+        measuring.launches,
+        "list the CUDA kernels that one call would launch; it needs no GPU",
+        "model.ss forward b=256",
+        "model.ss forward b=256 --grad --arch sm_80 --format json",
+    )
+    launches.add_argument("--arch", choices=ARCHITECTURES, default="sm_90", metavar="NAME", help="by default, sm_90")
+    launches.add_argument("--multiprocessors", type=positive, metavar="N", help="by default, 132 for sm_90, and so on")
+    launches.add_argument("--format", choices=("text", "json"), default="text", help="`json` is for tools")
+    tune = command(measuring.tune, "time each kernel's candidates here, and keep the best", "model.ss forward b=256")
+    tune.add_argument("--device", choices=program.DEVICES, help="by default, a GPU if there is one")
+    for each in (launches, tune):
+        measuring.add_call(each)
+        each.add_argument("--grad", action="store_true", help="for a forward and a backward pass")
+        each.add_argument("--tf32", action="store_true", help="as where PyTorch allows tf32")
+    command(_doctor, "show the versions in use, and check each device against PyTorch", "")
     command(_explain, "explain an error code", "E0404").add_argument("code", metavar="CODE")
     fmt = command(_fmt, "give .ss files the one layout", "model.ss", "--check *.ss")
     fmt.add_argument("files", metavar="FILE", nargs="+", help="`-` formats standard input to standard output")

@@ -28,6 +28,10 @@ def say(kind: str, message: str, program: str = "") -> None:
     print(f"{program and program + ': '}{_paint()(kind, kind)}: {message}", file=sys.stderr)
 
 
+def bar(done: int, total: int) -> str:
+    return f"[{'#' * (30 * done // total):30}] {done} of {total}"
+
+
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """Gives a function that shows a step, on one line that is erased at the end."""

@@ -1,0 +1,17 @@
+# Kinds of kernel that must fill a GPU, though they have few rows or none.
+
+fn running_total(x: [n]) -> [n] = cumsum(x)
+
+fn ordered(x: [b n]) -> [b n] = sort(x, over=n)[0]
+
+fn best(x: [b n]) -> [b 50] = topk(x, 50, over=n)[0]
+
+fn chances(x: [b n]) -> [b n] = softmax(x, over=n)
+
+fn winner(x: [b n]) -> i64[b] = argmax(x, over=n)
+
+fn rotated(x: [n]) -> [n] = [x[(i + 1) % n] for i in n]
+
+fn checked(x: [n]) -> [n] = sqrt(x as Unit[n])
+
+fn half_product(a: bf16[m k], b: bf16[k n]) -> bf16[m n] = a @ b

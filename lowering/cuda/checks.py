@@ -1,0 +1,95 @@
+"""Prints value checks: lines that any kernel can start with, and the kernel that reports a failed claim.
+
+Each program checks a part of each tensor, whatever its own tile is. Only if that fails does it look further. The first
+program whose part fails then goes through the whole tensors in order, so the error is the one that a CPU would give.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from shapescript.dialect.types import DType
+from shapescript.lowering.cpu.code import Int
+from shapescript.lowering.launches import RangeCheck
+
+PART = 1024  # A program's part of a tensor is a multiple of this many elements.
+_POINTERS = {DType.BOOL: "*i8", DType.U8: "*u8", DType.F64: "*fp64", DType.F32: "*fp32", DType.F16: "*fp16"}
+
+
+def _writing(site: str, values: Sequence[str]) -> list[str]:
+    """The host reads the record at any time, so its first slot is -1 until the rest is written."""
+    return [
+        'if tl.atomic_cas(status, owner * 0, owner * 0 - 1, scope="sys") == 0:',
+        *(f"    tl.store(status + {slot}, {value})" for slot, value in enumerate(["owner", *values], 1)),
+        "    tl.debug_barrier()",
+        f'    tl.atomic_xchg(status, {site} + 1, sem="release", scope="sys")',
+    ]
+
+
+def _nested(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def print_report(in_memory: Sequence[bool]) -> tuple[dict[str, str], list[str]]:
+    """It takes the check's number, the address of its condition, and each value for its message or its address."""
+    values = {f"value{i}": "*i64" if is_address else "i64" for i, is_address in enumerate(in_memory)}
+    stored = [f"tl.load({name})" if kind == "*i64" else name for name, kind in values.items()]
+    return {"site": "i64", "holds": "*i8", **values}, ["if tl.load(holds) == 0:", *_nested(_writing("site", stored))]
+
+
+def check_arguments(checks: Sequence[RangeCheck], share: Int | int = 1) -> list[ir.Value]:
+    """For the parameters of `print_checks`. With a `share` of 0, nothing is checked."""
+    return [x for c in checks for x in (Int(c.site).ir, c.address, (c.count * share).ir, c.low, c.high, *c.values)]
+
+
+def _testing(i: int, check: RangeCheck, start: str, stop: str) -> list[str]:
+    """Sets `fails`, and the extremes as the status record holds them."""
+    is_float, (above, below) = check.dtype.is_float, check.relations
+    wide = "tl.float64" if is_float else "tl.int64"
+    working = wide if check.dtype.bytes == 8 else "tl.float32" if is_float else "tl.int32"
+    low, high = (f"{name}{i}.to({wide}, bitcast=True)" for name in ("low", "high"))
+    return [
+        f"least{i}, greatest{i} = _extremes(checked{i}, {start}, {stop}, {working})",
+        f"fails = ~((least{i}.to({wide}) {above} {low}) & (greatest{i}.to({wide}) {below} {high}))",
+    ]
+
+
+def print_checks(checks: Sequence[RangeCheck]) -> tuple[dict[str, str], list[str]]:
+    """Gives the parameters and the lines."""
+    parameters, testing, reporting = dict[str, str](), list[str](), list[str]()
+    for i, check in enumerate(checks):
+        values = [f"told{i}_{k}" for k in range(len(check.values))]
+        parameters |= {f"site{i}": "i64", f"checked{i}": _POINTERS.get(check.dtype, f"*{check.dtype}")}
+        parameters |= dict.fromkeys([f"count{i}", f"low{i}", f"high{i}", *values], "i64")
+        testing += [
+            f"if ~fails & (part * span{i} < count{i}):",
+            *_nested(_testing(i, check, f"part * span{i}", f"tl.minimum(part * span{i} + span{i}, count{i})")),
+        ]
+        wide = "tl.float64" if check.dtype.is_float else "tl.int64"
+        found = [f"{name}{i}.to({wide}).to(tl.int64, bitcast=True)" for name in ("least", "greatest")]
+        reporting += [
+            f"if ~fails & (count{i} > 0):",
+            *_nested(_testing(i, check, "0", f"count{i}")),
+            "    if fails:",
+            *_nested(_nested(_writing(f"site{i}", [*found, *values]))),
+        ]
+    lines = [
+        # These are few enough for a division of 32 bits, which is much the quicker.
+        *(
+            f"span{i} = ((count{i} // {PART}).to(tl.uint32) // tl.num_programs(0).to(tl.uint32) + 1).to(tl.int64) * {PART}"
+            for i in range(len(checks))
+        ),
+        "part = tl.program_id(0) + 1",
+        "is_first_to_fail = part > 0",
+        "while is_first_to_fail & (part > 0):",
+        "    part -= 1",
+        "    fails = part < 0",
+        *_nested(testing),
+        "    is_first_to_fail = fails == (part == tl.program_id(0))",
+        "if is_first_to_fail:",
+        "    fails = part < 0",
+        *_nested(reporting),
+    ]
+    return parameters, lines if checks else []

@@ -1,0 +1,55 @@
+"""Shares a tile's long reduction among several programs, as split-K does for a product.
+
+Each program reduces a part of the loop, and leaves its result in the runtime's exchange memory. The one that
+arrives last combines all of them, in an order that does not depend on which it is, and finishes the tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shapescript.dialect import sizes
+from shapescript.dialect.sizes import Size
+from shapescript.lowering.cpu.code import Int
+from shapescript.lowering.cuda.blocks import Blocks, Kind, Use, elements
+from shapescript.lowering.launches import Host
+from shapescript.runtime.abi import COUNTER_BYTES, EXCHANGE_BYTES
+
+_LEAST_STEPS = 4  # A loop of no more is not worth sharing.
+_MOST_COMBINED = 1 << 16  # the elements that the last program reads, all alone
+_SLOT_BYTES = 8  # for an element of any dtype
+# The programs that should be there for each multiprocessor, and the steps that each should have at least
+_WITH_DOTS, _WITHOUT_DOTS = (2, 2), (4, 1)
+
+
+def _steps(blocks: Blocks, use: Use) -> Size:
+    return sizes.product(sizes.cdiv(dim.volume.substitute(blocks.steps.largest), dim.block) for dim in use.loops)
+
+
+def find_shared(blocks: Blocks) -> list[Use]:
+    """The reductions of a kernel's only loop. Where programs repeat a prologue anyway, those of its products' loop."""
+    groups = [uses for dim, uses in blocks.siblings.items() if not dim.parent]
+    if blocks.columns:
+        groups = [uses for uses in groups if any(use.step.op.product for use in uses)]
+    if len(groups) != 1 or blocks.read_back:
+        return []
+    (uses,), steps = groups, _steps(blocks, groups[0][0]).literal
+    loops = {dim for use in uses for dim in use.loops}
+    is_alone = all(dim in loops for dim in blocks.dims.values() if dim.kind is Kind.STREAMED)
+    is_plain = bool(blocks.columns) or (is_alone and uses[0].step.level == 1)
+    return uses if is_plain and (steps is None or steps > _LEAST_STEPS) else []
+
+
+def partial_elements(blocks: Blocks, uses: Sequence[Use]) -> list[int]:
+    """The room that each reduction's result takes in the exchange memory, for one program."""
+    return [elements(blocks.shape_of(use.place)) for use in uses]
+
+
+def count_shares(host: Host, blocks: Blocks, uses: Sequence[Use], tiles: Int) -> Int:
+    """How many programs each tile gets. That decides the rounding, and depends only on the sizes and the GPU."""
+    programs, least_steps = _WITH_DOTS if uses[0].sides else _WITHOUT_DOTS
+    room, steps = sum(partial_elements(blocks, uses)), Int(host.size(_steps(blocks, uses[0])))
+    in_all = (host.workers * programs).min(min(COUNTER_BYTES // 4, EXCHANGE_BYTES // (room * _SLOT_BYTES)))
+    most = (in_all // tiles.max(1)).min(steps // least_steps).min(_MOST_COMBINED // room).max(1)
+    each = ((steps + most - 1) // most).max(1)
+    return ((steps + each - 1) // each).max(1)  # No more than have a step to take.

@@ -1,0 +1,187 @@
+"""The commands that make up a call from sizes: `bench`, `launches` and `tune`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from shapescript.commands import terminal
+from shapescript.commands.options import UsageError, add_defines, checked, definition, write_output
+from shapescript.frontend.diagnostics import count
+from shapescript.runtime.errors import CHECK_ERRORS, Json
+from shapescript.runtime.settings import Checks
+
+if TYPE_CHECKING:
+    from shapescript.frontend.functions import Definition
+    from shapescript.frontend.program import Module
+    from shapescript.runtime.dry_run import Launch
+
+_FAILURES = (*CHECK_ERRORS.values(), ImportError, MemoryError)
+
+
+def add_call(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("function", metavar="FUNCTION")
+    parser.add_argument("sizes", metavar="SIZE=N", type=definition, nargs="*", help="each generic size, such as b=256")
+    add_defines(parser)
+
+
+def _chosen(options: argparse.Namespace) -> tuple[Module, Definition, tuple[str, ...]]:
+    """The file, the function and its dtypes."""
+    from shapescript.samples import instances
+
+    module = checked(options)
+    if options.function not in module.functions:
+        known = ", ".join(module.functions) or "none"
+        raise UsageError(f"{options.file} has no function `{options.function}`; it has {known}")
+    dtypes, *others = instances(function := module.functions[options.function], module.program.defines)
+    if others:
+        raise UsageError("one call has one dtype for each dtype variable, so give `-D` only one")
+    return module, function, dtypes
+
+
+def _loaded(options: argparse.Namespace, backend: str = "native", is_tunable: bool = False) -> Any:
+    from shapescript.modules import fill_from_source
+
+    path = Path(options.file).absolute()
+    with warnings.catch_warnings(action="ignore"):  # They have just been printed.
+        module = fill_from_source(ModuleType(path.stem), path, dict(options.define), Checks(), backend, is_tunable)
+    return getattr(module, options.function)
+
+
+def bench(options: argparse.Namespace) -> int:
+    _, function, dtypes = _chosen(options)
+    import copy
+
+    from shapescript import samples, timing
+
+    arguments = samples.sample_arguments(function, dict(options.sizes), samples.random_tensor, dtypes)
+    ours, eager = _loaded(options), _loaded(options, "torch")
+    try:
+        if timing.difference(ours(*copy.deepcopy(arguments)), eager(*copy.deepcopy(arguments))) > 1:
+            terminal.say("error", "the results differ from eager PyTorch's by more than rounding, so nothing was timed")
+            return 1
+    except _FAILURES as error:
+        raise UsageError(f"the call fails on random inputs of these sizes: {error}") from None
+    compiled, baseline = timing.compare_speed([lambda: ours(*arguments), eager._unchecked(arguments)])
+    print(
+        f"ShapeScript {timing.show_time(compiled)}, eager PyTorch {timing.show_time(baseline)}: {baseline / compiled:.2f}x"
+    )
+    return 0
+
+
+def _launch_to_json(launch: Launch) -> Json:
+    ptx = launch.code.ptx
+    signs = {"tensor cores": "mma", "TMA": "cp.async.bulk", "asynchronous loads": "cp.async.c"}
+    return {
+        "lines": list(launch.kernel.lines),
+        "blocks": launch.blocks,
+        "threads": launch.code.threads,
+        "registers": launch.code.registers,
+        "shared_bytes": launch.code.shared_bytes,
+        "allocated_bytes": launch.allocated_bytes,
+        "pass": launch.role,
+        "plan": launch.kernel.triton.plan,
+        "uses": [name for name, instruction in signs.items() if instruction in ptx],
+    }
+
+
+def _table(launches: Sequence[Json], title: str) -> str:
+    """Launches that are alike, as a loop makes them, share a row."""
+    rows: dict[tuple[str, ...], int] = {}
+    for x in launches:
+        numbers = [f"{x[key]:,}" for key in ("blocks", "threads", "registers", "shared_bytes")]
+        row = (*numbers, x["pass"], x["plan"], ", ".join(x["lines"]))
+        rows[row] = rows.get(row, 0) + 1
+    heads = ("times", "blocks", "threads", "registers", "shared bytes", "pass", "plan", "lines")
+    cells = [heads, *((f"{times:,}", *row) for row, times in rows.items())]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join(
+            x.rjust(n) if i < 5 else x.ljust(n) for i, (x, n) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
+    peak = max((x["allocated_bytes"] for x in launches), default=0)
+    summary = f"{title}: {len(launches):,} launch{'es' * (len(launches) != 1)}, and at most {peak / 2**20:,.1f} MiB"
+    return "\n".join([summary, *lines * bool(launches)])
+
+
+def launches(options: argparse.Namespace) -> None:
+    _, function, dtypes = _chosen(options)
+    import json
+
+    from shapescript import ahead_of_time, modules, samples
+    from shapescript.runtime import dry_run
+    from shapescript.runtime.abi import ARCHITECTURES
+    from shapescript.runtime.entries import Variant
+
+    entries = ahead_of_time.training_entries(function, dtypes) if options.grad else []
+    if options.grad and not entries:
+        raise UsageError(f"`{options.function}` gives no floats, so it has no gradient")
+    arguments = samples.sample_arguments(
+        function, dict(options.sizes), lambda type_: dry_run.Shape(samples.shape_of(type_)), dtypes
+    )
+    multiprocessors = options.multiprocessors or ARCHITECTURES[options.arch].multiprocessors
+    gpu, ours = (
+        dry_run.Gpu(options.arch, multiprocessors, options.tf32, functools.cache(modules.assemble)),
+        _loaded(options),
+    )
+    call = ours._flatten(arguments)
+    try:
+        dry_run.DryEntries(ours._described, ours._entries.provider, Checks().values, gpu).call(
+            Variant("dry", dtypes, call.lengths),
+            [leaf.type for leaf in call.leaves],
+            [leaf.value for leaf in call.leaves],
+            entries[-1] if entries else None,
+        )
+    except (*_FAILURES, OverflowError) as error:
+        if not gpu.guesses:
+            raise UsageError(f"the call fails at these sizes: {error}") from None
+        terminal.say("note", f"the list ends where the call fails: {error}")
+    if gpu.guesses:
+        terminal.say("note", f"the call waits for {count(gpu.guesses, 'value')}, and each was taken to be 1 or true")
+    found = list(map(_launch_to_json, gpu.launches))
+    title = f"{options.function} on {options.arch} with {multiprocessors} multiprocessors"
+    write_output((json.dumps(found, indent=2) if options.format == "json" else _table(found, title)) + "\n", None)
+
+
+def tune(options: argparse.Namespace) -> None:
+    module, function, dtypes = _chosen(options)
+    import torch
+
+    from shapescript import cache, samples, timing, tuner, tunings
+    from shapescript.frontend.interface import describe_module
+    from shapescript.runtime.compiled import entry_name
+
+    device = options.device or ("cuda" if "cuda" in module.devices and torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("PyTorch finds no GPU to tune for; `shapescript doctor` says more")
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if options.tf32 else "ieee"
+    arguments = samples.sample_arguments(
+        function, dict(options.sizes), lambda type_: samples.random_tensor(type_).to(device), dtypes
+    )
+    step = tuner.step_of(ours := _loaded(options, is_tunable=True), arguments, options.grad)
+    try:
+        step()
+    except _FAILURES as error:
+        raise UsageError(f"the call fails on random inputs of these sizes: {error}") from None
+    entries = list(tuner.loaded_entries(ours, arguments))
+    with terminal.progress() as show:
+        before, after = tuner.search(entries, tuner.timer(step, device), lambda *done: show(terminal.bar(*done)))
+    for tuned in entries:
+        key = (entry_name(options.function, tuned.training), dtypes, device)
+        if not tunings.keep(describe_module(module), key, tuned.to_json()):
+            raise UsageError(f"the result cannot be kept in {cache.folder()}; set SHAPESCRIPT_CACHE to another folder")
+        for choice, pick in itertools.compress(zip(tuned.entry.code.choices, tuned.picks, strict=True), tuned.picks):
+            print(f"{', '.join(choice['lines'])}: {choice['candidates'][pick - 1]}")
+    changes = any(any(tuned.picks) for tuned in entries)
+    outcome = f"{timing.show_time(before)} before, {timing.show_time(after)} tuned: {before / after:.2f}x"
+    outcome = outcome if changes else f"{timing.show_time(after)}, and no candidate is faster"
+    print(f"{options.function} on {entries[0].entry.architecture}: {outcome}")
