@@ -290,7 +290,7 @@ class GatherOp(Variadic, name="gather", traits=[ext.Pure]):
 
 
 class ScatterOp(SS.Operation, name="scatter", traits=[ext.Pure]):
-    """`target [n d]`, with each of `rows [k d]` added, in order, to the row that `ids [k]` names, if any."""
+    """`target [n d]`, with each of `rows [k d]` added, in a fixed order, to the row that `ids [k]` names, if any."""
 
     target: ext.Operand[Tensor]
     ids: ext.Operand[Tensor]
@@ -316,9 +316,9 @@ class ScanOp(SS.Operation, name="scan", traits=[ext.Pure]):
 
 
 class SortOp(SS.Operation, name="sort", traits=[ext.Pure]):
-    """For each row of i64 keys, the positions that put it in rising order. Ties keep their order.
+    """For each row of i32 or i64 keys, the positions that put it in rising order. Ties keep their order.
 
-    Only the first `needed` positions of a row are defined.
+    The positions have the keys' dtype, and a row has fewer than 2^31. Only the first `needed` of them are defined.
     """
 
     keys: ext.Operand[Tensor]
@@ -328,7 +328,9 @@ class SortOp(SS.Operation, name="sort", traits=[ext.Pure]):
     @verifier
     def verify_invariants(op: Any) -> str | None:
         keys = tensor_type(op.operands[0])
-        return _shape_problem(op, keys.shape) if (keys.dtype, keys.rank) == (DType.I64, 2) else "needs rows of i64"
+        if keys.dtype not in (DType.I32, DType.I64) or keys.rank != 2:
+            return "needs rows of i64 or of i32"
+        return _shape_problem(op, keys.shape) if tensor_type(op.result).dtype is keys.dtype else "must keep the dtype"
 
 
 class CompactOp(SS.Operation, name="compact"):

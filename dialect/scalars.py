@@ -133,10 +133,11 @@ def _power(dtype: DType, base: ir.Value, exponent: ir.Value) -> ir.Value:
 
 
 def _ordered_bits(dtype: DType, x: ir.Value) -> ir.Value:
-    """An i64 that orders as the f64 does, with both zeros alike and NaN above everything."""
-    bits = op("arith.bitcast", op("math.absf", x), to=element_type(DType.I64))
-    signed = select(compare("olt", x, 0), _negate(DType.I64, bits), bits)
-    return select(compare("uno", x, x), DType.I64.limits[1], signed)
+    """An i64 that orders as the float does, with both zeros alike and NaN above everything. An f32's fits an i32."""
+    alike = DType.I64 if dtype is DType.F64 else DType.I32
+    bits = op("arith.bitcast", op("math.absf", x), to=element_type(alike))
+    signed = select(compare("olt", x, 0), _negate(alike, bits), bits)
+    return convert(select(compare("uno", x, x), alike.limits[1], signed), alike, DType.I64)
 
 
 _MATH = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "floor", "ceil")

@@ -72,6 +72,19 @@ def _reduce_at_once(reduction: Any, inputs: Any) -> Any:
     return [reduction.to_tensor(function(tensor.handle.data, axis=reduction.axis), tensor.dtype)]
 
 
+def _scan_by_doubling(scan: Any, inputs: Any) -> Any:
+    """Here too it would go element by element. Each round combines whole tensors, at twice the distance."""
+    places = np.indices(inputs[0].handle.data.shape)[scan.axis]
+    for distance in (1 << bit for bit in range(int(places.max()).bit_length())):
+        earlier = [scan.to_tensor(np.roll(x.handle.data, distance, scan.axis), x.dtype) for x in inputs]
+        combined = scan.combine_fn.fn(*earlier, *inputs)
+        inputs = [
+            scan.to_tensor(np.where(places < distance, old.handle.data, new.handle.data), old.dtype)
+            for old, new in zip(inputs, combined if isinstance(combined, tuple) else [combined], strict=True)
+        ]
+    return inputs
+
+
 def _call_interpreted(function: Any, *arguments: Any, **keywords: Any) -> Any:
     if written := _STAND_INS.get(function.fn.__name__):
         return written(*arguments)
@@ -91,6 +104,7 @@ def _interpreting() -> Iterator[None]:
             (jit.JITFunction, "__call__", _call_interpreted),
             (interpreter, "_patch_lang_tensor", patch_with_index),
             (interpreter.ReduceOps, "generic_reduce", _reduce_at_once),
+            (interpreter.ScanOps, "generic_scan", _scan_by_doubling),
             (_Builder, "binary_op", _binary_typed),
             (_Builder, "cast_impl", _cast_exactly),
             (_Builder, "create_dot", lambda self, a, b, *rest: _dot(self, _widened(a), _widened(b), *rest)),

@@ -4,7 +4,7 @@
 |---|---|
 | picks one element for each that it follows, as `cross_entropy` does | a comparison with the index |
 | reads at linear places, as `concat`, `flip` and convolutions do | a gather the other way, and a sum |
-| any other | a scatter, which adds in order |
+| any other | a scatter, which adds in a fixed order |
 """
 
 from __future__ import annotations

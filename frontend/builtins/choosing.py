@@ -28,6 +28,7 @@ _COORDINATE = Operation(
 )
 _IS = Operation("({0} == {1})", lambda g, labels, ignore: labels.equals(ignore))
 _ZERO_WHERE = Operation("{1}.masked_fill({0}, 0)", lambda g, mask, x: g.where(mask, 0, x))
+_LONGEST_SORT = DType.I32.limits[1]  # Positions are sorted in 32 bits.
 
 
 def _tuple(use: Use, values: Sequence[Expr]) -> Expr:
@@ -93,12 +94,14 @@ def scatter_add(g: Builder, x: Value, ids: Value, rows: Value) -> Value:
     return g.emit("ss.scatter", target.type, [target, ids, parts]).ungroup(groups, x.shape).to(x.dtype)
 
 
-@ops.operation("torch.argsort({0}, dim={axis}, descending={1}, stable=True)")
+@ops.operation("torch.argsort({0}, dim={axis}, descending={1}, stable=True).narrow({axis}, 0, {needed})")
 def ARGSORT(g: Builder, x: Value, descending: Value, axis: int, needed: Size) -> Value:
     groups = [[i for i in range(x.rank) if i != axis], [axis]]
-    keys = x.to(DType.F64).map("ordered_bits") if x.dtype.is_float else x.to(DType.I64)
+    keys = x.widened().map("ordered_bits") if x.dtype.is_float else x
+    keys = keys.to(DType.I64 if x.dtype.bytes == 8 else DType.I32)
     rows = g.where(descending, ~keys, keys).regroup(groups)
-    return g.emit("ss.sort", rows.type, [rows, needed]).ungroup(groups, x.shape)
+    order = g.emit("ss.sort", rows.type, [rows, needed]).ungroup(groups, x.shape)
+    return order.narrow(axis, ZERO, needed).to(DType.I64)
 
 
 def _sorted(use: Use, descending: Expr, count: Axis | None) -> Expr:
@@ -110,13 +113,11 @@ def _sorted(use: Use, descending: Expr, count: Axis | None) -> Expr:
             raise error("E0411", f"there are not {count.size.constant} elements to choose", use.span, describe(x))
         site = tree.Site("ShapeError", use.span, "`topk` cannot choose {0} from an axis of size {1}")
         ops.require(use.scope, [(count.size, "<=", size)], site, count.size, size)
-    type_ = TensorType(DType.I64, x.tensor.axes, Index(size))
-    order = ops.apply(ARGSORT, type_, use.span, x, descending, axis=axis, needed=count.size if count else size)
-    if count:
-        order = ops.window(
-            order, [ops.Window(ZERO, count.size) if i == axis else None for i in range(type_.rank)], use.span
-        )
-        order = ops.retype(order, type_.with_axes(count if i == axis else a for i, a in enumerate(type_.axes)))
+    site = tree.Site("ShapeError", use.span, f"{use.user} takes an axis of up to {_LONGEST_SORT} elements, not {{0}}")
+    ops.require(use.scope, [(size, "<=", Size.of(_LONGEST_SORT))], site, size)
+    axes = tuple(count if count and i == axis else own for i, own in enumerate(x.tensor.axes))
+    type_ = TensorType(DType.I64, axes, Index(size))
+    order = ops.apply(ARGSORT, type_, use.span, x, descending, axis=axis, needed=axes[axis].size)
     order = use.scope.named(order)
     return _tuple(use, [ops.apply(TAKE, x.tensor.with_axes(order.tensor.axes), use.span, x, order, axis=axis), order])
 

@@ -1,0 +1,249 @@
+"""Every path of the hand-written CUDA kernels, under the interpreter and against guard pages.
+
+Blocks and thresholds are shrunk, so that small inputs take many blocks and many launches.
+"""
+
+import functools
+import math
+
+import pytest
+import torch
+from cubin_checks import check_cubin
+from guarded import guard_new_tensors, guarded
+
+import shapescript
+from shapescript.lowering.cuda.primitives import scan, scatter, sort
+from shapescript.lowering.intrinsics import COMPACTION_BLOCK
+from shapescript.runtime import interpreter
+
+SHRUNK = {
+    scan: {"STEP": 64, "MOST_STEPS": 2, "PART_BYTES": 256, "LINK": 4, "NARROW_STRIP": 2, "STRIP": 8, "WIDE_STRIP": 16},
+    sort: {
+        **{"RUN": 32, "PROBES": 4, "BLOCKS_PER_WORKER": 2, "FEW": 4, "SHORT_ROW": 8},
+        **{"LARGEST_GROUP": 16, "NARROW_READ": 2, "WIDE_READ": 8},
+    },
+    scatter: {
+        **{"FEW": 16, "FEW_STEP": 4, "FEW_STRIP": 8, "BATCH": 128},
+        "THIN_BLOCK": scatter.Block(16, 16, 1, warps=1),
+        "NARROW_BLOCK": scatter.Block(8, 8, 4, warps=1),
+        "WIDE_BLOCK": scatter.Block(8, 4, 16, warps=1),
+    },
+}
+PROGRAMS = {
+    "scan": "fn f[T](x: T[a n b]) -> T[a n b] = cumsum(x, over=n) to T",
+    "sort": "fn f[T](x: T[m n], down: bool) -> i64[m n] = sort(x, over=n, descending=down)[1]",
+    "topk": "fn f[T](x: T[m n], like: [k]) -> i64[m k] = topk(x, k, over=n)[1]",
+    "scatter": "fn f[T](x: T[h w], ids: i64[n], rows: T[n w]) -> T[h w] = scatter_add(x, ids, rows)",
+    "compact": "fn f(mask: bool[n]) -> i64[?k] = nonzero(mask)",
+}
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+
+
+@functools.cache
+def compiled(name, size):
+    return shapescript.compile(PROGRAMS[name], f"{name}_{size}", backend="cuda-interpreter").f
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The kernel and the blocks of each launch of a primitive."""
+    made = []
+
+    def interpret(kernel, arguments, programs, run=interpreter.interpret):
+        if "\n    tile = tl.program_id(0).to(tl.int64)\n" in kernel.source:
+            made.append((kernel, programs))
+        run(kernel, arguments, programs)
+
+    torch.manual_seed(0)
+    guard_new_tensors(monkeypatch)
+    monkeypatch.setattr(interpreter, "interpret", interpret)
+    return made
+
+
+@pytest.fixture
+def shrunk(monkeypatch, launches):
+    for module, constants in SHRUNK.items():
+        for name, value in constants.items():
+            monkeypatch.setattr(module, name, value)
+    return lambda name, *arguments: compiled(name, "shrunk")(*arguments)
+
+
+def whole_numbers(shape, dtype=torch.float32, below=9):
+    """Their sums are exact in any order, and they have many ties."""
+    return guarded(torch.randint(-below, below, shape).to(dtype))
+
+
+def extremes(shape, dtype):
+    if dtype.is_floating_point:
+        info = torch.finfo(dtype)
+        values = [
+            math.nan,
+            -math.nan,
+            math.inf,
+            -math.inf,
+            0.0,
+            -0.0,
+            info.max,
+            info.min,
+            info.tiny / 2,
+            1 + info.eps,
+            1,
+        ]
+    else:
+        info = torch.iinfo(dtype)
+        values = [info.min, info.min + 1, info.max - 1, info.max, 0, 1]
+    return guarded(torch.tensor(values, dtype=dtype)[torch.randint(len(values), shape)])
+
+
+# The shape, and the launches that it takes.
+SCANS = {
+    "short rows": [((70, 1, 1), 1), ((45, 3, 1), 1), ((9, 16, 1), 1), ((5, 31, 1), 1), ((3, 32, 1), 1)],
+    "whole rows": [((1, 2, 1), 1), ((3, 33, 1), 1), ((1, 128, 1), 1), ((8, 131, 1), 1)],
+    "long rows": [((1, 129, 1), 2), ((1, 64 * 9, 1), 2), ((3, 64 * 4 + 1, 1), 2), ((2, 190, 1), 2)],
+    "narrow strips": [((1, 33, 3), 1), ((1, 700, 2), 2), ((2, 129, 2), 2)],
+    "strips": [((3, 15, 3), 1), ((1, 100, 5), 2), ((2, 17, 33), 1)],
+    "wide strips": [((11, 3, 3), 1), ((1, 9, 130), 1)],
+    "nothing": [((0, 5, 1), 0), ((5, 0, 1), 0), ((5, 5, 0), 0), ((0, 500, 1), 0), ((0, 500, 2), 0)],
+}
+
+
+@pytest.mark.parametrize("name", SCANS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_scan(name, dtype, shrunk, launches):
+    for shape, count in SCANS[name]:
+        launches.clear()
+        x = whole_numbers(shape, dtype, 9 if dtype.is_floating_point else 2**62)
+        assert torch.equal(shrunk("scan", x), x.cumsum(1)) and len(launches) == count, shape
+
+
+@pytest.mark.parametrize("shape", [(20, 5, 1), (3, 70, 1), (2, 300, 1), (1, 200, 2)])
+def test_a_value_that_is_not_finite_spoils_only_what_follows_it(shape, shrunk):
+    x = whole_numbers(shape, torch.float64)
+    x[0, shape[1] // 3, 0], x[0, -2, 0], x[-1, 2, -1] = math.inf, -math.inf, math.nan
+    torch.testing.assert_close(shrunk("scan", x), x.cumsum(1), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 128, 1), (1, 640, 1), (1, 320, 2)])
+def test_small_terms_are_not_lost_after_a_large_total(shape, shrunk):
+    x = torch.full(shape, 2.0**-7)
+    x[:, :64], x[:, 0] = 0, 2.0**24  # An f32 total would round each later step's sum away.
+    assert torch.equal(shrunk("scan", x)[:, -1], x.double().sum(1).float())
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+def test_sort_orders_extreme_values_of_every_dtype(dtype, shrunk):
+    x = extremes((1, 45), dtype)
+    for down in (False, True):
+        assert torch.equal(shrunk("sort", x, down), x.argsort(dim=1, descending=down, stable=True))
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [
+        *(((0, 5), 0), ((0, 50), 0), ((5, 0), 0), ((40, 1), 1), ((19, 3), 1), ((3, 16), 1), ((2, 17), 1), ((1, 32), 1)),
+        *(((3, 33), 2), ((1, 64), 2), ((2, 97), 3), ((1, 290), 5)),
+    ],
+    ids=str,
+)
+def test_sort(shape, count, shrunk, launches):
+    x = whole_numbers(shape, below=40)
+    assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True)) and len(launches) == count
+
+
+@pytest.mark.parametrize("slope", [-1, 0, 1])
+def test_sort_of_runs_that_do_not_interleave(slope, shrunk):
+    x = guarded(torch.arange(130)[None] * slope << 40)
+    assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True))
+
+
+@pytest.mark.parametrize(
+    ("shape", "k"),
+    [
+        *(((2, 70), 0), ((2, 20), 3), ((9, 20), 2), ((2, 70), 1), ((2, 131), 3), ((1, 1030), 5), ((1, 300), 11)),
+        *(((1, 150), 40), ((2, 70), 20), ((1, 70), 70)),
+    ],
+    ids=str,
+)
+def test_topk(shape, k, shrunk):
+    x = whole_numbers(shape, below=shape[1] // 4)
+    x[0, -1] = math.nan  # so that the ragged last group is chosen
+    assert torch.equal(shrunk("topk", x, torch.empty(k)), x.argsort(dim=1, descending=True, stable=True)[:, :k])
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_topk_tells_the_least_value_from_padding(dtype, shrunk):
+    x = guarded(torch.full((1, 203), torch.iinfo(dtype).min, dtype=dtype))
+    x[0, -2] += 1
+    assert shrunk("topk", x, torch.empty(4)).tolist() == [[201, 0, 1, 2]]
+
+
+def test_an_axis_too_long_to_sort_is_an_error(backend):
+    function = shapescript.compile(PROGRAMS["sort"], backend=backend).f
+    with pytest.raises(
+        shapescript.ShapeError, match="`sort` takes an axis of up to 2147483647 elements, not 2147483648"
+    ):
+        function(torch.empty(0, 2**31), False)
+
+
+@pytest.mark.parametrize(
+    ("height", "count", "width"),
+    [
+        *((5, 0, 3), (5, 20, 0), (1, 1, 1), (3, 16, 9), (40, 17, 1), (2, 70, 1), (1, 65, 3), (9, 33, 4), (3, 70, 17)),
+        *((100, 32, 16), (200, 140, 1)),
+    ],
+)
+def test_scatter(height, count, width, shrunk):
+    x, rows, ids = (
+        whole_numbers((height, width)),
+        whole_numbers((count, width)),
+        guarded(torch.randint(height, [count])),
+    )
+    assert torch.equal(shrunk("scatter", x, ids, rows), x.index_add(0, ids, rows))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize("count", [7, 20])
+def test_scatter_in_other_dtypes(dtype, count, shrunk):
+    x, rows, ids = whole_numbers((3, 5), dtype), whole_numbers((count, 5), dtype), torch.randint(3, [count])
+    assert torch.equal(shrunk("scatter", x, ids, rows), x.index_add(0, ids, rows))
+
+
+@pytest.mark.parametrize("count", [12, 40])
+def test_scatter_keeps_a_nan_to_its_own_row(count, shrunk):
+    x, rows, ids = whole_numbers((4, 5)), whole_numbers((count, 5)), torch.arange(count) % 4
+    rows[5, 0], rows[6, 1] = math.nan, math.inf
+    torch.testing.assert_close(shrunk("scatter", x, ids, rows), x.index_add(0, ids, rows), equal_nan=True)
+
+
+@pytest.mark.parametrize("count", [12, 40])
+def test_scatter_leaves_out_ids_that_are_out_of_range(count, shrunk, monkeypatch):
+    """On a GPU the check that they fail does not stop the kernels."""
+    monkeypatch.setattr(interpreter.Interpreter, "settle", lambda self: self.status.fill(0))
+    x, rows, ids = whole_numbers((4, 5)), whole_numbers((count, 5)), torch.randint(4, [count])
+    ids[1:12:2] = torch.tensor([4, -5, 2**32 + 1, -(2**32) - 3, 2**63 - 1, -(2**63)])
+    inside = (ids >= 0) & (ids < 4)
+    assert torch.equal(shrunk("scatter", x, ids, rows), x.index_add(0, ids[inside], rows[inside]))
+
+
+@pytest.mark.parametrize("length", [0, 1, COMPACTION_BLOCK, 3 * COMPACTION_BLOCK + 16, 2 * COMPACTION_BLOCK + 1])
+def test_compaction(length, launches):
+    mask = guarded(torch.rand(length) < 0.5)
+    mask[COMPACTION_BLOCK : 2 * COMPACTION_BLOCK] = False
+    assert torch.equal(compiled("compact", "full")(mask), mask.nonzero()[:, 0])
+    assert all(check_cubin(kernel) for kernel, _ in launches)
+
+
+def test_blocks_of_the_real_size(launches):
+    for shape in [(300, 7, 1), (2, 5003, 1), (1, 20_000, 1), (1, 5000, 3), (1, 600, 33), (90, 5, 3)]:
+        x = whole_numbers(shape)
+        assert torch.equal(compiled("scan", "full")(x), x.cumsum(1))
+    x = whole_numbers((1, 4500), below=1000)
+    assert torch.equal(compiled("sort", "full")(x, False), x.argsort(dim=1, stable=True))
+    assert torch.equal(
+        compiled("topk", "full")(x, torch.empty(5)), x.argsort(dim=1, descending=True, stable=True)[:, :5]
+    )
+    for count, width in [(9, 130), (1100, 1), (520, 5), (520, 33)]:
+        x, rows, ids = whole_numbers((7, width)), whole_numbers((count, width)), torch.randint(7, [count])
+        assert torch.equal(compiled("scatter", "full")(x, ids, rows), x.index_add(0, ids, rows))
+    assert all(check_cubin(kernel) for kernel, _ in launches)
