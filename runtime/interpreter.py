@@ -7,6 +7,7 @@ the length of a launch. This reaches into Triton's private API, which is why it 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import linecache
@@ -100,7 +101,10 @@ def _interpreting() -> Iterator[None]:
             patch_tensor(tensor, scope)
             scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # Its own fails on NumPy 2.4.
 
+        # Outside Triton's debug mode it works out whether each integer overflows, and then ignores the answer.
+        options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
         for owner, name, replacement in (
+            (interpreter.interpreter_builder, "options", options),
             (jit.JITFunction, "__call__", _call_interpreted),
             (interpreter, "_patch_lang_tensor", patch_with_index),
             (interpreter.ReduceOps, "generic_reduce", _reduce_at_once),
