@@ -133,6 +133,14 @@ def users(value: ir.Value) -> list[ir.OpView]:
     return [use.owner for use in value.uses]
 
 
+def comes_after(inner: ir.OpView, op: ir.OpView) -> bool:
+    """Whether an op is, or lies inside, one that follows `op` in its block."""
+    outer = inner.operation
+    while outer.block != op.operation.block:
+        outer = outer.parent
+    return bool(op.operation.is_before_in_block(outer))
+
+
 def is_used(value: ir.Value) -> bool:
     return next(iter(value.uses), None) is not None
 

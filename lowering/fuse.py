@@ -13,7 +13,7 @@ from shapescript.dialect import mlir, scalars, sizes
 from shapescript.lowering import regrouping
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
-from shapescript.lowering.grouping import LARGE_WEIGHTS, Group, Rule, form_groups, why_not
+from shapescript.lowering.grouping import LARGE_WEIGHTS, Group, Rule, form_groups, readers, why_not
 from shapescript.lowering.shapes import VIEWS, Shapes
 from shapescript.lowering.tile_sizes import Arithmetic, always_splits_columns, splits_columns
 from shapescript.lowering.tiling import emit_kernel, replaced
@@ -25,7 +25,7 @@ Emit = Callable[[], Sequence[ir.Value]]
 
 def fuse(module: ir.Module, budget: Budget) -> None:
     for function in mlir.functions(module):
-        _fuse_block(mlir.body(function), budget, regrouping.why_not_with_scalars if budget.saves_launches else why_not)
+        _fuse_block(mlir.body(function), budget, regrouping.why_not_on_gpu if budget.saves_launches else why_not)
     mlir.clean(module)
 
 
@@ -56,15 +56,9 @@ def replace_group(group: Group, emit: Callable[[Sequence[Generic]], Sequence[ir.
         _erase_with_views(op.op)
 
 
-def _readers(value: ir.Value) -> list[ir.OpView]:
-    return [
-        reader for user in mlir.users(value) for reader in (_readers(user.result) if user.name in VIEWS else [user])
-    ]
-
-
 def _outputs(ops: Sequence[Generic]) -> list[Generic]:
     members = {op.op.operation for op in ops}
-    return [op for op in ops if any(reader.operation not in members for reader in _readers(op.result))]
+    return [op for op in ops if any(reader.operation not in members for reader in readers(op.result))]
 
 
 def _redirect(old: ir.Value, new: ir.Value, members: set[ir.Operation]) -> None:

@@ -160,10 +160,10 @@ def _why_not_in_chain(group: Group) -> str | None:
     return None
 
 
-def _readers(value: ir.Value) -> list[ir.OpView]:
+def readers(value: ir.Value) -> list[ir.OpView]:
     """The ops that read a tensor, or a view of it."""
     return [
-        reader for user in mlir.users(value) for reader in (_readers(user.result) if user.name in VIEWS else [user])
+        reader for user in mlir.users(value) for reader in (readers(user.result) if user.name in VIEWS else [user])
     ]
 
 
@@ -171,7 +171,7 @@ def _has_ended_chain(group: Group) -> bool:
     """Whether the group has an outer product, and all the ops that sum it away."""
     members = {op.op.operation for op in group.ops}
     large = [op for op, product in group.chain.items() if op is product or not op.combiner]
-    return bool(large) and all(reader.operation in members for op in large for reader in _readers(op.result))
+    return bool(large) and all(reader.operation in members for op in large for reader in readers(op.result))
 
 
 def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:

@@ -11,9 +11,9 @@ from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
-from shapescript.lowering.grouping import Group, why_not
+from shapescript.lowering.grouping import Group, readers, why_not
 from shapescript.lowering.inline import Place, _Inliner
-from shapescript.lowering.shapes import VIEWS, root_of
+from shapescript.lowering.shapes import root_of
 
 _SHORT = 256  # elements that one worker gets through in no time
 _MANY_ROWS = 1024  # more than any GPU has multiprocessors
@@ -29,8 +29,12 @@ def _untiled(group: Group, op: Generic, loops: int) -> Size:
     return sizes.product(size for loop, size in enumerate(op.extents[:loops]) if loop not in group.tiled_loops(op))
 
 
-def why_not_with_scalars(group: Group, budget: Budget, has_sums: bool) -> str | None:
-    """The worker that finishes a reduction to one value can go on with it."""
+def why_not_on_gpu(group: Group, budget: Budget, has_sums: bool) -> str | None:
+    last = group.ops[-1]
+    is_copy = not last.body and not last.combiner
+    if is_copy and group.may_have_large_weights and any(x.name == "tensor.insert_slice" for x in readers(last.result)):
+        return "a copy can write straight into an updated tensor only outside a choice of plans"
+    # The worker that finishes a reduction to one value can go on with it.
     long = [op for op in group.ops if not _is_short(sizes.product(op.extents))]
     return None if len(long) == 1 and long[0].combiner and not long[0].rank else why_not(group, budget, has_sums)
 
@@ -101,16 +105,6 @@ def recompute_in_readers(block: ir.Block, groups: Sequence[Group]) -> bool:
     return bool(chosen)
 
 
-def _is_read_before(value: ir.Value, op: ir.OpView) -> bool:
-    for user in mlir.users(value):
-        reader = user.operation
-        while reader.block != op.operation.block:
-            reader = reader.parent
-        if _is_read_before(user.result, op) if user.name in VIEWS else not op.operation.is_before_in_block(reader):
-            return True
-    return False
-
-
 def join_siblings(groups: Sequence[Group]) -> list[Group]:
     """Elementwise ops of one shape that read the same tensor share a kernel, as the parts of a `split` do."""
     joined: list[Group] = []
@@ -124,7 +118,7 @@ def join_siblings(groups: Sequence[Group]) -> list[Group]:
             and len(last.axes) == op.rank
             and {root_of(v) for v, _ in op.inputs} & {root_of(v) for x in last.ops for v, _ in x.inputs}
             and last.ops[-1].op.is_before_in_block(op.op)
-            and not any(_is_read_before(x.result, op.op) for x in last.ops)
+            and all(mlir.comes_after(reader, op.op) for x in last.ops for reader in readers(x.result))
         ):
             axes = [axis | {op: loop} for loop, axis in enumerate(last.axes)]
             joined[-1] = replace(group, ops=[*last.ops, op], axes=axes)

@@ -61,12 +61,7 @@ def _common_place(kernel: ir.OpView, updates: Mapping[int, ir.OpView]) -> ir.OpV
     """The last update, if nothing before it needs what the kernel will give."""
     last = next(x for x in updates.values() if not any(x.is_before_in_block(other) for other in updates.values()))
     given = [updates[i].result if i in updates else result for i, result in enumerate(kernel.results)]
-    for reader in (user.operation for value in given for user in mlir.users(value)):
-        while reader.block != last.operation.block:
-            reader = reader.parent
-        if not last.operation.is_before_in_block(reader):
-            return None
-    return last
+    return last if all(mlir.comes_after(user, last) for value in given for user in mlir.users(value)) else None
 
 
 def _write_into(shapes: Shapes, kernel: ir.OpView, position: int, update: ir.OpView) -> None:
