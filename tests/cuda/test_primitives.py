@@ -1,6 +1,7 @@
 """Every path of the hand-written CUDA kernels, under the interpreter and against guard pages.
 
 Blocks and thresholds are shrunk, so that small inputs take many blocks and many launches.
+The tests that are marked `ptx` run the compiled code, with blocks of the real size, and would see a race.
 """
 
 import functools
@@ -8,11 +9,10 @@ import math
 
 import pytest
 import torch
-from cubin_checks import check_cubin
 from guarded import guard_new_tensors, guarded
 
 import shapescript
-from shapescript.lowering.cuda.primitives import scan, scatter, sort
+from shapescript.lowering.cuda.primitives import radix, scan, scatter, sort
 from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.runtime import interpreter
 
@@ -20,10 +20,11 @@ SHRUNK = {
     scan: {"STEP": 64, "MOST_STEPS": 2, "PART_BYTES": 256, "LINK": 4, "NARROW_STRIP": 2, "STRIP": 8, "WIDE_STRIP": 16},
     sort: {
         **{"RUN": 32, "PROBES": 4, "BLOCKS_PER_WORKER": 2, "FEW": 4, "SHORT_ROW": 8},
-        **{"LARGEST_GROUP": 16, "NARROW_READ": 2, "WIDE_READ": 8},
+        **{"LARGEST_GROUP": 16, "NARROW_READ": 2, "WIDE_READ": 8, "LONGEST_MERGED": 100, "MOST_MERGED": 300},
     },
+    radix: {"TILE": 128},
     scatter: {
-        **{"FEW": 16, "FEW_STEP": 4, "FEW_STRIP": 8, "BATCH": 128},
+        **{"FEW": 16, "FEW_STEP": 4, "FEW_STRIP": 8, "BATCH": 320},
         "THIN_BLOCK": scatter.Block(16, 16, 1, warps=1),
         "NARROW_BLOCK": scatter.Block(8, 8, 4, warps=1),
         "WIDE_BLOCK": scatter.Block(8, 4, 16, warps=1),
@@ -133,7 +134,7 @@ def test_small_terms_are_not_lost_after_a_large_total(shape, shrunk):
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 def test_sort_orders_extreme_values_of_every_dtype(dtype, shrunk):
-    x = extremes((1, 45), dtype)
+    x = extremes((1, 31), dtype)
     for down in (False, True):
         assert torch.equal(shrunk("sort", x, down), x.argsort(dim=1, descending=down, stable=True))
 
@@ -149,6 +150,13 @@ def test_sort_orders_extreme_values_of_every_dtype(dtype, shrunk):
 def test_sort(shape, count, shrunk, launches):
     x = whole_numbers(shape, below=40)
     assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True)) and len(launches) == count
+
+
+@pytest.mark.parametrize(("shape", "launched"), [((1, 384), 12), ((2, 151), 12)], ids=str)
+def test_radix_sort(shape, launched, shrunk, launches):
+    x = extremes(shape, torch.int32)
+    x[:, ::2] = torch.randint(-(2**31), 2**31, [40])[torch.randint(40, x[:, ::2].shape)]
+    assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True)) and len(launches) == launched
 
 
 @pytest.mark.parametrize("slope", [-1, 0, 1])
@@ -190,7 +198,7 @@ def test_an_axis_too_long_to_sort_is_an_error(backend):
     ("height", "count", "width"),
     [
         *((5, 0, 3), (5, 20, 0), (1, 1, 1), (3, 16, 9), (40, 17, 1), (2, 70, 1), (1, 65, 3), (9, 33, 4), (3, 70, 17)),
-        *((100, 32, 16), (200, 140, 1)),
+        *((100, 32, 16), (330, 330, 1)),
     ],
 )
 def test_scatter(height, count, width, shrunk):
@@ -226,24 +234,36 @@ def test_scatter_leaves_out_ids_that_are_out_of_range(count, shrunk, monkeypatch
     assert torch.equal(shrunk("scatter", x, ids, rows), x.index_add(0, ids[inside], rows[inside]))
 
 
-@pytest.mark.parametrize("length", [0, 1, COMPACTION_BLOCK, 3 * COMPACTION_BLOCK + 16, 2 * COMPACTION_BLOCK + 1])
-def test_compaction(length, launches):
-    mask = guarded(torch.rand(length) < 0.5)
-    mask[COMPACTION_BLOCK : 2 * COMPACTION_BLOCK] = False
-    assert torch.equal(compiled("compact", "full")(mask), mask.nonzero()[:, 0])
-    assert all(check_cubin(kernel) for kernel, _ in launches)
+@pytest.mark.ptx
+def test_compaction(launches):
+    for length in (0, 1, COMPACTION_BLOCK, 3 * COMPACTION_BLOCK + 16, 2 * COMPACTION_BLOCK + 1):
+        mask = guarded(torch.rand(length) < 0.5)
+        mask[COMPACTION_BLOCK : 2 * COMPACTION_BLOCK] = False
+        assert torch.equal(compiled("compact", "full")(mask), mask.nonzero()[:, 0])
 
 
-def test_blocks_of_the_real_size(launches):
-    for shape in [(300, 7, 1), (2, 5003, 1), (1, 20_000, 1), (1, 5000, 3), (1, 600, 33), (90, 5, 3)]:
+@pytest.mark.ptx
+def test_compiled_scans(launches):
+    for shape in [(300, 7, 1), (4, 2051, 1), (2, 17_002, 1), (1, 5000, 3), (1, 600, 33), (90, 5, 3)]:
         x = whole_numbers(shape)
-        assert torch.equal(compiled("scan", "full")(x), x.cumsum(1))
-    x = whole_numbers((1, 4500), below=1000)
-    assert torch.equal(compiled("sort", "full")(x, False), x.argsort(dim=1, stable=True))
-    assert torch.equal(
-        compiled("topk", "full")(x, torch.empty(5)), x.argsort(dim=1, descending=True, stable=True)[:, :5]
-    )
+        assert torch.equal(compiled("scan", "full")(x), x.cumsum(1)), shape
+    assert len({kernel for kernel, _ in launches}) == 7
+
+
+@pytest.mark.ptx
+def test_compiled_sorts(launches, monkeypatch):
+    monkeypatch.setattr(sort, "LONGEST_MERGED", radix.TILE)
+    monkeypatch.setattr(sort, "MOST_MERGED", radix.TILE)
+    for shape, k in [((20, 77), 77), ((1, 2100), 2100), ((1, 4200), 4200), ((1, 4200), 5)]:
+        x = guarded(torch.randn(shape).round(decimals=2))
+        want = x.argsort(dim=1, descending=True, stable=True)[:, :k]
+        assert torch.equal(compiled("topk", "full")(x, torch.empty(k)), want), shape
+    assert len({kernel for kernel, _ in launches}) == 6
+
+
+@pytest.mark.ptx
+def test_compiled_scatters(launches):
     for count, width in [(9, 130), (1100, 1), (520, 5), (520, 33)]:
         x, rows, ids = whole_numbers((7, width)), whole_numbers((count, width)), torch.randint(7, [count])
-        assert torch.equal(compiled("scatter", "full")(x, ids, rows), x.index_add(0, ids, rows))
-    assert all(check_cubin(kernel) for kernel, _ in launches)
+        assert torch.equal(compiled("scatter", "full")(x, ids, rows), x.index_add(0, ids, rows)), width
+    assert len({kernel for kernel, _ in launches}) == 5

@@ -31,5 +31,6 @@ def run_primitive(
     extents: Sequence[Size],
 ) -> None:
     """`number` gives a kernel's handle."""
-    amounts = [Int(host.size(size) if size.literal is None else size.literal) for size in extents]
-    _PRIMITIVES[primitive.name](Device(host, number), primitive.element, *buffers, *amounts)
+    # Equal sizes are one object, so that a primitive can tell.
+    amounts = {size: Int(host.size(size) if size.literal is None else size.literal) for size in extents}
+    _PRIMITIVES[primitive.name](Device(host, number), primitive.element, *buffers, *map(amounts.get, extents))

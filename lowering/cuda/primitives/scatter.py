@@ -17,7 +17,7 @@ from torch_mlir import ir
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values, advance, integer
 from shapescript.lowering.cuda.primitives.device import ADD_IN_RUN, Device, cdiv, ceil_log2, kernel, null, up_to
-from shapescript.lowering.cuda.primitives.sort import Items, Sorted, merge_sort
+from shapescript.lowering.cuda.primitives.sort import Items, Sorted, sort_items
 from shapescript.lowering.cuda.spelling import type_name
 from shapescript.lowering.shapes import element_bytes
 from shapescript.runtime.abi import TritonKernel
@@ -98,7 +98,7 @@ def _add_sorted(
     with device.host.temporary(row_bytes + (count * 2 + listed) * 4) as left_rows:
         ids = advance(left_rows, row_bytes, integer(8))
         places, left_ids = advance(ids, count, narrow), advance(ids, count * 2, narrow)
-        merge_sort(device, items, count, Sorted(places, count, ids))
+        sort_items(device, items, count, Sorted(places, count, ids))
 
         def add(_: Int, state: Values) -> Values:
             size, ids, places, rows, *lists = state

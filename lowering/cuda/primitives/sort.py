@@ -1,7 +1,8 @@
-"""A stable merge sort, which gives positions, and does no work for those that are not needed.
+"""A stable sort, which gives positions, and does no work for those that are not needed.
 
 An item is a key and its place in the row. No two are equal, so a network that is not stable gives the stable order.
 A block sorts one run, or several short rows, with a bitonic network. Each further launch merges pairs of runs.
+Long rows of 32-bit keys go to the radix sort instead.
 
 Where few are needed, the row is first cut into groups. The least `k` items lie in the `k` groups with the least
 minima, so only the minima and those groups are sorted: about `2 * sqrt(k * length)` items.
@@ -18,21 +19,26 @@ from shapescript.dialect.scalars import select
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values, advance, integer
 from shapescript.lowering.cuda.primitives.device import Device, cdiv, ceil_log2, kernel, null, two_to, up_to
+from shapescript.lowering.cuda.primitives.network import PARTNER, THREADS, WARPS, by_rank, rank_of, sorting
+from shapescript.lowering.cuda.primitives.radix import radix_sort
 from shapescript.lowering.cuda.spelling import type_name
 from shapescript.lowering.shapes import element_bytes
 from shapescript.runtime.abi import TritonKernel
 
 RUN = 2048  # the items that a block holds at once
-WARPS = 4
 PROBES = 32  # the places that each step of a merge's search tries
 BLOCKS_PER_WORKER = 16  # A merge gives a block several steps for one search, while this many blocks remain.
 FEW = 16  # Groups pay where at most one item in this many is needed.
 SHORT_ROW = 128  # Up to this length, sorting all of a row costs less than finding its groups' minima.
 LARGEST_GROUP = 1024
 NARROW_READ, WIDE_READ = 16, 128  # the keys of one group that a block reads at once
+# A radix sort takes over where more than this is needed of a row, and there are more items than this in all.
+LONGEST_MERGED, MOST_MERGED = 1 << 15, 1 << 20
 NOWHERE = 2**31 - 1  # Padding has this place and the greatest key, so it follows every item.
 
-_NETWORK = f"""
+_EXCHANGE = "key, place = _exchange(key, place, {apart})"
+_NETWORK = f"""{PARTNER}
+
 @triton.jit
 def _precedes(key, place, other_key, other_place):
     if key.dtype == tl.int32:
@@ -43,19 +49,10 @@ def _precedes(key, place, other_key, other_place):
 
 
 @triton.jit
-def _partner(x, apart: tl.constexpr, threads: tl.constexpr):
-    if apart >= 32 and apart < threads:  # It is in another warp, where a sum would take twice the shared memory traffic.
-        return tl.gather(x, tl.arange(0, x.numel) ^ apart, 0)
-    else:
-        pairs = tl.reshape(x, [x.numel // (2 * apart), 2, apart])
-        return tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, x.shape)
-
-
-@triton.jit
-def _exchange(key, place, apart: tl.constexpr, threads: tl.constexpr):
-    other_key, other_place = _partner(key, apart, threads), _partner(place, apart, threads)
+def _exchange(key, place, apart: tl.constexpr):
+    other_key, other_place = _partner(key, apart), _partner(place, apart)
     is_upper, is_behind = tl.arange(0, key.numel) & apart != 0, _precedes(other_key, other_place, key, place)
-    if apart >= threads:  # One thread holds both, and this folds to one comparison for the pair.
+    if apart >= {THREADS}:  # One thread holds both, and this folds to one comparison for the pair.
         swaps = tl.where(is_upper, _precedes(key, place, other_key, other_place), is_behind)
     else:
         swaps = is_behind != is_upper
@@ -66,6 +63,11 @@ def _exchange(key, place, apart: tl.constexpr, threads: tl.constexpr):
 def _load_items(keys, places, at, live, greatest):
     return tl.load(keys + at, mask=live, other=greatest), tl.load(places + at, mask=live, other={NOWHERE}).to(tl.int32)
 """
+_KEY_OF_ID = """
+@triton.jit
+def _key_of_id(row, lowest, limit):
+    return tl.where((row >= lowest) & (row < lowest + limit), row - lowest, -1).to(tl.int32)
+"""
 
 
 def _greatest(element: ir.Type) -> str:
@@ -73,21 +75,8 @@ def _greatest(element: ir.Type) -> str:
 
 
 def _sort_runs(element: ir.Type, of_ids: bool) -> TritonKernel:
-    """Sorts runs of `2 ** levels` items, and writes the first `kept` of each, `step` apart.
-
-    The network compares near items most often, so consecutive ranks lie in one thread's registers, and are
-    transposed at the end. A run that must fall has its bits inverted, so that every exchange is a rising one.
-    """
-    bits, threads = RUN.bit_length() - 1, min(32 * WARPS, RUN // 2)
-    each = RUN // threads
-    distances = [(bit, threads << bit if 1 << bit < each else (1 << bit) // each) for bit in reversed(range(bits))]
-    exchanges = "".join(
-        f"\n    if level > {bit}:\n        key, place = _exchange(key, place, {apart}, {threads})"
-        for bit, apart in distances
-    )
-    ids = """
-key = tl.load(keys + at, mask=live, other=0) - lowest
-key, place = tl.where((key >= 0) & (key < limit), key, -1).to(tl.int32), at"""
+    """Sorts runs of `2 ** levels` items, and writes the first `kept` of each, `step` apart."""
+    ids = "key, place = _key_of_id(tl.load(keys + at, mask=live, other=0), lowest, limit), at"
     keys = f"""
 place = at
 if shift >= 0:
@@ -97,28 +86,30 @@ live &= place < length.to(tl.int32)
 key = tl.load(keys + first_row * length + row.to(tl.int64) * length.to(tl.int32) + place, mask=live, other=0)"""
     body = f"""
 lane, depth, part = tl.arange(0, {RUN}), levels.to(tl.int32), tile % parts
-rank, first_row = lane % {threads} * {each} + lane // {threads}, tile // parts << ({bits} - levels)
+rank, first_row = {rank_of("lane", RUN)}, tile // parts << ({RUN.bit_length() - 1} - levels)
 row, in_run, height = rank >> depth, rank & ((1 << depth) - 1), tl.minimum(rows - first_row, {RUN}).to(tl.int32)
 at = part.to(tl.int32) * {RUN} + in_run
 live = (row < height) & (at < count.to(tl.int32))
 {ids if of_ids else keys}
 key, place = tl.where(live, key, {_greatest(element)}), tl.where(live, place, {NOWHERE})
-turns = in_run >> 1 ^ in_run >> 1 << 1
-for level in range(1, depth + 1):
-    inverts = turns << (32 - level) >> 31
-    key, place = key ^ inverts, place ^ inverts{exchanges}
+{sorting(RUN, "depth", "in_run", "key, place = key ^ turns >> 31, place ^ turns >> 31", _EXCHANGE)}
 row, in_run = lane >> depth, lane & ((1 << depth) - 1)
 is_kept = (row < height) & (in_run < tl.minimum(kept, stride - part * step).to(tl.int32))
 first, out = first_row * stride + part * step, row.to(tl.int64) * stride.to(tl.int32) + in_run
-place = tl.reshape(tl.trans(tl.reshape(place, [{each}, {threads}])), [{RUN}])
-tl.store(sorted_places + first + out, place, mask=is_kept)
+tl.store(sorted_places + first + out, {by_rank("place", RUN)}, mask=is_kept)
 if sorted_keys.to(tl.int64) != 0:
-    key = tl.reshape(tl.trans(tl.reshape(key, [{each}, {threads}])), [{RUN}])
-    tl.store(sorted_keys + first + out, key, mask=is_kept)"""
+    tl.store(sorted_keys + first + out, {by_rank("key", RUN)}, mask=is_kept)"""
     buffers = {"sorted_keys": element, "sorted_places": element}
     buffers |= {"keys": integer()} if of_ids else {"keys": element, "chosen": element}
     integers = f"{'lowest limit' if of_ids else 'length listed shift'} rows count parts levels kept step stride"
-    return kernel(buffers, integers, body, _NETWORK, warps=WARPS)
+    return kernel(buffers, integers, body, _NETWORK, _KEY_OF_ID * of_ids, warps=WARPS)
+
+
+def _keys_of_ids() -> TritonKernel:
+    body = f"""
+at = tile * {RUN} + tl.arange(0, {RUN})
+tl.store(keys + at, _key_of_id(tl.load(ids + at, mask=at < count, other=0), lowest, limit), mask=at < count)"""
+    return kernel({"keys": integer(32), "ids": integer()}, "lowest limit count", body, _KEY_OF_ID)
 
 
 def _merge(element: ir.Type) -> TritonKernel:
@@ -127,10 +118,7 @@ def _merge(element: ir.Type) -> TritonKernel:
     With the next items of the left run rising and those of the right falling, the lesser of each pair are the next
     items of both, and they form a bitonic sequence.
     """
-    exchanges = "".join(
-        f"\n        key, place = _exchange(key, place, {RUN >> bit}, {32 * WARPS})"
-        for bit in range(1, RUN.bit_length())
-    )
+    exchanges = "".join(f"\n        {_EXCHANGE.format(apart=RUN >> bit)}" for bit in range(1, RUN.bit_length()))
     body = f"""
 row, start, first = tile // spans // pairs, tile // spans % pairs * 2 * run, tile % spans * span
 left_size = tl.minimum(tl.minimum(run, needed), count - start)
@@ -224,8 +212,7 @@ def _launch_runs(device: Device, items: Items, kept: Int, step: Int | int, out: 
     device.launch(module, tiles, 0 if out.keys is None else out.keys, out.places, *items.source, *sizes)
 
 
-def merge_sort(device: Device, items: Items, needed: Int, out: Sorted) -> None:
-    """Writes the least `needed` of each row's items, in order."""
+def _merge_sort(device: Device, items: Items, needed: Int, out: Sorted) -> None:
     element, rows, count = items.element, items.rows, items.count
 
     def in_rounds() -> None:
@@ -252,6 +239,25 @@ def merge_sort(device: Device, items: Items, needed: Int, out: Sorted) -> None:
     up_to(count, RUN, partial(_launch_runs, device, items, needed, RUN, out), in_rounds)
 
 
+def sort_items(device: Device, items: Items, needed: Int, out: Sorted) -> None:
+    """Writes the least `needed` of each row's items in order. All of the row must be items, and `out` has room for it."""
+    rows, count, merging = items.rows, items.count, partial(_merge_sort, device, items, needed, out)
+
+    def by_digits(keys: ir.Value, bits: Int) -> None:
+        radix_sort(device, keys, rows, count, bits, null() if out.keys is None else out.keys, out.places)
+
+    def ids_by_digits() -> None:
+        with device.host.temporary(count, 4) as keys:
+            device.launch(_keys_of_ids(), cdiv(count, RUN), keys, *items.source, count)
+            by_digits(keys, ceil_log2(Int(items.source[-1]) + 1))
+
+    if items.element != integer(32):
+        return merging()
+    radix = ids_by_digits if items.are_ids else partial(by_digits, items.source[0], Int(32))
+    is_large = partial(up_to, rows * count, MOST_MERGED, merging, radix)
+    up_to(needed, LONGEST_MERGED, merging, is_large)
+
+
 def _least(device: Device, items: Items, needed: Int, out: Sorted) -> None:
     """If few of a run are needed, sorting those of all runs together saves several rounds of merging."""
 
@@ -259,9 +265,9 @@ def _least(device: Device, items: Items, needed: Int, out: Sorted) -> None:
         listed = cdiv(items.count, RUN) * needed
         with device.host.temporary(items.rows, listed, element_bytes(items.element)) as chosen:
             _launch_runs(device, items, needed, needed, Sorted(chosen, listed))
-            merge_sort(device, items.among(chosen, listed, Int(0)), needed, out)
+            _merge_sort(device, items.among(chosen, listed, Int(0)), needed, out)
 
-    at_once = partial(merge_sort, device, items, needed, out)
+    at_once = partial(_merge_sort, device, items, needed, out)
     up_to(items.count, 2 * RUN, at_once, partial(up_to, needed, RUN // 4, in_two_steps, at_once))
 
 
@@ -286,7 +292,9 @@ def sort(
             _least(device, Items.of_keys(element, minima, rows, groups), needed, Sorted(chosen, needed))
             _least(device, items.among(chosen, needed, shift), needed, out)
 
-    whole = partial(merge_sort, device, items, needed, out)
+    whole = partial(sort_items, device, items, needed, out)
+    if needed is length:
+        return whole()
     # Rows that one launch sorts all at once gain nothing from three.
     is_long = partial(up_to, length, SHORT_ROW, whole, partial(up_to, needed * FEW, length, by_groups, whole))
     is_many = partial(up_to, rows * length, device.host.workers * RUN, whole, is_long)
