@@ -29,7 +29,7 @@ test-models: $(INSTALLED)
 # Runs the compiled PTX on the CPU, where `make test` runs the kernels' source.
 test-ptx: ARCH ?= sm_90
 test-ptx: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --ptx $(ARCH) tests/language tests/cuda/test_plans.py -k "cuda-interpreter or test_plans"
+	$(BIN)/pytest -q -n auto --ptx $(ARCH) tests/language tests/cuda/test_plans.py
 
 fuzz: $(INSTALLED)
 	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties

@@ -14,7 +14,7 @@ from ptx.races import Release
 _WINDOWS = {"shared": 1 << 61, "local": 1 << 62}
 # The scope `cta` is left out: the race checker would take it for `gpu`.
 _ORDERING = "global|shared(?:::cta)?|gpu|sys|relaxed|acquire|release|acq_rel"
-_HINTS = "local|const|volatile|nc|ca|cg|cs|cv|wb|wt|L1::evict_(?:first|last)"
+_HINTS = "local|const|volatile|nc|ca|cg|cs|cv|wb|wt|L1::evict_(?:first|last)|L2::cache_hint"
 _COMBINE = {
     "add": np.add,
     "min": np.minimum,
@@ -91,8 +91,13 @@ def convert_address(block, result, address, inverse, space):
     block.write(result, block.read(address, "s64") + _WINDOWS.get(space, 0) * (-1 if inverse else 1), "s64")
 
 
+@instruction("createpolicy.fractional.L2::evict_(first|last).b64")
+def create_policy(block, result, fraction):
+    """There is no cache here, and loads and stores ignore a policy."""
+
+
 @instruction(f"ld(modifiers=(.({_ORDERING}|{_HINTS}))*)(.v[24])?.(type_={ANY})")
-def load(block, results, address, modifiers, type_):
+def load(block, results, address, policy=None, *, modifiers, type_):
     access, width = _Access(block, address, modifiers), len(as_tuple(results)) * BYTES[type_]
     rows = access.space.load(block.order, access.threads, access.addresses, width, access.is_strong)
     access.scatter(results, rows, type_)
@@ -100,7 +105,7 @@ def load(block, results, address, modifiers, type_):
 
 
 @instruction(f"st(modifiers=(.({_ORDERING}|{_HINTS}))*)(.v[24])?.(type_={ANY})")
-def store(block, address, values, modifiers, type_):
+def store(block, address, values, policy=None, *, modifiers, type_):
     access = _Access(block, address, modifiers)
     rows = access.gather(values, type_).view(np.uint8)
     access.space.store(block.order, access.threads, access.addresses, rows, access.is_strong)

@@ -94,6 +94,8 @@ def _operand(text, scope):
         return sum(_operand(part, scope) for part in text.split("+"))
     if re.fullmatch(r"0[fd][0-9A-F]+", text):
         return int(text[2:], 16)
+    if re.fullmatch(r"-?\d+\.\d*", text):
+        return int(np.float32(text).view(np.uint32))
     if re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)U?", text):
         return int(text.removesuffix("U"), 0)
     raise Unsupported(f"the emulator does not know the operand `{text}`")

@@ -21,6 +21,17 @@ _ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 8, 6: 2, 7: 4, 9: 8, 10: 2}
 _MOST_BOX = 256
 
 
+def _for_each_thread(function):
+    """Several warps may each copy a box of their own, with one instruction."""
+
+    def run(block, *operands):
+        for thread in block.active_threads:
+            block.active = block.threads == thread
+            function(block, *operands)
+
+    return run
+
+
 def _issuer(block, address):
     """The block's order, the first active thread, and that thread's address, as a memory access takes them."""
     thread = block.active_threads[:1]
@@ -44,8 +55,6 @@ class _Box:
     """The addresses of a box's elements, in the tensor and in shared memory."""
 
     def __init__(self, block, tensor, staged):
-        if len(block.active_threads) > 1:
-            raise Unsupported("the emulator copies a box for one thread at a time")
         self.map = block.spaces["global"].load(*_issuer(block, tensor), _MAP.itemsize).view(_MAP)[0, 0]
         self.corner, rank = [block.uniform(x, "s32") for x in tensor.coordinates], len(tensor.coordinates)
         self.width, self.span = _ELEMENT_BYTES.get(int(self.map["elemtype"])), 16 << int(self.map["swizzle_mode"])
@@ -77,6 +86,7 @@ class _Box:
 
 
 @instruction(f"cp.async.bulk.tensor.[1-5]d.{SHARED}.global(.tile)?.mbarrier::complete_tx::bytes")
+@_for_each_thread
 def load_box(block, target, source, address):
     box, shared, mbarrier = _Box(block, source, target), block.spaces["shared"], mbarrier_at(block, address)
     # What lies outside the tensor is zero, or NaN if the map asks for it.
@@ -89,6 +99,7 @@ def load_box(block, target, source, address):
 
 
 @instruction(f"cp.async.bulk.tensor.[1-5]d.global.{SHARED}(.tile)?.bulk_group")
+@_for_each_thread
 def store_box(block, target, source):
     box, shared = _Box(block, target, source), block.spaces["shared"]
     if min(box.corner) < 0:

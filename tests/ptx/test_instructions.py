@@ -72,6 +72,7 @@ def test_pairs_of_halves(dtype):
         ("tl.sort(v)", lambda x: x.sort().values),
         ("tl.gather(v * 3, v, 0)", lambda x: x[x] * 3),
         ("tl.cumsum(v, 0)", lambda x: x.cumsum(0)),
+        ('tl.load(x + v, eviction_policy="evict_first")', lambda x: x[x]),
     ],
 )
 def test_work_across_a_block(expression, twin):
@@ -138,8 +139,9 @@ def persistent_product(depth, change=lambda code: code):
     )
 
 
-@pytest.mark.parametrize("depth", [16, 32, 64])
+@pytest.mark.parametrize("depth", [16, 32, 128])
 def test_tensor_maps_with_each_swizzle(depth):
+    """The deepest tile is wider than any swizzle, so two warps each copy a half."""
     persistent_product(depth)
 
 
@@ -148,11 +150,11 @@ def test_tensor_maps_with_each_swizzle(depth):
     [
         (r"mbarrier\.try_wait\S* (\w+),[^;]*", r"mov.pred \1, 1", ptx.Race, "may not have written yet"),
         (r"cp\.async\.bulk\.wait_group[^;]*", "bar.warp.sync -1", ptx.Race, "may still be reading"),
-        (r"(expect_tx[^;]*), 16384", r"\1, 16400", ptx.Deadlock, "lacks 16 bytes"),
+        (r"(expect_tx[^;]*), 8192", r"\1, 8208", ptx.Deadlock, "lacks 16 bytes"),
         ("%ctaid.x", "0", ptx.Race, "of block"),
     ],
     ids=["no wait for a load", "no wait for a store", "too many bytes expected", "one map for two blocks"],
 )
 def test_faults_with_tensor_maps(pattern, replacement, fault, words):
     with pytest.raises(fault, match=words):
-        persistent_product(64, lambda code: altered(code, pattern, replacement))
+        persistent_product(32, lambda code: altered(code, pattern, replacement))
