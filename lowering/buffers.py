@@ -17,7 +17,8 @@ from shapescript.lowering import intrinsics
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic, make_copy
 from shapescript.lowering.grouping import Group
-from shapescript.lowering.shapes import VIEWS, Shapes, Window, is_tensor, root_of, whole
+from shapescript.lowering.ownership import OVERWRITES, declare_writes, makes_buffers, roots_read, taken_operands
+from shapescript.lowering.shapes import Shapes, Window, is_tensor, root_of, whole
 from shapescript.lowering.tiling import emit_kernel
 
 _FILL_NEW_BUFFERS = ("scf.forall", "scan", "sort", "positions")
@@ -26,32 +27,8 @@ _FILL_NEW_BUFFERS = ("scf.forall", "scan", "sort", "positions")
 def plan_buffers(module: ir.Module, budget: Budget) -> None:
     for function in mlir.functions(module):
         _Planner(function, budget).run()
+        declare_writes(function)
     mlir.clean(module)
-
-
-def _reads(op: ir.OpView) -> list[ir.Value]:
-    """The root of every tensor that an op reads, once for each time that it does."""
-    if op.name in VIEWS:
-        return []
-    operands = list(op.operands)[: 1 if intrinsics.name_of(op) == "store" else None]
-    nested = [root for block in mlir.blocks(op) for inner in block.operations for root in _reads(inner)]
-    return [root_of(value) for value in operands if is_tensor(value)] + nested
-
-
-def _taken_operands(op: ir.OpView) -> list[int]:
-    """The operands whose buffers an op writes to, or hands on."""
-    if op.name == "tensor.insert_slice":
-        return [1]
-    if op.name == "scf.forall":
-        outputs = range(len(op.operands) - len(op.results), len(op.operands))
-        return [i for i in outputs if not mlir.defined_by(op.operands[i], "tensor.empty")]
-    if intrinsics.name_of(op) == "scatter":
-        return [len(op.operands) - 3]
-    return [i for i, value in enumerate(op.operands) if is_tensor(value)] if op.name in ("scf.for", "scf.yield") else []
-
-
-def _makes_buffers(op: ir.OpView) -> bool:
-    return op.name not in (*VIEWS, "tensor.empty") and intrinsics.name_of(op) not in intrinsics.BORROWED
 
 
 class _Planner:
@@ -86,10 +63,11 @@ class _Planner:
                     op.operands[0] = self.copy(
                         source, "it writes a `mut` argument", (target, whole(self.shapes.of(target)))
                     )
+                    op.operands[0].owner.attributes[OVERWRITES] = ir.UnitAttr.get()
 
     def block(self, block: ir.Block, owned: set[ir.Value]) -> None:
         ops = list(block.operations)
-        reads = [Counter(_reads(op)) for op in ops]
+        reads = [Counter(roots_read(op)) for op in ops]
         last_read = {root: i for i, roots in enumerate(reads) for root in roots}
         owned = owned | {value for value in block.arguments if is_tensor(value)}
         is_function = block == self.body
@@ -101,7 +79,7 @@ class _Planner:
             with ir.InsertionPoint(op), op.location:
                 self.release(owned, [root for root in owned if last_read.get(root, -1) < i and root not in kept])
                 dying = {root for root in owned if last_read.get(root, -1) == i}
-                for position in _taken_operands(op):
+                for position in taken_operands(op):
                     value = op.operands[position]
                     if (root := root_of(value)) in dying and reads[i][root] == 1 and self.shapes.is_whole(value):
                         owned.remove(root)
@@ -114,7 +92,7 @@ class _Planner:
                         self.block(inner, dying if op.name == "scf.if" else set())
                 if op is ops[-1] and not is_function:
                     self.release(owned, list(owned))
-                if _makes_buffers(op):
+                if makes_buffers(op):
                     owned |= {value for value in op.results if is_tensor(value)}
         for op in ops:
             if op.name == "tensor.insert_slice":
@@ -125,7 +103,8 @@ class _Planner:
 
     def release(self, owned: set[ir.Value], roots: Iterable[ir.Value]) -> None:
         for root in list(roots):
-            intrinsics.call("release", [root])
+            if intrinsics.name_of(mlir.defining_op(root)) not in intrinsics.BORROWED:
+                intrinsics.call("release", [root])
             owned.remove(root)
 
     def origins(self, value: ir.Value) -> set[ir.Value | None]:
@@ -135,7 +114,7 @@ class _Planner:
         root = root_of(value)
         op = mlir.defining_op(root)
         if op is not None and intrinsics.name_of(op) == "scatter":
-            return self.origins(op.operands[_taken_operands(op)[0]])
+            return self.origins(op.operands[taken_operands(op)[0]])
         if op is None or op.name not in ("scf.forall", "scf.for", "scf.if"):
             return {root}
         position = list(op.results).index(root)

@@ -163,9 +163,12 @@ def _emit_kernel(
     whole = partial(emit_kernel, shapes, group, outputs, budget, made)
     if budget.long_row is None or (length := regrouping.row_length(group, budget.long_row)) is None:
         return whole()
-    are_few = scalars.compare("ult", *map(shapes.emit, (sizes.product(group.extents), Arithmetic(shapes).workers())))
-    condition = scalars.op("arith.andi", are_few, scalars.compare("uge", shapes.emit(length), budget.long_row))
+    rows, tile = sizes.product(group.extents), regrouping.rows_in_a_tile(group)
+    are_few = scalars.compare("ult", shapes.emit(rows), shapes.emit(Arithmetic(shapes).workers() * tile))
+    are_long = scalars.compare("uge", shapes.emit(length * sizes.minimum(rows, tile)), budget.long_row)
+    condition = scalars.op("arith.andi", are_few, are_long)
     branch = _either(condition, outputs, "there are few, long rows", partial(copy_ops, group, outputs, made), whole)
     _fuse_block(branch.then_block, replace(budget, long_row=None), regrouping.why_not_in_passes)
-    _mark_few_rows(branch.then_block)
+    if tile == 1:
+        _mark_few_rows(branch.then_block)
     return list(branch.results)

@@ -162,9 +162,7 @@ def _why_not_in_chain(group: Group) -> str | None:
 
 def readers(value: ir.Value) -> list[ir.OpView]:
     """The ops that read a tensor, or a view of it."""
-    return [
-        reader for user in mlir.users(value) for reader in (readers(user.result) if user.name in VIEWS else [user])
-    ]
+    return [reader for user in mlir.users(value) for reader in (readers(user.result) if user.name in VIEWS else [user])]
 
 
 def _has_ended_chain(group: Group) -> bool:

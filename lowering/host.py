@@ -29,6 +29,8 @@ from shapescript.lowering.launches import Backend, Device, RangeCheck
 from shapescript.lowering.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel, root_of
 from shapescript.runtime import abi
 
+_QUICK_STEPS = 1 << 16  # A loop on scalars alone looks for a signal only this seldom.
+
 
 def _carried_type(value: ir.Value) -> ir.Type:
     return pointer() if is_tensor(value) else held_type(value.type)
@@ -230,6 +232,12 @@ class HostProgram:
             scf.ConditionOp(scalars.select(values[-1], 0, goes_on) if "breaks" in op.attributes else goes_on, values)
         with ir.InsertionPoint(step := loop.after.blocks.append(*types)):
             self.values.update(zip(op.body.arguments, step.arguments, strict=True))
+            is_quick = all(
+                inner.name.startswith(("arith.", "scf.yield")) or intrinsics.name_of(inner) == "claim"
+                for inner in op.body.operations
+            )
+            with code.when(Int(step.arguments[0]) % (_QUICK_STEPS if is_quick else 1) < 1):
+                self.service("poll")
             scf.YieldOp([(Int(step.arguments[0]) + 1).ir, *self.block(op.body)])
         return list(loop.results)[1:]
 

@@ -24,9 +24,11 @@ from shapescript.lowering.fuse import fuse
 from shapescript.lowering.grouping import source_lines
 from shapescript.lowering.host import HostProgram
 from shapescript.lowering.inline import inline_elementwise
+from shapescript.lowering.ownership import verify_buffers
 from shapescript.lowering.split_reductions import split_reductions
 from shapescript.lowering.sums import fuse_sums
 from shapescript.lowering.to_linalg import lower_to_linalg
+from shapescript.lowering.toolchain import blamed
 from shapescript.lowering.updates import expose_copies, fuse_updates
 
 MLIR_STAGES = ("ss", "linalg", "fused", "buffers")
@@ -36,23 +38,22 @@ _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
 def lower(module: ir.Module, device: str, until: str = "buffers", is_tunable: bool = False) -> ir.Module:
     limits = replace(_BUDGETS[device], is_tunable=is_tunable)
     # A GPU shares a long reduction out inside its kernel, and pays most for launches.
-    on_gpu = device == "cuda"
+    on_gpu, name = device == "cuda", mlir.functions(module)[0].name.value
     steps: dict[str, list[Any]] = {
         "ss": [erase_marks, vectorise_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
         "linalg": [*[form_range_checks] * on_gpu, lower_to_linalg],
-        "fused": [
-            *[expose_copies] * on_gpu,
-            inline_elementwise,
-            *[lambda m: fuse_sums(m, limits), split_reductions] * (not on_gpu),
-            lambda m: fuse(m, limits),
-            *[fuse_updates] * on_gpu,
-        ],
-        "buffers": [lambda m: plan_buffers(m, limits)],
+        "fused": (
+            [expose_copies, inline_elementwise, fuse, fuse_updates]
+            if on_gpu
+            else [inline_elementwise, fuse_sums, split_reductions, fuse]
+        ),
+        "buffers": [plan_buffers, verify_buffers],
     }
     for stage in MLIR_STAGES[: MLIR_STAGES.index(until) + 1]:
         for step in steps[stage]:
-            module = step(module) or module
-            module.operation.verify()
+            with blamed(name, step.__name__):
+                module = (step(module, limits) if step in (fuse_sums, fuse, plan_buffers) else step(module)) or module
+                module.operation.verify()
     return module
 
 
@@ -71,8 +72,9 @@ def generate(module: ir.Module, device: str, cpu: Cpu, is_tunable: bool = False)
     """`module` has been through `lower`, and is left as it is. For CUDA, `cpu` runs only the host program."""
     unit, cuda = Unit(), CudaBackend(is_tunable) if device == "cuda" else None
     (function,) = mlir.functions(module)
-    host = HostProgram(function, unit, cpu, cuda or CpuBackend(unit, cpu), cuda)
-    to_llvm(unit.module, cpu)
+    with blamed(function.name.value, f"generate_{device}"):
+        host = HostProgram(function, unit, cpu, cuda or CpuBackend(unit, cpu), cuda)
+        to_llvm(unit.module, cpu)
     return Code(unit.module, host.sites, host.externs, host.choices, list(cuda.kernels if cuda else ()))
 
 
@@ -84,14 +86,20 @@ class KernelSummary:
     instead: str | None  # when the host takes this kernel's plan in place of the usual one
 
 
+def _conditions(op: ir.Operation) -> list[str]:
+    """Those of each plan around an op that is not the usual one."""
+    parent = op.parent
+    if "ss.plans" not in parent.attributes:
+        return []
+    return _conditions(parent) + [parent.attributes["ss.plans"].value] * (op.block == mlir.body(parent))
+
+
 def summarise_kernels(module: ir.Module) -> list[KernelSummary]:
     summaries = []
     for op in mlir.walk(module.operation):
         if op.operation.name == "scf.forall":
-            parent = op.operation.parent
-            is_other_plan = "ss.plans" in parent.attributes and op.operation.block == mlir.body(parent)
             steps = sum(inner.name == "linalg.generic" for inner in mlir.body(op).operations)
-            instead = parent.attributes["ss.plans"].value if is_other_plan else None
+            instead = " and ".join(_conditions(op.operation)) or None
             summaries.append(KernelSummary(source_lines(op.location), steps, op.attributes["ss.reason"].value, instead))
         elif (name := intrinsics.name_of(op)) in ("scan", "sort", "scatter", "count", "positions"):
             summaries.append(KernelSummary(source_lines(op.location), 1, f"`{name}` is a kernel of its own", None))

@@ -17,6 +17,7 @@ from shapescript.lowering.shapes import root_of
 
 _SHORT = 256  # elements that one worker gets through in no time
 _MANY_ROWS = 1024  # more than any GPU has multiprocessors
+_SIDE_BY_SIDE = 64
 _MOST_READERS, _MOST_COST = 3, 48
 
 
@@ -72,11 +73,17 @@ def row_length(group: Group, long: int) -> Size | None:
     if not group.axes or any(op.product for op in group.ops):
         return None
     lengths = [_untiled(group, op, len(op.extents)) for op in group.ops]
-    length, rows = max(lengths, key=estimate), sizes.product(group.extents)
-    if (rows.literal or 0) >= _MANY_ROWS or (length.literal is not None and length.literal < long):
+    length, rows, tile = max(lengths, key=estimate), sizes.product(group.extents), rows_in_a_tile(group)
+    if (rows.literal or 0) >= _MANY_ROWS * tile or (length.literal is not None and length.literal * tile < long):
         return None
     is_one_pass = sum(not _is_short(size) for size in lengths) == 1
     return None if is_one_pass and all(_is_short(_untiled(group, op, op.rank)) for op in group.ops) else length
+
+
+def rows_in_a_tile(group: Group) -> int:
+    """A reduction down columns takes many side by side, as they lie in memory."""
+    widest = [(op, map_) for op in group.ops if op.combiner for _, map_ in op.inputs if len(map_) == len(op.extents)]
+    return _SIDE_BY_SIDE if any(map_[-1] in group.tiled_loops(op) for op, map_ in widest) else 1
 
 
 class _Recomputer(_Inliner):

@@ -1,5 +1,29 @@
-"""The error for a tool that compilation needs and cannot use."""
+"""The errors of compiling that are not the program's fault. Importing this loads no MLIR."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
 
 
 class ToolError(RuntimeError):
     """The linker, LLVM or Triton is missing, or has failed."""
+
+
+class InternalError(RuntimeError):
+    """The compiler has a fault."""
+
+
+@contextlib.contextmanager
+def blamed(function: str, step: str) -> Iterator[None]:
+    try:
+        yield
+    except (ToolError, InternalError, OSError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip()[:500]}"
+        raise InternalError(
+            f"the compiler's pass `{step}` failed on `{function}`, with {cause}\n"
+            "This is a fault of ShapeScript's. Please report it to the maintainers, with this message, the .ss file and "
+            'what `shapescript doctor` prints. Until it is mended, load the file with backend="torch".'
+        ) from error

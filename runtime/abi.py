@@ -23,6 +23,7 @@ SERVICES = (
     "offers",
     "exchange",
     "choose",
+    "poll",
 )
 DTYPES = ("f64", "f32", "f16", "bf16", "i64", "i32", "i16", "i8", "u8", "bool")
 HOST_SYMBOL = "ss_host"

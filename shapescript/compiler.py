@@ -19,6 +19,7 @@ from shapescript.frontend.interface import describe_extras
 from shapescript.lowering import pipeline
 from shapescript.lowering.cpu import library, target
 from shapescript.lowering.cuda.cubins import compile_kernels
+from shapescript.lowering.toolchain import blamed
 from shapescript.runtime.artifact import Key
 from shapescript.runtime.compiled import Compiled, CudaKernel, Training, entry_name
 from shapescript.runtime.errors import Json
@@ -29,12 +30,14 @@ Instance = tuple[Definition, Sequence[str], Training | None]
 def _built(function: Definition, dtypes: Sequence[str], training: Training | None = None) -> tuple[ir.Module, Json]:
     """The function in the `ss` dialect, or one of its entries for training. Also gives `Compiled.gradient`."""
     types = tuple(DTYPES[name] for name in dtypes)
-    module = to_ss.build(function, types, "_".join([function.name, *dtypes]))
+    with blamed(function.name, "to_ss"):
+        module = to_ss.build(function, types, "_".join([function.name, *dtypes]))
     if training is None:
         return module, {}
-    if training.given is None:
-        return passes.forward_entry(module, training.wanted), {}
-    backward = passes.backward_entry(module, training.wanted, training.given)
+    with blamed(function.name, f"{training.role}_entry"):
+        if training.given is None:
+            return passes.forward_entry(module, training.wanted), {}
+        backward = passes.backward_entry(module, training.wanted, training.given)
     described = describe_extras(function, types, backward.symbols, backward.extras)
     return backward.module, described | {"given": backward.given, "leaves": backward.leaves}
 

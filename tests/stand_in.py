@@ -16,7 +16,14 @@ from shapescript.runtime import interpreter
 CUDA_HEADERS = Path(triton.__file__).parent / "backends/nvidia/include"
 HOOK = ctypes.CFUNCTYPE(c_int, c_char_p, ctypes.POINTER(c_uint64), c_int)
 WAITS = {"cuStreamSynchronize", "cuCtxSynchronize", "cuMemcpyDtoHAsync_v2"}
-NEEDS_CONTEXT = WAITS | {"cuMemHostAlloc", "cuModuleLoadData", "cuLaunchKernel", "cuMemcpyDtoDAsync_v2"}
+NEEDS_CONTEXT = WAITS | {
+    "cuMemAlloc_v2",
+    "cuMemsetD8Async",
+    "cuMemHostAlloc",
+    "cuModuleLoadData",
+    "cuLaunchKernel",
+    "cuMemcpyDtoDAsync_v2",
+}
 FAILURE = 719
 ALIVE = []  # The core never closes a driver, so its hook and its pinned memory must last as long as the process.
 
@@ -81,6 +88,7 @@ class StandIn:
     def reset(self):
         self.calls, self.launches, self.faults, self.failing = [], [], [], None
         self.capability, self.shared_bytes, self.runs_kernels = 90, 227 << 10, True
+        self.version, self.is_capturing = 13000, False
         self.offered = None  # the kernel and the image that the runtime has last handed to its core
 
     def serve(self, name, arguments, count):
@@ -98,6 +106,9 @@ class StandIn:
 
     def cuInit(self, flags):
         assert flags == 0
+
+    def cuDriverGetVersion(self, version):
+        put(version, self.version, c_int)
 
     def cuGetErrorName(self, status, text):
         put(text, ctypes.addressof(self.name))
@@ -136,6 +147,17 @@ class StandIn:
         self.pinned.append(ctypes.create_string_buffer(b"\x01" * count))
         put(memory, ctypes.addressof(self.pinned[-1]))
 
+    def cuMemAlloc_v2(self, memory, count):
+        assert not self.is_capturing, "a graph would share this with the stream that captures it"
+        self.cuMemHostAlloc(memory, count, 0)
+
+    def cuMemsetD8Async(self, memory, value, count, stream):
+        assert stream == self.stream
+        ctypes.memset(memory, value, count)
+
+    def cuStreamIsCapturing(self, stream, status):
+        put(status, self.is_capturing, c_int)
+
     def cuModuleLoadData(self, module, image):
         kernel, content = self.offered
         assert ctypes.string_at(image, len(content) + 1) == content + b"\0"
@@ -163,6 +185,6 @@ class StandIn:
         assert set(widths) == {8} and (bx, by, bz) == (threads, 1, 1) and gx > 0 and (gy, gz) == (1, 1)
         values = [c_int64.from_address(address).value for address in (c_uint64 * len(widths)).from_address(parameters)]
         self.launches.append(Launch(function, (gx, gy, gz), (bx, by, bz), shared_bytes, stream, tuple(values)))
-        assert values[len(module.kernel.parameters) :] == [0, 0]
+        assert values[len(module.kernel.parameters) :] == [values[-7], 0]  # Triton's own scratch memory is ours.
         if self.runs_kernels:
             interpreter.interpret(module.kernel, values[:-2], gx)

@@ -16,6 +16,7 @@ from shapescript.lowering.cuda.softmax import find_softmax_sum
 from shapescript.lowering.cuda.steps import Step, Steps, runs_on
 from shapescript.lowering.grouping import work
 
+_SIDE_BY_SIDE = 64  # the fewest rows in a block, where it is they that lie next to each other in memory
 _LARGEST_ASKED = 1 << 15  # elements in a block that `@schedule` asks for
 
 
@@ -115,7 +116,7 @@ class Grid:
         widest = [(x, step) for x, step in layouts if sum(stride != 0 for stride in x.strides) == most]
         along = [any(x.strides[step.free_loops[side[-1]]] == 1 for x, step in widest) for side in self.sides]
         if len(self.sides) == 1:
-            return self._blocks([max(room.elements // row, schedule.columns // 2 * along[0], 1)], room)
+            return self._blocks([max(room.elements // row, _SIDE_BY_SIDE * along[0], 1)], room)
         # A transpose runs along both sides, so its block is square.
         width = 32 if along[0] else schedule.columns if along[1] else max(room.elements // row, 1)
         width = self._fitted(self.sides[1], width)

@@ -33,6 +33,8 @@ struct Services {
   void* (*exchange)(Call*);
   // Which of its candidates a choice takes for this call's sizes. It is 0 unless tuning has found a better one.
   int64_t (*choose)(Call*, int64_t choice);
+  // Lets Python handle a signal, such as Ctrl-C's. A loop calls it often, and it seldom does anything.
+  void (*poll)(Call*);
 };
 
 using Host = void (*)(Call*, const Services*, const int64_t* settings, const int64_t* leaves);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ctime>
+#include <utility>
 
 #include "threads.h"
 #include "workspace.h"
@@ -12,6 +14,7 @@ namespace {
 // In multiply-adds. Waking the pool takes about a microsecond, and getting the GIL back can take far longer.
 constexpr uint64_t kWorthThreads = 200'000;
 constexpr uint64_t kWorthReleasingGil = 4'000'000;
+constexpr int64_t kMillisecondsBetweenPolls = 100;  // Each takes the GIL back.
 constexpr int64_t kCacheLine = 64;
 // A kernel with scratch memory runs about as many programs as are resident at once, and fewer if they need much.
 constexpr int64_t kProgramsPerWorker = 8, kMostDeviceScratch = int64_t{256} << 20;
@@ -56,7 +59,8 @@ std::vector<nb::object> Call::run(Host host, const int64_t* settings, const int6
       Service<&Call::allocate>::call, Service<&Call::release>::call,     Service<&Call::result>::call,
       Service<&Call::give>::call,     Service<&Call::launch>::call,      Service<&Call::read>::call,
       Service<&Call::fail>::call,     Service<&Call::call_extern>::call, Service<&Call::receive>::call,
-      Service<&Call::offers>::call,   Service<&Call::exchange>::call,    Service<&Call::choose>::call};
+      Service<&Call::offers>::call,   Service<&Call::exchange>::call,    Service<&Call::choose>::call,
+      Service<&Call::poll>::call};
   if (setjmp(failed_)) throw nb::python_error();
   host(this, &services, settings, leaves);
   hold_gil();
@@ -164,6 +168,16 @@ void* Call::exchange() {
 }
 
 int64_t Call::choose(int64_t choice) { return static_cast<size_t>(choice) < picks_.size() ? picks_[choice] : 0; }
+
+void Call::poll() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  const int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1'000'000;
+  if (now < next_poll_) return;
+  if (std::exchange(next_poll_, now + kMillisecondsBetweenPolls) == 0) return;
+  hold_gil();
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
 
 int64_t Call::read(const void* address, int64_t bytes) {
   int64_t bits = 0;

@@ -51,6 +51,7 @@ class Call {
   int64_t offers(int64_t kernel);
   void* exchange();
   int64_t choose(int64_t choice);
+  void poll();
 
   void hold_gil();
   void launch_on_device(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes);
@@ -65,6 +66,7 @@ class Call {
   std::jmp_buf failed_;
   PyThreadState* released_ = nullptr;
   uint64_t work_with_gil_ = 0;
+  int64_t next_poll_ = 0;  // in milliseconds
   bool backwards_ = true;
   std::vector<nb::object> results_, kept_;
   std::vector<Intermediate> on_device_;

@@ -13,7 +13,7 @@ from typing import Any
 from shapescript.commands import terminal
 from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError
-from shapescript.lowering.toolchain import ToolError
+from shapescript.lowering.toolchain import InternalError, ToolError
 from shapescript.runtime.atomic import write_whole
 from shapescript.runtime.settings import LEVELS, Checks
 
@@ -99,7 +99,7 @@ def dispatch(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -
         return 130
     except OSError as error:
         terminal.say("error", f"{error.filename}: {error.strerror}" if error.filename else str(error), parser.prog)
-    except (UsageError, program.DefineError, ToolError) as error:
+    except (UsageError, program.DefineError, ToolError, InternalError) as error:
         terminal.say("error", str(error), parser.prog)
     return 2
 

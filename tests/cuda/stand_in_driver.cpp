@@ -39,6 +39,7 @@ CUresult pass_on(const char* name, Arguments... arguments) {
   }
 
 CUresult cuInit(unsigned flags) PASS(flags);
+CUresult cuDriverGetVersion(int* version) PASS(version);
 CUresult cuGetErrorName(CUresult status, const char** text) PASS(status, text);
 CUresult cuDeviceGet(CUdevice* device, int ordinal) PASS(device, ordinal);
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) PASS(value, which, device);
@@ -48,6 +49,9 @@ CUresult cuCtxPopCurrent(CUcontext* context) PASS(context);
 CUresult cuCtxSynchronize() PASS();
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) PASS(mode);
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned flags) PASS(memory, bytes, flags);
+CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) PASS(memory, bytes);
+CUresult cuMemsetD8Async(CUdeviceptr memory, unsigned char x, size_t bytes, CUstream s) PASS(memory, x, bytes, s);
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) PASS(stream, status);
 CUresult cuModuleLoadData(CUmodule* module, const void* image) PASS(module, image);
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) PASS(function, module, name);
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) PASS(function, which, value);

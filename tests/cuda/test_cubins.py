@@ -11,7 +11,8 @@ from triton.backends.nvidia.compiler import get_ptxas
 from shapescript import compiler
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
-from shapescript.lowering.cuda.cubins import ARCHITECTURES, compile_kernel
+from shapescript.lowering.cuda.cubins import compile_kernel
+from shapescript.runtime.abi import ARCHITECTURES
 
 FUNCTIONS = "sqrt exp expm1 log log1p sin cos tanh erf floor ceil round abs sign gelu"
 PROGRAMS = [

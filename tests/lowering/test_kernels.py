@@ -149,6 +149,8 @@ def check_values(function, twin, calls):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_number_of_kernels(name, device):
     kernels, text, _, _ = PROGRAMS[name]
+    if device == "cuda" and name in ("compaction that is only summed", "column statistics", "long sum of products"):
+        kernels = 1  # A GPU combines partial results in the kernel that makes them.
     assert stage_of(f"fn f{text}", device=device).startswith(f"f: {kernels} kernel")
 
 
