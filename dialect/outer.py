@@ -8,6 +8,7 @@ from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size
 
 _GROWTH = 4  # An MLP usually widens by this much.
+_SQUARE_GROWTH = 16  # Two known sizes may be equal by chance, so they must be longer than that.
 _WIDTH, _LENGTH = 64, 1 << 16
 
 
@@ -25,6 +26,8 @@ def is_outer(batch: Size, rows: Size, columns: Size, depth: Size, has_softmax: b
     """Both sides must be far longer than the sum, and something must show that neither is a layer's width."""
     if min(extent(rows, depth), extent(columns, depth)) <= _GROWTH * extent(depth, depth):
         return False
-    if batch != 1 or grow_together(rows, columns):
+    if batch != 1:
         return True
-    return rows.literal is None and columns.literal is None and (depth.literal is not None or has_softmax)
+    if rows.literal is None and columns.literal is None:
+        return grow_together(rows, columns) or has_softmax
+    return rows == columns and extent(rows, depth) >= _SQUARE_GROWTH * extent(depth, depth)

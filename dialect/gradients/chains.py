@@ -151,7 +151,7 @@ def _stops(chain: _Chain, block: ir.Block) -> list[ir.Value] | None:
     """The gradients to stop so that the chain can be computed again, or nothing if it must be kept."""
     reductions = [op for op in chain.ends if op.name == "ss.reduce"]
     peaks = [op for op in reductions if _function(op) != "add"]
-    has_softmax = any(_function(value.owner) == "exp" for value in chain.pairs) and bool(reductions)
+    has_softmax = any(_function(op.operands[0].owner) == "exp" for op in reductions)
     if not all(_long_axes(op, has_softmax) for op in chain.products) or "mul" in map(_function, peaks):
         return None
     last = max(chain.ends, key=list(block.operations).index)
