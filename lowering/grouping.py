@@ -4,6 +4,9 @@ A group has tile axes: for each, one parallel loop of every op, such that a tile
 the same tile of the ops before it. An op joins the groups that it reads from if some axis survives
 and the tile still fits. A group whose result is read in any other way is closed, so groups never
 depend on each other in a circle.
+
+A chain is an outer product, the elementwise ops after it, and the reductions that sum those away. Its
+large values are far larger than all else, so keeping it in one kernel comes before any other fusion.
 """
 
 from __future__ import annotations
@@ -67,12 +70,18 @@ class Group:
         found: dict[Generic, Generic] = {}
         large: dict[ir.Value, Generic] = {}
         for op in self.ops:
-            source = next((large[root] for value, _ in op.inputs if (root := root_of(value)) in large), None)
+            roots = [root_of(value) for value, _ in op.inputs] if large else []
+            source = next((large[root] for root in roots if root in large), None)
             if source or _is_outer(op):
                 found[op] = source or op
                 if not (source and op.combiner):
                     large[op.result] = found[op]
         return found
+
+    @cached_property
+    def large(self) -> set[ir.Value]:
+        """The results of the chain's ops, less those that sum it away."""
+        return {op.result for op, product in self.chain.items() if op is product or not op.combiner}
 
     @property
     def weights(self) -> Size:
@@ -165,11 +174,38 @@ def readers(value: ir.Value) -> list[ir.OpView]:
     return [reader for user in mlir.users(value) for reader in (readers(user.result) if user.name in VIEWS else [user])]
 
 
-def _has_ended_chain(group: Group) -> bool:
-    """Whether the group has an outer product, and all the ops that sum it away."""
-    members = {op.op.operation for op in group.ops}
-    large = [op for op, product in group.chain.items() if op is product or not op.combiner]
-    return bool(large) and all(reader.operation in members for op in large for reader in readers(op.result))
+def _is_reduction(op: ir.OpView) -> bool:
+    return bool(op.result.type.rank < len(op.attributes["iterator_types"]))
+
+
+def _rest_of_chain(op: Generic) -> list[ir.OpView]:
+    """The later ops that read one of a chain's large values, from this one on."""
+    found: dict[ir.Operation, ir.OpView] = {}
+    pending = [op.op]
+    while pending:
+        for reader in readers(pending.pop().result):
+            is_near = reader.name == "linalg.generic" and reader.operation.block == op.op.operation.block
+            if is_near and reader.operation not in found:
+                found[reader.operation] = reader
+                pending += [reader] * (not _is_reduction(reader))
+    return list(found.values())
+
+
+def _why_not_beside_chain(group: Group, into: Group, op: Generic) -> str | None:
+    """What is wrong with putting `group` in the kernel of a chain that `op` is in, or reads from."""
+    if not into.chain:
+        return None
+    members = {member.op.operation for member in (*group.ops, op)}
+    if group.large:
+        has_ended = all(reader.operation in members - {op.op.operation} for x in group.large for reader in readers(x))
+        return "two chains would share a kernel, which can shorten only one loop" if has_ended else None
+    # An op that needs all of one of the group's results would end the kernel in the middle of the chain.
+    rest = _rest_of_chain(op) if op.result in into.large else []
+    for member in (member for member in group.ops if rest and member.shape != op.shape):
+        for reader in (x for x in readers(member.result) if x.operation not in members):
+            if reader.operation.block == op.op.operation.block and not all(x.is_before_in_block(reader) for x in rest):
+                return "its result is read again before an outer product has been summed"
+    return None
 
 
 def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:
@@ -250,11 +286,10 @@ def form_groups(
         loops = range(generic.rank, len(generic.extents)) if is_sum else range(generic.rank)
         current = Group([generic], [{generic: loop} for loop in loops])
         candidates = dict.fromkeys(open_[root] for value, _ in generic.inputs if (root := root_of(value)) in open_)
-        for group in sorted(candidates, key=lambda g: -g.work):
-            joined = _joined(shapes, group, current, generic)
-            if current.chain and generic not in joined.chain and _has_ended_chain(group):
-                close(group, "two outer products would share a kernel, which can shorten only one loop")
-            elif reason := rule(joined, budget, bool(group.sums or current.sums)):
+        roots = {root_of(value) for value, _ in generic.inputs}
+        for group in sorted(candidates, key=lambda g: (roots.isdisjoint(g.large), -g.work)):
+            joined, has_sums = _joined(shapes, group, current, generic), bool(group.sums or current.sums)
+            if reason := _why_not_beside_chain(group, current, generic) or rule(joined, budget, has_sums):
                 close(group, f"with the op at {', '.join(source_lines(op.location))}, {reason}")
             else:
                 groups.remove(group)

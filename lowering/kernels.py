@@ -23,7 +23,8 @@ class Kernel:
 
     shapes: Shapes
     axes: list[TileAxis]
-    limits: dict[Symbol, tuple[Size, Size]]  # A shortened loop runs to the lesser of its size and what the tile needs.
+    # A shortened loop takes the lesser of its size and the steps that the tile needs. They are its first or its last.
+    limits: dict[Symbol, tuple[Size, Size]]
     stages: list[Stage] = field(default_factory=list)
     buffers: list[ir.Value] = field(default_factory=list)
     scalars: list[ir.Value] = field(default_factory=list)
