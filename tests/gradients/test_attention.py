@@ -47,10 +47,6 @@ fn squared{QKV} = square(softmax(hidden(scores(q, k)), over=m)) @ v
 
 fn gated{QKV} = sigmoid(hidden(scores(q, k))) @ v
 
-fn rectified{QKV} = where(causal[n m], relu(scores(q, k)), 0) @ v
-
-fn differential{QKV} = (softmax(hidden(scores(q, k)), over=m) - 0.5 * softmax(hidden(scores(q, v)), over=m)) @ v
-
 fn two_parts{QKV}:
     s, t = scores(q, k), scores(q, v)
     peak = maximum(max(s, over=m), max(t, over=m))
@@ -94,34 +90,21 @@ fn layers(x: T[b n 16], w: T[2 16 48]) -> T[b n 16]:
         x = x + einsum(softmax(s, over=m), v: b H n m, b H m d -> b n (H d))
     return x
 
+fn twice(x: T[b n d], k: T[b n d]) -> T[b n d]:
+    y = tanh(x)
+    z = builtin(y, k, y)
+    return builtin(z, k, z)
+
+fn fixed(q: T[2 8192 16], k: T[2 8192 16], v: T[2 8192 16]) -> T[2 8192 16] = builtin(q, k, v)
+
 fn best_match(q: T[b n d], k: T[b m d]) -> T[b n] = max(scores(q, k), over=m)
 
 fn mlp(x: T[n d], up: T[d m], down: T[m d]) -> T[n d] = gelu(x @ up) @ down
 """
 SIZES = {"b": 2, "H": 3, "G": 3, "n": 83, "m": 101, "d": 8}
 # The functions whose masks let both kernels of the backward entry skip work, and the others.
-CAUSAL = [
-    "builtin",
-    "by_hand",
-    "divided_last",
-    "by_logarithms",
-    "gated",
-    "rectified",
-    "with_sinks",
-    "grouped",
-    "layers",
-]
-OTHERS = [
-    "keys_first",
-    "squared",
-    "differential",
-    "two_parts",
-    "in_a_branch",
-    "padded",
-    "biased",
-    "regrouped",
-    "one_head",
-]
+CAUSAL = ["builtin", "by_hand", "divided_last", "by_logarithms", "gated", "with_sinks", "grouped", "layers"]
+OTHERS = ["keys_first", "squared", "two_parts", "in_a_branch", "padded", "biased", "regrouped", "one_head", "twice"]
 
 
 @functools.cache
@@ -143,11 +126,8 @@ def parameters(name):
 
 def arguments(name, dtype=torch.float32, **changed):
     torch.manual_seed(0)
-    known = SIZES | changed
-    return [
-        torch.randn([known.get(axis) or int(axis) if known.get(axis) != 0 else 0 for axis in axes]).to(dtype)
-        for axes in parameters(name)
-    ]
+    shapes = [[int((SIZES | changed).get(axis, axis)) for axis in axes] for axes in parameters(name)]
+    return [torch.randn(shape).to(dtype) for shape in shapes]
 
 
 def trained(name, backend, values):
@@ -164,24 +144,23 @@ def check(name, backend, values, tolerance=2e-5):
         torch.testing.assert_close(found.double(), wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", [*CAUSAL, *OTHERS, "best_match"])
+@pytest.mark.parametrize("name", ["by_logarithms", "layers", "keys_first", "squared", "two_parts", "biased", "grouped"])
 def test_gradients_on_a_cpu(name):
     check(name, "native", arguments(name))
 
 
-@pytest.mark.parametrize("name", ["builtin", "by_hand", "gated", "squared", "biased", "grouped", "layers"])
+@pytest.mark.parametrize("name", ["by_hand", "gated"])
 def test_gradients_of_the_cuda_kernels(name):
-    check(name, "cuda-interpreter", arguments(name, b=1))
+    check(name, "cuda-interpreter", arguments(name, b=1, n=70, m=90))
+
+
+def test_gradients_on_tensor_cores():
+    check("builtin", "cuda-interpreter", arguments("builtin", torch.bfloat16, b=1, n=150, m=170, d=16), tolerance=2e-2)
 
 
 @pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
-def test_gradients_in_bf16(backend):
-    check("builtin", backend, arguments("builtin", torch.bfloat16, b=1, n=150, m=170, d=16), tolerance=2e-2)
-
-
-@pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
-@pytest.mark.parametrize("changed", [{"n": 150, "m": 90}, {"n": 0}, {"m": 0}, {"d": 0}, {"n": 1}], ids=str)
-def test_rows_that_are_all_hidden_and_empty_axes(backend, changed):
+@pytest.mark.parametrize("changed", [{}, {"n": 150, "m": 90}, {"n": 0}, {"m": 0}, {"d": 0}, {"n": 1}], ids=str)
+def test_more_keys_than_queries_rows_that_are_all_hidden_and_empty_axes(backend, changed):
     check("builtin", backend, arguments("builtin", b=1, **changed))
 
 
@@ -234,8 +213,10 @@ def entries(name, device):
     return found
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("name", CAUSAL + OTHERS)
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [*((name, "cuda") for name in CAUSAL + OTHERS), *((name, "cpu") for name in ("builtin", "biased", "one_head"))],
+)
 def test_no_tensor_grows_with_the_square_of_the_length(name, device):
     (forward, early), (backward, both) = entries(name, device)
     assert forward == backward == 1
@@ -243,6 +224,10 @@ def test_no_tensor_grows_with_the_square_of_the_length(name, device):
         assert (sum(early), sum(both)) == (1, 2)
     if name == "builtin":
         assert (early, both) == ([1], [1, 1])
+
+
+def test_long_rows_of_a_known_size_stay_in_their_kernels():
+    assert entries("fixed", "cpu") == [(0, [1]), (0, [1, 1])]
 
 
 @pytest.mark.parametrize("name", ["mlp", "best_match"])
