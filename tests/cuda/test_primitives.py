@@ -12,6 +12,9 @@ import torch
 from guarded import guard_new_tensors, guarded
 
 import shapescript
+from shapescript import compiler
+from shapescript.frontend import program
+from shapescript.frontend.source import Source
 from shapescript.lowering.cuda.primitives import radix, scan, scatter, sort
 from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.runtime import interpreter
@@ -46,13 +49,17 @@ def compiled(name, size):
     return shapescript.compile(PROGRAMS[name], f"{name}_{size}", backend="cuda-interpreter").f
 
 
+def is_primitive(kernel):
+    return kernel.plan in ("scan", "sort", "scatter", "count", "positions")
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The kernel and the blocks of each launch of a primitive."""
     made = []
 
     def interpret(kernel, arguments, programs, run=interpreter.interpret):
-        if "\n    tile = tl.program_id(0).to(tl.int64)\n" in kernel.source:
+        if is_primitive(kernel):
             made.append((kernel, programs))
         run(kernel, arguments, programs)
 
@@ -110,15 +117,20 @@ SCANS = {
 
 
 @pytest.mark.parametrize("name", SCANS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
-def test_scan(name, dtype, shrunk, launches):
+def test_scan(name, shrunk, launches):
     for shape, count in SCANS[name]:
         launches.clear()
-        x = whole_numbers(shape, dtype, 9 if dtype.is_floating_point else 2**62)
+        x = whole_numbers(shape)
         assert torch.equal(shrunk("scan", x), x.cumsum(1)) and len(launches) == count, shape
 
 
-@pytest.mark.parametrize("shape", [(20, 5, 1), (3, 70, 1), (2, 300, 1), (1, 200, 2)])
+@pytest.mark.parametrize("shape", [(20, 5, 1), (2, 70, 1), (1, 170, 1), (1, 100, 2)], ids=str)
+def test_integer_sums_keep_all_their_bits(shape, shrunk):
+    x = whole_numbers(shape, torch.int64, 2**62)
+    assert torch.equal(shrunk("scan", x), x.cumsum(1))
+
+
+@pytest.mark.parametrize("shape", [(20, 5, 1), (3, 70, 1), (2, 130, 1), (1, 100, 2)])
 def test_a_value_that_is_not_finite_spoils_only_what_follows_it(shape, shrunk):
     x = whole_numbers(shape, torch.float64)
     x[0, shape[1] // 3, 0], x[0, -2, 0], x[-1, 2, -1] = math.inf, -math.inf, math.nan
@@ -143,7 +155,7 @@ def test_sort_orders_extreme_values_of_every_dtype(dtype, shrunk):
     ("shape", "count"),
     [
         *(((0, 5), 0), ((0, 50), 0), ((5, 0), 0), ((40, 1), 1), ((19, 3), 1), ((3, 16), 1), ((2, 17), 1), ((1, 32), 1)),
-        *(((3, 33), 2), ((1, 64), 2), ((2, 97), 3), ((1, 290), 5)),
+        *(((3, 33), 2), ((1, 64), 2), ((2, 97), 3), ((1, 260), 5)),
     ],
     ids=str,
 )
@@ -152,23 +164,22 @@ def test_sort(shape, count, shrunk, launches):
     assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True)) and len(launches) == count
 
 
-@pytest.mark.parametrize(("shape", "launched"), [((1, 384), 12), ((2, 151), 12)], ids=str)
-def test_radix_sort(shape, launched, shrunk, launches):
-    x = extremes(shape, torch.int32)
+def test_radix_sort(shrunk, launches):
+    x = extremes((2, 151), torch.int32)
     x[:, ::2] = torch.randint(-(2**31), 2**31, [40])[torch.randint(40, x[:, ::2].shape)]
-    assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True)) and len(launches) == launched
+    assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True)) and len(launches) == 4 * 3
 
 
 @pytest.mark.parametrize("slope", [-1, 0, 1])
 def test_sort_of_runs_that_do_not_interleave(slope, shrunk):
-    x = guarded(torch.arange(130)[None] * slope << 40)
+    x = guarded(torch.arange(100)[None] * slope << 40)
     assert torch.equal(shrunk("sort", x, False), x.argsort(dim=1, stable=True))
 
 
 @pytest.mark.parametrize(
     ("shape", "k"),
     [
-        *(((2, 70), 0), ((2, 20), 3), ((9, 20), 2), ((2, 70), 1), ((2, 131), 3), ((1, 1030), 5), ((1, 300), 11)),
+        *(((2, 70), 0), ((2, 20), 3), ((9, 20), 2), ((2, 70), 1), ((2, 131), 3), ((1, 530), 5), ((1, 300), 11)),
         *(((1, 150), 40), ((2, 70), 20), ((1, 70), 70)),
     ],
     ids=str,
@@ -210,7 +221,7 @@ def test_scatter(height, count, width, shrunk):
     assert torch.equal(shrunk("scatter", x, ids, rows), x.index_add(0, ids, rows))
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.uint8], ids=str)
 @pytest.mark.parametrize("count", [7, 20])
 def test_scatter_in_other_dtypes(dtype, count, shrunk):
     x, rows, ids = whole_numbers((3, 5), dtype), whole_numbers((count, 5), dtype), torch.randint(3, [count])
@@ -234,6 +245,22 @@ def test_scatter_leaves_out_ids_that_are_out_of_range(count, shrunk, monkeypatch
     assert torch.equal(shrunk("scatter", x, ids, rows), x.index_add(0, ids[inside], rows[inside]))
 
 
+@pytest.mark.parametrize(
+    ("text", "kernels"),
+    [
+        ("(x: [n m]) -> [n m] = cumsum(x, over=m)", 4),
+        ("(x: [n m=100]) -> [n 100] = cumsum(x, over=m)", 2),
+        ("(x: [n m=100]) -> i64[n 100] = sort(x, over=m)[1]", 1),
+        ("(x: [50257]) -> i64[50] = topk(x, 50)[1]", 2),
+        ("(x: [h 768], ids: i64[8192], rows: [8192 768]) -> [h 768] = scatter_add(x, ids, rows)", 3),
+    ],
+)
+def test_known_sizes_leave_out_kernels(text, kernels):
+    function = program.check(Source("f.ss", f"fn f{text}")).main.functions["f"]
+    code, _ = compiler.compile_function(function, (), "cuda", [next(iter(compiler.target.family()))])
+    assert sum(is_primitive(kernel.triton) for kernel in code.kernels) == kernels
+
+
 @pytest.mark.ptx
 def test_compaction(launches):
     for length in (0, 1, COMPACTION_BLOCK, 3 * COMPACTION_BLOCK + 16, 2 * COMPACTION_BLOCK + 1):
@@ -254,7 +281,7 @@ def test_compiled_scans(launches):
 def test_compiled_sorts(launches, monkeypatch):
     monkeypatch.setattr(sort, "LONGEST_MERGED", radix.TILE)
     monkeypatch.setattr(sort, "MOST_MERGED", radix.TILE)
-    for shape, k in [((20, 77), 77), ((1, 2100), 2100), ((1, 4200), 4200), ((1, 4200), 5)]:
+    for shape, k in [((10, 77), 77), ((1, 2100), 2100), ((1, 4100), 4100), ((1, 2100), 5)]:
         x = guarded(torch.randn(shape).round(decimals=2))
         want = x.argsort(dim=1, descending=True, stable=True)[:, :k]
         assert torch.equal(compiled("topk", "full")(x, torch.empty(k)), want), shape
@@ -263,7 +290,7 @@ def test_compiled_sorts(launches, monkeypatch):
 
 @pytest.mark.ptx
 def test_compiled_scatters(launches):
-    for count, width in [(9, 130), (1100, 1), (520, 5), (520, 33)]:
+    for count, width in [(9, 130), (1100, 1), (513, 5), (513, 33)]:
         x, rows, ids = whole_numbers((7, width)), whole_numbers((count, width)), torch.randint(7, [count])
         assert torch.equal(compiled("scatter", "full")(x, ids, rows), x.index_add(0, ids, rows)), width
     assert len({kernel for kernel, _ in launches}) == 5

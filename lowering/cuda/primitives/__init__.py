@@ -9,7 +9,7 @@ from torch_mlir import ir
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.primitives import compaction, scan, scatter, sort
-from shapescript.lowering.cuda.primitives.device import Device
+from shapescript.lowering.cuda.primitives.launcher import Launcher
 from shapescript.lowering.kernels import Primitive
 from shapescript.lowering.launches import Host
 from shapescript.runtime.abi import TritonKernel
@@ -33,4 +33,4 @@ def run_primitive(
     """`number` gives a kernel's handle."""
     # Equal sizes are one object, so that a primitive can tell.
     amounts = {size: Int(host.size(size) if size.literal is None else size.literal) for size in extents}
-    _PRIMITIVES[primitive.name](Device(host, number), primitive.element, *buffers, *map(amounts.get, extents))
+    _PRIMITIVES[primitive.name](Launcher(host, number), primitive.element, *buffers, *map(amounts.get, extents))

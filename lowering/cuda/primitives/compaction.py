@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from shapescript.lowering.cpu.code import Int, integer
-from shapescript.lowering.cuda.primitives.device import Device, cdiv, kernel
+from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, kernel
 from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 
 _COUNT = f"""
@@ -26,13 +26,13 @@ if start < tl.load(starts + tile + 1):
     tl.store(result + (start - 1) + tl.cumsum(hit.to(tl.int32), 0), first + lane, mask=hit)"""
 
 
-def count(device: Device, element: ir.Type, mask: ir.Value, counts: ir.Value, length: Int) -> None:
+def count(launcher: Launcher, element: ir.Type, mask: ir.Value, counts: ir.Value, length: Int) -> None:
     module = kernel({"mask": integer(8), "counts": element}, "length", _COUNT, warps=8)
-    device.launch(module, cdiv(length, COMPACTION_BLOCK) + 1, mask, counts, length)
+    launcher.launch(module, cdiv(length, COMPACTION_BLOCK) + 1, mask, counts, length)
 
 
 def positions(
-    device: Device, element: ir.Type, mask: ir.Value, starts: ir.Value, result: ir.Value, length: Int
+    launcher: Launcher, element: ir.Type, mask: ir.Value, starts: ir.Value, result: ir.Value, length: Int
 ) -> None:
     module = kernel({"mask": integer(8), "starts": element, "result": element}, "length", _POSITIONS, warps=8)
-    device.launch(module, cdiv(length, COMPACTION_BLOCK), mask, starts, result, length)
+    launcher.launch(module, cdiv(length, COMPACTION_BLOCK), mask, starts, result, length)

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from shapescript.dialect.scalars import select
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values, advance, integer
-from shapescript.lowering.cuda.primitives.device import Device, cdiv, kernel, null
+from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, kernel, null
 from shapescript.lowering.cuda.primitives.network import PARTNER, THREADS, WARPS, by_rank, rank_of, sorting
 from shapescript.lowering.cuda.primitives.scan import scan
 from shapescript.runtime.abi import TritonKernel
@@ -83,23 +83,23 @@ tl.store(moved_places + row * count + out, source, mask=live)"""
 
 
 def radix_sort(
-    device: Device, keys: ir.Value, rows: Int, count: Int, bits: Int, sorted_keys: ir.Value, sorted_places: ir.Value
+    launcher: Launcher, keys: ir.Value, rows: Int, count: Int, bits: Int, sorted_keys: ir.Value, sorted_places: ir.Value
 ) -> None:
     """Orders each row by at least the lowest `bits` of its keys. `sorted_keys` may be null."""
     narrow, digits = integer(32), Int(1 << DIGIT_BITS)
     size, parts, passes = rows * count, cdiv(count, TILE), cdiv(bits, DIGIT_BITS)
     tiles = rows * parts
 
-    with device.host.temporary(size * 4 + tiles * digits, 4) as memory:
+    with launcher.host.temporary(size * 4 + tiles * digits, 4) as memory:
         *buffers, counts = (advance(memory, size * i, narrow) for i in range(5))
 
         def one_pass(number: Int, state: Values) -> Values:
             keys, places, *spare = state
             sizes, is_last = (count, parts, number * DIGIT_BITS), number + 2 > passes
-            device.launch(_count_digits(), tiles, keys, counts, *sizes)
-            scan(device, narrow, counts, counts, rows, parts, digits)
+            launcher.launch(_count_digits(), tiles, keys, counts, *sizes)
+            scan(launcher, narrow, counts, counts, rows, parts, digits)
             into = select(is_last, sorted_keys, spare[0]), select(is_last, sorted_places, spare[1])
-            device.launch(_move(), tiles, *into, keys, places, counts, *sizes)
+            launcher.launch(_move(), tiles, *into, keys, places, counts, *sizes)
             return [*spare[:2], *spare[2:], *spare[:2]]
 
         code.fold(0, passes, 1, [keys, null(), *buffers], one_pass, unroll=False)

@@ -8,6 +8,7 @@
 | columns | a strip of them, or one part of its height if strips are few | 1, or 2 with parts |
 
 Floats are summed in their own type within a step, and in f64 from one step to the next, so a long sum does not drift.
+Columns may be scanned in place.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from functools import partial
 from torch_mlir import ir
 
 from shapescript.lowering.cpu.code import Int, integer
-from shapescript.lowering.cuda.primitives.device import ADD_IN_RUN, Device, cdiv, kernel, up_to
+from shapescript.lowering.cuda.primitives.launcher import ADD_IN_RUN, Launcher, cdiv, kernel, up_to
 from shapescript.lowering.cuda.spelling import type_name
 from shapescript.lowering.shapes import element_bytes
 from shapescript.runtime.abi import TritonKernel
@@ -192,26 +193,28 @@ if is_totalling != 0:
     return kernel(buffers, "columns length inner span is_totalling", body)
 
 
-def _along_rows(device: Device, element: ir.Type, source: ir.Value, result: ir.Value, rows: Int, length: Int) -> None:
+def _along_rows(
+    launcher: Launcher, element: ir.Type, source: ir.Value, result: ir.Value, rows: Int, length: Int
+) -> None:
     slack = (length % 4).min(1) * 3  # how far before a row its first step may start
 
     def short() -> None:
         together = (Int(STEP) - slack) // length.max(1)
         tiles = cdiv(rows, together) * length.min(1)
-        device.launch(_short_rows(element), tiles, source, result, rows * length, length, together * length)
+        launcher.launch(_short_rows(element), tiles, source, result, rows * length, length, together * length)
 
     def whole() -> None:
-        device.launch(_whole_rows(element), rows, source, result, length)
+        launcher.launch(_whole_rows(element), rows, source, result, length)
 
     def chained() -> None:
         parts = cdiv(length + slack, _part_size(element))
         words = rows * parts * 2
-        with device.host.temporary(words, 8) as published:
-            device.launch(_clear(), cdiv(words, STEP), published, words)
-            device.launch(_chained_rows(element), rows * parts, source, result, published, length, parts)
+        with launcher.host.temporary(words, 8) as published:
+            launcher.launch(_clear(), cdiv(words, STEP), published, words)
+            launcher.launch(_chained_rows(element), rows * parts, source, result, published, length, parts)
 
     def long() -> None:
-        up_to(device.host.workers * BLOCKS_PER_WORKER, rows, whole, chained)
+        up_to(launcher.host.workers * BLOCKS_PER_WORKER, rows, whole, chained)
 
     up_to(
         length, STEP // 2, partial(up_to, rows, 1, whole, short), partial(up_to, length, STEP * MOST_STEPS, whole, long)
@@ -219,23 +222,23 @@ def _along_rows(device: Device, element: ir.Type, source: ir.Value, result: ir.V
 
 
 def _down_columns(
-    device: Device, element: ir.Type, source: ir.Value, result: ir.Value, columns: Int, length: Int, inner: Int
+    launcher: Launcher, element: ir.Type, source: ir.Value, result: ir.Value, columns: Int, length: Int, inner: Int
 ) -> None:
-    enough = device.host.workers * BLOCKS_PER_WORKER
+    enough = launcher.host.workers * BLOCKS_PER_WORKER
 
     def in_strips(strip: int) -> None:
         module, strips, height = _columns(element, strip), cdiv(columns, strip), STEP // strip
 
         def whole() -> None:
-            device.launch(module, strips, source, result, 0, columns, length, inner, length, 0)
+            launcher.launch(module, strips, source, result, 0, columns, length, inner, length, 0)
 
         def in_parts() -> None:
             span = cdiv(cdiv(length, height), cdiv(enough, strips.max(1))) * height
             parts = cdiv(length, span)
-            with device.host.temporary(parts, columns, 8) as totals:
+            with launcher.host.temporary(parts, columns, 8) as totals:
                 arguments = (source, result, totals, columns, length, inner, span)
-                device.launch(module, strips * (parts - 1), *arguments, 1)
-                device.launch(module, strips * parts, *arguments, 0)
+                launcher.launch(module, strips * (parts - 1), *arguments, 1)
+                launcher.launch(module, strips * parts, *arguments, 0)
 
         up_to(length, height * MOST_STEPS, whole, partial(up_to, enough, strips, whole, in_parts))
 
@@ -246,11 +249,11 @@ def _down_columns(
 
 
 def scan(
-    device: Device, element: ir.Type, source: ir.Value, result: ir.Value, outer: Int, length: Int, inner: Int
+    launcher: Launcher, element: ir.Type, source: ir.Value, result: ir.Value, outer: Int, length: Int, inner: Int
 ) -> None:
     up_to(
         inner,
         1,
-        lambda: _along_rows(device, element, source, result, outer * inner, length),
-        lambda: _down_columns(device, element, source, result, outer * inner, length, inner),
+        lambda: _along_rows(launcher, element, source, result, outer * inner, length),
+        lambda: _down_columns(launcher, element, source, result, outer * inner, length, inner),
     )

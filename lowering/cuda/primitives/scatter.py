@@ -16,7 +16,7 @@ from torch_mlir import ir
 
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values, advance, integer
-from shapescript.lowering.cuda.primitives.device import ADD_IN_RUN, Device, cdiv, ceil_log2, kernel, null, up_to
+from shapescript.lowering.cuda.primitives.launcher import ADD_IN_RUN, Launcher, cdiv, ceil_log2, kernel, null, up_to
 from shapescript.lowering.cuda.primitives.sort import Items, Sorted, sort_items
 from shapescript.lowering.cuda.spelling import type_name
 from shapescript.lowering.shapes import element_bytes
@@ -88,22 +88,22 @@ if (tile % strips == 0) & (count > {chunk}):
 
 
 def _add_sorted(
-    device: Device, element: ir.Type, target: ir.Value, items: Items, rows: ir.Value, width: Int, block: Block
+    launcher: Launcher, element: ir.Type, target: ir.Value, items: Items, rows: ir.Value, width: Int, block: Block
 ) -> None:
     chunk, strip, count, narrow = block.chunk, block.strip, items.count, integer(32)
     module, chunks = _add_runs(element, block), cdiv(count, chunk)
     # Launches leave their lists in two places by turns, and each list is shorter than the last.
     listed = chunks + cdiv(chunks, chunk)
     row_bytes = cdiv(listed * width * element_bytes(element), 16) * 16
-    with device.host.temporary(row_bytes + (count * 2 + listed) * 4) as left_rows:
+    with launcher.host.temporary(row_bytes + (count * 2 + listed) * 4) as left_rows:
         ids = advance(left_rows, row_bytes, integer(8))
         places, left_ids = advance(ids, count, narrow), advance(ids, count * 2, narrow)
-        sort_items(device, items, count, Sorted(places, count, ids))
+        sort_items(launcher, items, count, Sorted(places, count, ids))
 
         def add(_: Int, state: Values) -> Values:
             size, ids, places, rows, *lists = state
             parts, left, spare = cdiv(Int(size), chunk), lists[:2], lists[2:]
-            device.launch(module, parts * cdiv(width, strip), target, ids, places, rows, *left, size, width)
+            launcher.launch(module, parts * cdiv(width, strip), target, ids, places, rows, *left, size, width)
             return [parts.ir, left[0], null(), left[1], *spare, *left]
 
         spare = advance(left_ids, chunks, narrow), advance(left_rows, chunks * width, element)
@@ -112,7 +112,7 @@ def _add_sorted(
 
 
 def scatter(
-    device: Device,
+    launcher: Launcher,
     element: ir.Type,
     target: ir.Value,
     ids: ir.Value,
@@ -122,13 +122,13 @@ def scatter(
     width: Int,
 ) -> None:
     def few() -> None:
-        device.launch(_add_few(element), count * cdiv(width, FEW_STRIP), target, ids, rows, height, count, width)
+        launcher.launch(_add_few(element), count * cdiv(width, FEW_STRIP), target, ids, rows, height, count, width)
 
     def batch(lowest: Int, first: Int) -> None:
         own = advance(ids, first, integer()), (count - first).min(BATCH), lowest, (height - lowest).min(BATCH)
         table, terms = advance(target, lowest * width, element), advance(rows, first * width, element)
         thin, narrow, wide = (
-            partial(_add_sorted, device, element, table, Items.of_ids(*own), terms, width, block)
+            partial(_add_sorted, launcher, element, table, Items.of_ids(*own), terms, width, block)
             for block in (THIN_BLOCK, NARROW_BLOCK, WIDE_BLOCK)
         )
         up_to(width, NARROW_BLOCK.strip // 4, thin, partial(up_to, width, WIDE_BLOCK.strip // 4, narrow, wide))

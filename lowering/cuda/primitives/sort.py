@@ -1,4 +1,4 @@
-"""A stable sort, which gives positions, and does no work for those that are not needed.
+"""A stable sort, which gives the first `needed` positions of each row.
 
 An item is a key and its place in the row. No two are equal, so a network that is not stable gives the stable order.
 A block sorts one run, or several short rows, with a bitonic network. Each further launch merges pairs of runs.
@@ -18,7 +18,7 @@ from torch_mlir import ir
 from shapescript.dialect.scalars import select
 from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values, advance, integer
-from shapescript.lowering.cuda.primitives.device import Device, cdiv, ceil_log2, kernel, null, two_to, up_to
+from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, ceil_log2, kernel, null, two_to, up_to
 from shapescript.lowering.cuda.primitives.network import PARTNER, THREADS, WARPS, by_rank, rank_of, sorting
 from shapescript.lowering.cuda.primitives.radix import radix_sort
 from shapescript.lowering.cuda.spelling import type_name
@@ -75,13 +75,17 @@ def _greatest(element: ir.Type) -> str:
 
 
 def _sort_runs(element: ir.Type, of_ids: bool) -> TritonKernel:
-    """Sorts runs of `2 ** levels` items, and writes the first `kept` of each, `step` apart."""
+    """Sorts runs of `2 ** levels` items, and writes the first `kept` of each, `step` apart.
+
+    A row has `parts` runs, or a block has several rows. `Items` says how the items are found.
+    """
     ids = "key, place = _key_of_id(tl.load(keys + at, mask=live, other=0), lowest, limit), at"
-    keys = f"""
+    keys = """
 place = at
 if shift >= 0:
-    group = tl.load(chosen + first_row * listed + row * listed.to(tl.int32) + (at >> shift.to(tl.int32)), mask=live, other=0).to(tl.int32)
-    place = tl.where(live, group << shift.to(tl.int32) | at & ((1 << shift) - 1).to(tl.int32), {NOWHERE})
+    bits = shift.to(tl.int32)
+    group = tl.load(chosen + first_row * listed + row * listed.to(tl.int32) + (at >> bits), mask=live, other=0)
+    place = group.to(tl.int32) << bits | at & ((1 << bits) - 1)
 live &= place < length.to(tl.int32)
 key = tl.load(keys + first_row * length + row.to(tl.int64) * length.to(tl.int32) + place, mask=live, other=0)"""
     body = f"""
@@ -177,11 +181,12 @@ class Items:
     element: ir.Type  # of the keys and of the places
     rows: Int
     count: Int
-    source: tuple[ir.Value | Int | int, ...]
+    source: tuple[ir.Value | Int | int, ...]  # that kernel's arguments for it
     are_ids: bool = False
 
     @staticmethod
     def of_keys(element: ir.Type, keys: ir.Value, rows: Int, length: Int) -> Items:
+        """Every key, which a shift of -1 stands for."""
         return Items(element, rows, length, (keys, 0, length, 0, -1))
 
     @staticmethod
@@ -197,27 +202,27 @@ class Items:
 
 @dataclass(frozen=True)
 class Sorted:
-    """Where sorted items go. `keys` is null if they are not wanted."""
+    """Where sorted items go. `keys` is None if they are not wanted."""
 
     places: ir.Value
     stride: Int  # from one row to the next
     keys: ir.Value | None = None
 
 
-def _launch_runs(device: Device, items: Items, kept: Int, step: Int | int, out: Sorted) -> None:
+def _launch_runs(launcher: Launcher, items: Items, kept: Int, step: Int | int, out: Sorted) -> None:
     levels, parts = ceil_log2(items.count.min(RUN)), cdiv(items.count, RUN)
     tiles = cdiv(items.rows, Int(RUN) // two_to(levels)) * parts * kept.min(1)
     sizes = (items.rows, items.count, parts, levels, kept, step, out.stride)
     module = _sort_runs(items.element, items.are_ids)
-    device.launch(module, tiles, 0 if out.keys is None else out.keys, out.places, *items.source, *sizes)
+    launcher.launch(module, tiles, 0 if out.keys is None else out.keys, out.places, *items.source, *sizes)
 
 
-def _merge_sort(device: Device, items: Items, needed: Int, out: Sorted) -> None:
+def _merge_sort(launcher: Launcher, items: Items, needed: Int, out: Sorted) -> None:
     element, rows, count = items.element, items.rows, items.count
 
     def in_rounds() -> None:
         rounds, size = ceil_log2(cdiv(count, RUN)), rows * count
-        steps = (rows * count // (device.host.workers * (BLOCKS_PER_WORKER * RUN))).max(1)
+        steps = (rows * count // (launcher.host.workers * (BLOCKS_PER_WORKER * RUN))).max(1)
 
         def merge(number: Int, buffers: Values) -> Values:
             keys, places, spare_keys, spare_places = buffers
@@ -228,27 +233,27 @@ def _merge_sort(device: Device, items: Items, needed: Int, out: Sorted) -> None:
             into = select(is_last, last_keys, spare_keys), select(is_last, out.places, spare_places)
             stride = select(is_last, out.stride.ir, count.ir)
             sizes = (count, needed, run, pairs, spans, cdiv(merged, spans * RUN) * RUN, stride)
-            device.launch(_merge(element), rows * pairs * spans, *into, keys, places, *sizes)
+            launcher.launch(_merge(element), rows * pairs * spans, *into, keys, places, *sizes)
             return [spare_keys, spare_places, keys, places]
 
-        with device.host.temporary(size, rounds.min(2), 2 * element_bytes(element)) as memory:
+        with launcher.host.temporary(size, rounds.min(2), 2 * element_bytes(element)) as memory:
             buffers = [advance(memory, size * i, element) for i in range(4)]
-            _launch_runs(device, items, needed, RUN, Sorted(buffers[1], count, buffers[0]))
+            _launch_runs(launcher, items, needed, RUN, Sorted(buffers[1], count, buffers[0]))
             code.fold(0, rounds, 1, buffers, merge, unroll=False)
 
-    up_to(count, RUN, partial(_launch_runs, device, items, needed, RUN, out), in_rounds)
+    up_to(count, RUN, partial(_launch_runs, launcher, items, needed, RUN, out), in_rounds)
 
 
-def sort_items(device: Device, items: Items, needed: Int, out: Sorted) -> None:
-    """Writes the least `needed` of each row's items in order. All of the row must be items, and `out` has room for it."""
-    rows, count, merging = items.rows, items.count, partial(_merge_sort, device, items, needed, out)
+def sort_items(launcher: Launcher, items: Items, needed: Int, out: Sorted) -> None:
+    """Writes the least `needed` of each row's items in order. It may write the rest too, so `out` has whole rows."""
+    rows, count, merging = items.rows, items.count, partial(_merge_sort, launcher, items, needed, out)
 
     def by_digits(keys: ir.Value, bits: Int) -> None:
-        radix_sort(device, keys, rows, count, bits, null() if out.keys is None else out.keys, out.places)
+        radix_sort(launcher, keys, rows, count, bits, null() if out.keys is None else out.keys, out.places)
 
     def ids_by_digits() -> None:
-        with device.host.temporary(count, 4) as keys:
-            device.launch(_keys_of_ids(), cdiv(count, RUN), keys, *items.source, count)
+        with launcher.host.temporary(count, 4) as keys:
+            launcher.launch(_keys_of_ids(), cdiv(count, RUN), keys, *items.source, count)
             by_digits(keys, ceil_log2(Int(items.source[-1]) + 1))
 
     if items.element != integer(32):
@@ -258,21 +263,21 @@ def sort_items(device: Device, items: Items, needed: Int, out: Sorted) -> None:
     up_to(needed, LONGEST_MERGED, merging, is_large)
 
 
-def _least(device: Device, items: Items, needed: Int, out: Sorted) -> None:
+def _least(launcher: Launcher, items: Items, needed: Int, out: Sorted) -> None:
     """If few of a run are needed, sorting those of all runs together saves several rounds of merging."""
 
     def in_two_steps() -> None:
         listed = cdiv(items.count, RUN) * needed
-        with device.host.temporary(items.rows, listed, element_bytes(items.element)) as chosen:
-            _launch_runs(device, items, needed, needed, Sorted(chosen, listed))
-            _merge_sort(device, items.among(chosen, listed, Int(0)), needed, out)
+        with launcher.host.temporary(items.rows, listed, element_bytes(items.element)) as chosen:
+            _launch_runs(launcher, items, needed, needed, Sorted(chosen, listed))
+            _merge_sort(launcher, items.among(chosen, listed, Int(0)), needed, out)
 
-    at_once = partial(_merge_sort, device, items, needed, out)
+    at_once = partial(_merge_sort, launcher, items, needed, out)
     up_to(items.count, 2 * RUN, at_once, partial(up_to, needed, RUN // 4, in_two_steps, at_once))
 
 
 def sort(
-    device: Device, element: ir.Type, keys: ir.Value, result: ir.Value, rows: Int, length: Int, needed: Int
+    launcher: Launcher, element: ir.Type, keys: ir.Value, result: ir.Value, rows: Int, length: Int, needed: Int
 ) -> None:
     items, out = Items.of_keys(element, keys, rows, length), Sorted(result, length)
 
@@ -281,21 +286,21 @@ def sort(
         size = two_to(shift)
         groups = cdiv(length, size)
         bits = ceil_log2(groups)
-        with device.host.temporary(rows, groups + needed, element_bytes(element)) as minima:
+        with launcher.host.temporary(rows, groups + needed, element_bytes(element)) as minima:
 
             def find_minima(width: int) -> None:
                 tiles = cdiv(rows * two_to(bits), RUN // width)
-                device.launch(_minima(element, width), tiles, keys, minima, rows, length, groups, bits, size)
+                launcher.launch(_minima(element, width), tiles, keys, minima, rows, length, groups, bits, size)
 
             chosen = advance(minima, rows * groups, element)
             up_to(size, WIDE_READ // 2, partial(find_minima, NARROW_READ), partial(find_minima, WIDE_READ))
-            _least(device, Items.of_keys(element, minima, rows, groups), needed, Sorted(chosen, needed))
-            _least(device, items.among(chosen, needed, shift), needed, out)
+            _least(launcher, Items.of_keys(element, minima, rows, groups), needed, Sorted(chosen, needed))
+            _least(launcher, items.among(chosen, needed, shift), needed, out)
 
-    whole = partial(sort_items, device, items, needed, out)
+    whole = partial(sort_items, launcher, items, needed, out)
     if needed is length:
         return whole()
     # Rows that one launch sorts all at once gain nothing from three.
     is_long = partial(up_to, length, SHORT_ROW, whole, partial(up_to, needed * FEW, length, by_groups, whole))
-    is_many = partial(up_to, rows * length, device.host.workers * RUN, whole, is_long)
+    is_many = partial(up_to, rows * length, launcher.host.workers * RUN, whole, is_long)
     up_to(length, RUN, is_many, is_long)

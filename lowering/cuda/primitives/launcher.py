@@ -33,7 +33,7 @@ def kernel(buffers: dict[str, ir.Type], integers: str, body: str, *functions: st
 
 
 @dataclass(frozen=True)
-class Device:
+class Launcher:
     host: Host
     number: Callable[[TritonKernel], ir.Value]  # gives a kernel's handle
 
