@@ -32,7 +32,7 @@ def inline_elementwise(module: ir.Module) -> None:
         for op in list(mlir.walk(function))[::-1]:
             if op.operation.name in ("func.func", "scf.for", "scf.if"):
                 for block in mlir.blocks(op):
-                    _Inliner(block).run()
+                    Inliner(block).run()
     mlir.clean(module)
 
 
@@ -70,7 +70,7 @@ def _keeps_sums_together(producer: Generic, root: Generic, map_: Map) -> bool:
     return not summed or loops[summed[0] : summed[-1] + 1] == list(range(root.rank, len(root.extents)))
 
 
-class _Inliner:
+class Inliner:
     def __init__(self, block: ir.Block) -> None:
         self.shapes = Shapes()
         self.ops: dict[ir.Value, Generic] = {}  # producers first

@@ -12,7 +12,7 @@ from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic
 from shapescript.lowering.grouping import Group, readers, why_not
-from shapescript.lowering.inline import Place, _Inliner
+from shapescript.lowering.inline import Inliner, Place
 from shapescript.lowering.shapes import root_of
 
 _SHORT = 256  # elements that one worker gets through in no time
@@ -86,7 +86,7 @@ def rows_in_a_tile(group: Group) -> int:
     return _SIDE_BY_SIDE if any(map_[-1] in group.tiled_loops(op) for op, map_ in widest) else 1
 
 
-class _Recomputer(_Inliner):
+class _Recomputer(Inliner):
     def __init__(self, block: ir.Block, chosen: Container[ir.Value]) -> None:
         super().__init__(block)
         self.chosen = chosen

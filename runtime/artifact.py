@@ -95,7 +95,7 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
         return data
 
     def device_code(entry: Json) -> DeviceCode:
-        return DeviceCode(**entry | {"cubin": content(entry["cubin"]), "ptx": content(entry["ptx"]).decode()})
+        return DeviceCode(content(entry.pop("cubin")), content(entry.pop("ptx")).decode(), **entry)
 
     def kernel(entry: Json) -> CudaKernel:
         architectures = {name: device_code(code) for name, code in entry.pop("architectures").items()}

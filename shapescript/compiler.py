@@ -70,7 +70,7 @@ def compile_function(
 
 def _is_wanted(code: Compiled, kernel: CudaKernel, architecture: str) -> bool:
     """Of the candidates, only those that tuning has picked are."""
-    picks = (enumerate(found["picks"]) for found in code.tunings if found["architecture"] == architecture)
+    picks = (list(enumerate(found["picks"])) for found in code.tunings if found["architecture"] == architecture)
     return not kernel.candidate or any(kernel.candidate in pairs for pairs in picks)
 
 

@@ -34,7 +34,7 @@ def instances(function: Definition, defines: Mapping[str, object]) -> list[tuple
 
 def shape_of(type_: TensorType) -> list[int]:
     shape = [size.constant or 0 for size in type_.shape]
-    if any(size < 0 for size in shape):
+    if not all(0 <= size < 1 << 63 for size in shape):
         raise DefineError(f"these sizes give an argument the shape {shape}")
     return shape
 

@@ -48,7 +48,7 @@ def gpu_seconds(call: Callable[[], object]) -> float:
     queued = time.perf_counter() - began
     torch.cuda.synchronize()
     count = min(max(int(1e-3 / (time.perf_counter() - began)), 1), 20)
-    torch.cuda._sleep(int(queued * count * _CYCLES_A_SECOND))
+    torch.cuda._sleep(int(queued * count * _CYCLES_A_SECOND))  # type: ignore[no-untyped-call]
     start.record()
     for _ in range(count):
         call()

@@ -123,9 +123,6 @@ class StandIn:
     def cuDevicePrimaryCtxRetain(self, context, device):
         put(context, 1000 + device)
 
-    def cuCtxGetCurrent(self, context):
-        put(context, self.contexts[-1])
-
     def cuCtxPushCurrent_v2(self, context):
         self.contexts.append(context)
 

@@ -28,7 +28,10 @@ def _is_short(size: Size) -> bool:
 
 
 class Bodies:
-    def __init__(self, places: Places, read: Read) -> None:
+    """With `is_rough`, every result is rounded to 16 bits, which hides the bits that a quicker `exp` loses."""
+
+    def __init__(self, places: Places, read: Read, is_rough: bool) -> None:
+        self.is_rough = is_rough
         self.places, self.text, self.steps, self.read = places, places.text, places.steps, read
         # Rounding to bf16 and widening again is most of what a bf16 body does, so each is done as seldom as can be.
         self._widened: dict[str, str] = {}  # for a bf16 block, an f32 block of the same values
@@ -87,11 +90,15 @@ class Bodies:
         for dim in mask.dims:
             slope, rest = (margin and margin.linear(dim.symbol)) or (ZERO, ZERO)
             if slope in (1, -1) and _is_short(rest):
-                self.places.settle(mask, dim, slope == -1, rest + 1 if slope == -1 else -rest)
+                # A loop that starts late meets the mask's edge first.
+                is_after = not self.steps.kernel.limits.keys().isdisjoint(rest.symbols())
+                self.places.settle(mask, dim, (slope == -1) != is_after, rest + 1 if slope == -1 else -rest, is_after)
         return mask
 
     def _apply(self, op: ir.OpView, operands: Sequence[Block], order: Sequence[Dim]) -> Block:
-        result, first = self.text.combine(spell(op, slots(len(operands))), operands, order), operands[0]
+        is_quick = self.is_rough and op.name == "math.exp" and isinstance(op.result.type, ir.F32Type)
+        template = "tl.exp({0})" if is_quick else spell(op, slots(len(operands)))
+        result, first = self.text.combine(template, operands, order), operands[0]
         match op.name, str(op.operands[0].type), str(op.result.type):
             case "arith.truncf", "f32", "bf16":
                 wide = self.text.aligned(first, result.dims)

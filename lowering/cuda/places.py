@@ -13,7 +13,7 @@ from shapescript.lowering.cuda.descriptors import Descriptor
 from shapescript.lowering.cuda.plans import Plan
 from shapescript.lowering.cuda.spelling import size_text, type_name
 from shapescript.lowering.cuda.steps import Element, Place, Step
-from shapescript.lowering.cuda.text import Block, Scope, Text, shape
+from shapescript.lowering.cuda.text import Block, Scope, Settled, Text, shape
 from shapescript.lowering.kernels import SCRATCH_ALIGNMENT
 from shapescript.lowering.shapes import element_bytes, ravel, row_major
 
@@ -176,12 +176,13 @@ class Places:
             return self.text.combine(" & ".join(["{}"] * len(masks)), masks, order)
         return masks[0] if masks else None
 
-    def settle(self, mask: Block, dim: Dim, value: bool, end: Size) -> None:
-        """Notes that a mask has one value wherever `dim` stands before `end`."""
-        if dim.kind is Kind.STREAMED and all(len(d.loops) < len(dim.loops) for d in self.blocks.dims_of([end])):
-            ends = self.size(end, self.blocks.shape_of([end]))
-            least = f"tl.min({ends.name})" if ends.dims else ends.name
-            self.scope(dim).settled[mask.name] = f"tl.full({shape(mask.dims)}, {int(value)}, tl.int1)", least
+    def settle(self, mask: Block, dim: Dim, value: bool, edge: Size, is_after: bool = False) -> None:
+        """Notes that a mask has one value wherever `dim` stands before `edge`, or with `is_after` from there on."""
+        if dim.kind is Kind.STREAMED and all(len(d.loops) < len(dim.loops) for d in self.blocks.dims_of([edge])):
+            edges = self.size(edge, self.blocks.shape_of([edge]))
+            position = f"tl.{'max' if is_after else 'min'}({edges.name})" if edges.dims else edges.name
+            constant = f"tl.full({shape(mask.dims)}, {int(value)}, tl.int1)"
+            self.scope(dim).settled[mask.name] = Settled(constant, position, is_after)
 
     def address(self, element: Element, order: Sequence[Dim]) -> Block:
         return self.text.combine(

@@ -33,7 +33,10 @@ class Printer:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.blocks, self.places = plan, plan.blocks, Places(plan)
-        self.text, self.bodies = self.places.text, Bodies(self.places, self.read)
+        is_rough = plan.has_dots and all(
+            str(x.op.element) in ("f16", "bf16") for x in self.blocks.steps.all if x.target
+        )
+        self.text, self.bodies = self.places.text, Bodies(self.places, self.read, is_rough)
         self.values: dict[Use, Block] = {}
         self.passes: dict[Pass, dict[Use | None, Block]] = {}  # each sum, and the maximum
         self.stored: set[Step] = set()

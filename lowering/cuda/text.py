@@ -11,8 +11,17 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shapescript.lowering.cuda.blocks import Dim, elements
+
+
+class Settled(NamedTuple):
+    """A mask is `constant` in every step before `position`, or with `is_after` in every step from there on."""
+
+    constant: str
+    position: str
+    is_after: bool
 
 
 @dataclass(eq=False)
@@ -24,8 +33,7 @@ class Scope:
     bounds: tuple[str, str, str] = ("", "", "")  # as `range` takes them
     loop: str = "range"
     lines: list[str] = field(default_factory=list)
-    # For a mask in the body: the constant that it is in every step before some position, and that position.
-    settled: dict[str, tuple[str, str]] = field(default_factory=dict)
+    settled: dict[str, Settled] = field(default_factory=dict)  # by the name of a mask in the body
 
     @property
     def depth(self) -> int:
@@ -36,15 +44,21 @@ class Scope:
         assert self.parent
         start, stop, step = self.bounds
         if peels and self.settled:
-            least = functools.reduce("tl.minimum({}, {})".format, (end for _, end in self.settled.values()), stop)
-            self.parent.lines.append(f"{self.counter}_masked = tl.maximum({least}, 0) // {step} * {step}")
-            names = [line.partition(" = ")[0] for line in self.lines]
+            ends, starts = (
+                [x.position for x in self.settled.values() if x.is_after == after] for after in (False, True)
+            )
+            lines, names = self.parent.lines, [line.partition(" = ")[0] for line in self.lines]
+            if starts:
+                latest = functools.reduce("tl.maximum({}, {})".format, starts, "0")
+                lines.append(f"{self.counter}_plain = (tl.minimum({latest}, {stop}) + {step} - 1) // {step} * {step}")
+                self._join(start, start := f"{self.counter}_plain", self.lines)
+            least = functools.reduce("tl.minimum({}, {})".format, ends, stop)
+            lines.append(f"{self.counter}_masked = tl.maximum({least}, {start}) // {step} * {step}")
             plain = [
-                f"{n} = {self.settled[n][0]}" if n in self.settled else x
+                f"{n} = {self.settled[n].constant}" if n in self.settled else x
                 for n, x in zip(names, self.lines, strict=True)
             ]
-            self._join(start, f"{self.counter}_masked", plain)
-            start = f"{self.counter}_masked"
+            self._join(start, start := f"{self.counter}_masked", plain)
         self._join(start, stop, self.lines)
 
     def _join(self, start: str, stop: str, lines: list[str]) -> None:

@@ -61,14 +61,3 @@ CUresult cuStreamSynchronize(CUstream stream) PASS(stream);
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                         unsigned bz, unsigned shared, CUstream stream, void** parameters, void** extra)
     PASS(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra);
-
-// Only Triton's launcher uses these.
-CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters, void** extra) {
-  if (c->numAttrs) return CUDA_ERROR_NOT_SUPPORTED;
-  return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
-                        c->sharedMemBytes, c->hStream, parameters, extra);
-}
-CUresult cuCtxGetCurrent(CUcontext* context) PASS(context);
-CUresult cuCtxSetCurrent(CUcontext context) PASS(context);
-CUresult cuGetErrorString(CUresult status, const char** text) PASS(status, text);
-CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr address) PASS(value, which, address);

@@ -1,10 +1,15 @@
 """What Triton and ptxas make of each kind of kernel, in every plan."""
 
+import functools
+import os
 import re
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import triton
 from cubin_checks import check_cubin
 from triton.backends.nvidia.compiler import get_ptxas
 
@@ -12,6 +17,7 @@ from shapescript import compiler
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
 from shapescript.lowering.cuda.cubins import compile_kernel
+from shapescript.runtime import artifact
 from shapescript.runtime.abi import ARCHITECTURES
 
 FUNCTIONS = "sqrt exp expm1 log log1p sin cos tanh erf floor ceil round abs sign gelu"
@@ -69,19 +75,43 @@ def test_fused_bf16_products_run_on_tensor_cores_without_spills(text, architectu
     assert spilled_bytes(ptx, tmp_path) == 0
 
 
-def test_f32_products_have_plans_on_tensor_cores_and_off_them():
-    kernels = kernels_of("fn f(a: [m k], b: [k n]) -> [m n] = a @ b")
-    assert {("mma" in check_cubin(kernel).ptx, kernel.is_tf32) for kernel in kernels} == {(True, True), (False, False)}
+def test_only_the_tf32_plans_of_an_f32_product_use_tf32_and_they_round_to_it():
+    kernels = kernels_of("fn f(a: [m 256], b: [256 256]) -> [m 256] = a @ b")
+    assert {("cvt.rna.tf32" in check_cubin(kernel).ptx, kernel.is_tf32) for kernel in kernels} == {
+        (True, True),
+        (False, False),
+    }
+
+
+@functools.cache
+def large_tiles():
+    kernels = kernels_of("fn f(a: f16[m k], b: f16[k n]) -> f16[m n] = a @ b")
+    return next(kernel for kernel in kernels if kernel.plan == "half products, tiles of 128x128")
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture(architecture):
-    assert check_cubin(kernels_of("fn f(a: f16[m k], b: f16[k n]) -> f16[m n] = a @ b")[0], architecture)
+    assert check_cubin(large_tiles(), architecture)
 
 
 def test_a_plan_that_needs_too_much_shared_memory_gets_fewer_stages():
-    kernel = kernels_of("fn f(a: f16[m k], b: f16[k n]) -> f16[m n] = a @ b")[0]
-    assert 48 << 10 < compile_kernel(replace(kernel, stages=6), "sm_80").shared_bytes <= 99 << 10
+    assert 48 << 10 < compile_kernel(replace(large_tiles(), stages=6), "sm_80").shared_bytes <= 99 << 10
+
+
+def test_hopper_gets_the_older_assembler_whichever_triton_would_take(monkeypatch):
+    """From 3.9 on, Triton takes the newer one, whose cubins need the latest drivers."""
+    monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", lambda _: triton.knobs.nvidia.ptxas_blackwell)
+    older, newer = (tool.version for tool in (triton.knobs.nvidia.ptxas, triton.knobs.nvidia.ptxas_blackwell))
+    cubin = compile_kernel(kernels_of("fn f(x: [n]) -> [n] = x + 90")[0], "sm_90").cubin
+    assert older.startswith("12.") and older != newer and f"release {older}".encode() in cubin
+
+
+def test_building_while_the_users_own_kernels_are_interpreted(tmp_path):
+    (tmp_path / "f.ss").write_text("fn f(x: [8]) -> [] = sum(x)")
+    command = [Path(sys.executable).with_name("ssc"), tmp_path / "f.ss", "--target", "cuda", "--arch", "sm_90"]
+    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    (code,) = artifact.read(tmp_path / "f.ssx").code.values()
+    assert code.kernels[0].architectures["sm_90"].cubin.startswith(b"\x7fELF")
 
 
 def test_a_plan_that_spills_is_dropped_unless_it_is_the_last():

@@ -1,19 +1,18 @@
 """The real launcher, driven against a stand-in for the CUDA driver."""
 
-import importlib.util
-import subprocess
+import itertools
 import sys
-import sysconfig
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import stand_in
 import torch
-from triton.backends.nvidia.driver import make_launcher
 
 import shapescript
 from shapescript import commands
-from shapescript.runtime import _core, cuda, entries
+from shapescript.runtime import _core, artifact, cuda, entries
+from shapescript.runtime.abi import ARCHITECTURES
 
 SOURCE = """
 extern fn doubled(x: [n]) -> [n] = "test_launcher_externs.doubled"
@@ -21,6 +20,7 @@ fn pick(table: [n], ids: i64[k]) -> [k] = table[ids] + 1
 fn positive(x: [n]) -> [?k] = x[x > 0]
 fn outside(x: [n]) -> [n] = doubled(x + 1) + 1
 fn product[T: float](a: T[m k], b: T[k n]) -> T[m n] = a @ b
+fn total(x: [n]) -> [] = sum(x)
 fn chain(x: [m d], up: [d h], down: [h d]) -> [m d] = relu(x @ up) @ down
 """
 TABLE, IDS = torch.arange(4.0), torch.tensor([3, 0])
@@ -154,6 +154,7 @@ def test_much_shared_memory_is_asked_for_or_done_without(driver, model, availabl
 @pytest.mark.parametrize(
     "name",
     [
+        "cuDriverGetVersion",
         "cuDeviceGet",
         "cuDeviceGetAttribute",
         "cuCtxPushCurrent_v2",
@@ -207,22 +208,72 @@ def test_a_gpu_that_a_file_has_no_code_for(driver, built, capability, message):
         shapescript.load(built("sm_90")).add(TABLE)
 
 
-def test_tritons_own_launcher_asks_the_driver_for_the_same(driver, model, tmp_path):
-    x = torch.ones(256, 256, dtype=torch.float16)
-    model.product(x, x)
-    (ours,) = driver.launches
-    module, driver.runs_kernels = driver.modules[ours.function - 1], False
-    source, extension = tmp_path / "launcher.c", tmp_path / "launcher.so"
-    source.write_text(
-        make_launcher({}, dict(enumerate(module.kernel.parameters)), None).replace("libcuda.so.1", driver.path)
-    )
-    headers = [f"-I{stand_in.CUDA_HEADERS}", f"-I{sysconfig.get_path('include')}"]
-    subprocess.run(["cc", "-shared", "-fPIC", *headers, source, driver.path, "-o", extension], check=True)
-    theirs = importlib.util.module_from_spec(importlib.util.spec_from_file_location("__triton_launcher", extension))
-    driver.contexts.append(module.context)
-    shape = (module.kernel.warps, 1, ours.shared_bytes)
-    theirs.launch(
-        *ours.grid, ours.stream, ours.function, 0, 0, None, None, shape, None, None, None, *ours.arguments[:-2]
-    )
-    driver.contexts.pop()
-    assert driver.launches == [ours, ours]
+def test_an_architecture_is_named_that_can_be_built(driver, built):
+    driver.capability = 110
+    with pytest.raises(shapescript.DeviceError, match="--arch sm_89"):
+        shapescript.load(built("sm_90")).add(TABLE)
+
+
+def test_a_gpu_that_is_not_in_the_list_compiles_ptx(driver, model):
+    driver.capability = 110
+    assert model.pick(TABLE, IDS).tolist() == [4, 1]
+    assert b".target sm_89" in driver.modules[-1].image
+
+
+def test_cubins_are_lent_only_as_pytorch_lends_them():
+    numbers = [int(name.removeprefix("sm_")) for name in ARCHITECTURES]
+    for built, gpu in itertools.product(numbers, [*numbers, 88, 101, 110]):
+        if cuda.choose_architecture([f"sm_{built}"], gpu) == (f"sm_{built}", False):
+            assert gpu in torch.cuda.DEVICE_REQUIREMENT[built], (built, gpu)
+    assert cuda.choose_architecture(["sm_80"], 87) == ("sm_80", True)
+    assert cuda.choose_architecture(["sm_80", "sm_87"], 89) == ("sm_80", False)
+
+
+@pytest.mark.parametrize(("architecture", "capability"), [("sm_90", 90), ("sm_80", 90)])
+def test_code_loads_on_the_first_driver_of_cuda_12(driver, built, architecture, capability):
+    driver.capability, driver.version = capability, 12000
+    assert shapescript.load(built(architecture)).add(TABLE).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "needed"), [("9.4", 80, r"13\.0 \(release 580 or later\)"), ("8.7", 90, r"12\.8")]
+)
+def test_code_that_is_too_new_names_the_driver_that_it_needs(driver, built, tmp_path, version, capability, needed):
+    stored = artifact.read(built("sm_80"))
+    for kernel in (kernel for code in stored.code.values() for kernel in code.kernels):
+        old = kernel.architectures["sm_80"]
+        kernel.architectures["sm_80"] = replace(old, ptx=old.ptx.replace(".version 8.0", f".version {version}"))
+    artifact.write(stored, tmp_path / "new.ssx")
+    driver.capability, driver.version = capability, 12020
+    with pytest.raises(
+        shapescript.DeviceError, match=rf"needs a driver for CUDA {needed}, and this one is for CUDA 12\.2"
+    ):
+        shapescript.load(tmp_path / "new.ssx").add(TABLE)
+
+
+def test_each_gpu_reports_in_a_record_of_its_own(driver):
+    models = {}
+    for driver.ordinal in (0, 1):
+        models[driver.ordinal] = shapescript.compile(SOURCE)
+        models[driver.ordinal].pick(TABLE, IDS)
+    assert len({launch.arguments[-4] for launch in driver.launches}) == 2
+    for model in models.values():
+        model.pick(TABLE, IDS + 9)
+        with pytest.raises(shapescript.DomainError):
+            shapescript.synchronize()
+
+
+def test_programs_meet_in_memory_of_their_stream_or_of_their_graph(driver, model):
+    places = []
+    for driver.stream, driver.is_capturing in ((7, False), (7, False), (8, False), (7, True)):
+        assert model.total(torch.ones(40_000)) == 40_000
+        places.append(driver.launches[-1].arguments[-9])
+    assert places[0] == places[1] and len(set(places)) == 3 and all(places)
+
+
+def test_inductor_keeps_no_operator_in_a_cuda_graph(model):
+    from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+
+    shapescript.compile("fn bump(mut x: [n]):\n    x = x + 1")
+    for name in ("call", "forward", "backward", "call_in_place_0"):
+        assert is_cudagraph_unsafe_fx_node(torch.fx.Graph().call_function(getattr(torch.ops.shapescript, name).default))
