@@ -202,7 +202,8 @@ _EFFECTS = {"ss.claim", "ss.range_check", "ss.store", "ss.extern", "ss.receive"}
 class Builder:
     """Emits ops at the current insertion point and location."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_gpu: bool = False) -> None:
+        self.is_for_gpu = is_for_gpu
         self.symbols: dict[Symbol, ir.Value] = {}
 
     @staticmethod
@@ -213,6 +214,12 @@ class Builder:
             Symbol(ops.text(op, "symbol")): op.results[0] for op in mlir.walk(function) if "symbol" in op.attributes
         }
         return g
+
+    @property
+    def position(self) -> str:
+        """The `file:line:column` of the ops that are being emitted."""
+        location = ir.Location.current
+        return f"{location.filename}:{location.start_line}:{location.start_col}"
 
     def wrap(self, value: ir.Value) -> Value:
         return Value(self, value, ops.from_mlir(value.type))

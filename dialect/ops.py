@@ -318,7 +318,7 @@ class ScanOp(SS.Operation, name="scan", traits=[ext.Pure]):
 class SortOp(SS.Operation, name="sort", traits=[ext.Pure]):
     """For each row of i32 or i64 keys, the positions that put it in rising order. Ties keep their order.
 
-    The positions have the keys' dtype, and a row has fewer than 2^31. Only the first `needed` of them are defined.
+    The positions have the keys' dtype, which only on a GPU may be i32. Only the first `needed` of them are defined.
     """
 
     keys: ext.Operand[Tensor]

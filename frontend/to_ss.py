@@ -280,9 +280,9 @@ class Frame:
         self.variables["%result"] = receive(self.type(signature.result))
 
 
-def build(function: Definition, dtypes: tuple[DType, ...], name: str) -> ir.Module:
+def build(function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu: bool = False) -> ir.Module:
     """A module with one function, as Python calls it."""
-    g, signature, module = Builder(), function.signature(dtypes), ir.Module.create()
+    g, signature, module = Builder(is_for_gpu), function.signature(dtypes), ir.Module.create()
     slots: list[Size] = []
 
     def body(value_checks: Value, generics: list[Size]) -> list[Value]:

@@ -27,11 +27,13 @@ from shapescript.runtime.errors import Json
 Instance = tuple[Definition, Sequence[str], Training | None]
 
 
-def _built(function: Definition, dtypes: Sequence[str], training: Training | None = None) -> tuple[ir.Module, Json]:
+def _built(
+    function: Definition, dtypes: Sequence[str], training: Training | None, device: str
+) -> tuple[ir.Module, Json]:
     """The function in the `ss` dialect, or one of its entries for training. Also gives `Compiled.gradient`."""
     types = tuple(DTYPES[name] for name in dtypes)
     with blamed(function.name, "to_ss"):
-        module = to_ss.build(function, types, "_".join([function.name, *dtypes]))
+        module = to_ss.build(function, types, "_".join([function.name, *dtypes]), is_for_gpu=device == "cuda")
     if training is None:
         return module, {}
     with blamed(function.name, f"{training.role}_entry"):
@@ -55,7 +57,7 @@ def compile_function(
     Code that `is_tunable` holds every candidate, and asks the runtime which to take.
     """
     with mlir.session():
-        module, gradient = _built(function, dtypes, training)
+        module, gradient = _built(function, dtypes, training, device)
         module = pipeline.lower(module, device, is_tunable=is_tunable)
         variants = {cpu: pipeline.generate(module, device, target.family()[cpu], is_tunable) for cpu in cpus}
         code, libraries = variants[cpus[0]], {cpu: library.link(each.module) for cpu, each in variants.items()}
@@ -102,7 +104,7 @@ def _describe_kernels(name: str, module: ir.Module) -> str:
 def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str, architecture: str) -> str:
     with mlir.session():
         modules = [
-            pipeline.lower(_built(*instance)[0], device, stage if stage in pipeline.MLIR_STAGES else "buffers")
+            pipeline.lower(_built(*instance, device)[0], device, stage if stage in pipeline.MLIR_STAGES else "buffers")
             for instance in instances
         ]
         names = [entry_name("_".join([f.name, *dtypes]), training) for f, dtypes, training in instances]

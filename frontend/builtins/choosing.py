@@ -28,7 +28,7 @@ _COORDINATE = Operation(
 )
 _IS = Operation("({0} == {1})", lambda g, labels, ignore: labels.equals(ignore))
 _ZERO_WHERE = Operation("{1}.masked_fill({0}, 0)", lambda g, mask, x: g.where(mask, 0, x))
-_LONGEST_SORT = DType.I32.limits[1]  # Positions are sorted in 32 bits.
+_LONGEST_ON_GPU = DType.I32.limits[1]  # It sorts positions in 32 bits.
 
 
 def _tuple(use: Use, values: Sequence[Expr]) -> Expr:
@@ -98,7 +98,11 @@ def scatter_add(g: Builder, x: Value, ids: Value, rows: Value) -> Value:
 def ARGSORT(g: Builder, x: Value, descending: Value, axis: int, needed: Size) -> Value:
     groups = [[i for i in range(x.rank) if i != axis], [axis]]
     keys = x.widened().map("ordered_bits") if x.dtype.is_float else x
-    keys = keys.to(DType.I64 if x.dtype.bytes == 8 else DType.I32)
+    keys = keys.to(DType.I32 if g.is_for_gpu and x.dtype.bytes < 8 else DType.I64)
+    if g.is_for_gpu:
+        message = f"on a GPU, `sort` and `topk` take an axis of up to {_LONGEST_ON_GPU} elements, not {{0}}"
+        site = {"error": "ShapeError", "where": g.position, "message": message}
+        g.claim(g.value(x.shape[axis]) <= _LONGEST_ON_GPU, [x.shape[axis]], site)
     rows = g.where(descending, ~keys, keys).regroup(groups)
     order = g.emit("ss.sort", rows.type, [rows, needed]).ungroup(groups, x.shape)
     return order.narrow(axis, ZERO, needed).to(DType.I64)
@@ -113,8 +117,6 @@ def _sorted(use: Use, descending: Expr, count: Axis | None) -> Expr:
             raise error("E0411", f"there are not {count.size.constant} elements to choose", use.span, describe(x))
         site = tree.Site("ShapeError", use.span, "`topk` cannot choose {0} from an axis of size {1}")
         ops.require(use.scope, [(count.size, "<=", size)], site, count.size, size)
-    site = tree.Site("ShapeError", use.span, f"{use.user} takes an axis of up to {_LONGEST_SORT} elements, not {{0}}")
-    ops.require(use.scope, [(size, "<=", Size.of(_LONGEST_SORT))], site, size)
     axes = tuple(count if count and i == axis else own for i, own in enumerate(x.tensor.axes))
     type_ = TensorType(DType.I64, axes, Index(size))
     order = ops.apply(ARGSORT, type_, use.span, x, descending, axis=axis, needed=axes[axis].size)

@@ -14,7 +14,6 @@ from shapescript.lowering.cpu import code
 from shapescript.lowering.cpu.code import Int, Values, advance, integer, load, store
 from shapescript.lowering.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.kernels import STRIP, Primitive
-from shapescript.lowering.shapes import element_bytes
 
 _MASK_LANES = 64
 _RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.
@@ -98,52 +97,44 @@ def _sort(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
     keys, result = (advance(address, tile * length, element) for address in (keys, result))
     code.either(
         needed > _FEW,
-        lambda: _merge_sort(element, keys, result, length, scratch),
-        lambda: _least_few(element, keys, result, length, needed),
+        lambda: _merge_sort(keys, result, length, scratch),
+        lambda: _least_few(keys, result, length, needed),
     )
 
 
-def _load_place(places: ir.Value, at: Int, element: ir.Type) -> Int:
-    place = load(advance(places, at, element), element)
-    return Int(place if element == integer() else op("arith.extui", place, to=integer()))
-
-
-def _store_place(place: Int, places: ir.Value, at: Int, element: ir.Type) -> None:
-    store(place.ir if element == integer() else op("arith.trunci", place.ir, to=element), advance(places, at, element))
-
-
-def _least_few(element: ir.Type, keys: ir.Value, result: ir.Value, length: Int, needed: Int) -> None:
+def _least_few(keys: ir.Value, result: ir.Value, length: Int, needed: Int) -> None:
     """Insertion into a short sorted list, which most keys never enter."""
 
     def key_at(rank: Int) -> ir.Value:
-        return load(advance(keys, _load_place(result, rank, element), element), element)
+        return code.load_slot(keys, Int(code.load_slot(result, rank, integer())), integer())
 
     def offer(i: Int, worst: Values) -> Values:
-        key, size = load(advance(keys, i, element), element), needed.min(i + 1)
+        key, size = code.load_slot(keys, i, integer()), needed.min(i + 1)
 
         def shift(back: Int, gap: Values) -> Values:
             before = size - 2 - back
             moves = compare("slt", key, key_at(before))
             with code.when(moves):
-                _store_place(_load_place(result, before, element), result, before + 1, element)
+                store(code.load_slot(result, before, integer()), advance(result, before + 1, integer()))
             return [select(moves, before.ir, gap[0])]
 
         def insert() -> Values:
             (gap,) = code.fold(0, size - 1, 1, [(size - 1).ir], shift)
-            _store_place(i, result, Int(gap), element)
+            store(i.ir, advance(result, Int(gap), integer()))
             return [key_at(size - 1)]
 
         return code.choose(op("arith.ori", i < needed, compare("slt", key, worst[0])), insert, worst)
 
-    code.fold(0, length * needed.min(1), 1, [mlir.constant(0, element)], offer)
+    code.fold(0, length * needed.min(1), 1, [Int(0).ir], offer)
 
 
-def _merge_sort(element: ir.Type, keys: ir.Value, result: ir.Value, length: Int, scratch: ir.Value) -> None:
+def _merge_sort(keys: ir.Value, result: ir.Value, length: Int, scratch: ir.Value) -> None:
     """Bottom up, to and fro between the result and the scratch memory."""
+    element = integer()
     rounds = Int(64) - Int(op("math.ctlz", (length - 1).max(0).ir))
     is_odd = rounds % 2 > 0
     first, second = select(is_odd, scratch, result), select(is_odd, result, scratch)
-    code.repeat(0, length, 1, lambda i: _store_place(i, first, i, element))
+    code.repeat(0, length, 1, lambda i: store(i.ir, advance(first, i, element)))
 
     def merge_round(number: Int, buffers: Values) -> Values:
         source, target = buffers
@@ -155,10 +146,10 @@ def _merge_sort(element: ir.Type, keys: ir.Value, result: ir.Value, length: Int,
 
             def take(k: Int, cursors: Values) -> Values:
                 i, j = map(Int, cursors)
-                a, b = (_load_place(source, at.min(stop - 1), element) for at in (i, j))
-                in_order = compare("sle", *(load(advance(keys, at, element), element) for at in (a, b)))
+                a, b = (code.load_slot(source, at.min(stop - 1), element) for at in (i, j))
+                in_order = compare("sle", *(code.load_slot(keys, Int(at), element) for at in (a, b)))
                 from_left = op("arith.andi", i < middle, op("arith.ori", j > stop - 1, in_order))
-                _store_place(Int(select(from_left, a.ir, b.ir)), target, k, element)
+                store(select(from_left, a, b), advance(target, k, element))
                 return [select(from_left, (i + 1).ir, i.ir), select(from_left, j.ir, (j + 1).ir)]
 
             code.fold(start, stop, 1, [start.ir, middle.ir], take)
@@ -216,7 +207,7 @@ def share_out(primitive: Primitive, extents: Sequence[Size]) -> tuple[Size, Size
         case "scan", Size() as outer, Size() as length, Size() as inner:
             return outer * cdiv(inner, STRIP), ZERO, outer * length * inner * 32
         case "sort", Size() as rows, Size() as length, _:
-            return rows, length * element_bytes(primitive.element), rows * length * 256
+            return rows, length * 8, rows * length * 256
         case "scatter", _, Size() as count, Size() as width:
             return cdiv(width, STRIP), ZERO, count * width * 16
     (length,) = extents

@@ -197,12 +197,11 @@ def test_topk_tells_the_least_value_from_padding(dtype, shrunk):
     assert shrunk("topk", x, torch.empty(4)).tolist() == [[201, 0, 1, 2]]
 
 
-def test_an_axis_too_long_to_sort_is_an_error(backend):
-    function = shapescript.compile(PROGRAMS["sort"], backend=backend).f
-    with pytest.raises(
-        shapescript.ShapeError, match="`sort` takes an axis of up to 2147483647 elements, not 2147483648"
-    ):
-        function(torch.empty(0, 2**31), False)
+def test_only_a_gpu_limits_the_length_of_a_sort():
+    text, x = "fn f(x: [m n]) -> [m n] = sort(x, over=n)[0]", torch.empty(0, 2**31)
+    assert shapescript.compile(text).f(x).shape == x.shape
+    with pytest.raises(shapescript.ShapeError, match=r"^model.ss:1:27: .* up to 2147483647 elements, not 2147483648"):
+        shapescript.compile(text, backend="cuda-interpreter").f(x)
 
 
 @pytest.mark.parametrize(
