@@ -52,6 +52,8 @@ ARCHITECTURES = {
     "sm_120": Architecture(99 << 10, 170),
     "sm_121": Architecture(99 << 10, 48),
 }
+# The GPUs whose bf16 products are about 15 times as fast as their f32 ones. On the others it is 2 to 4 times.
+FAST_TENSOR_CORES = (80, 90, 100, 103)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class TritonKernel:
     stages: int = 2  # how many steps of a loop are in flight
     is_tf32: bool = False
     is_optional: bool = False  # The host has another plan to fall back on.
+    is_split: bool = False  # It multiplies f32 in bf16 parts, which pays only on `FAST_TENSOR_CORES`.
     plan: str = ""  # how it works, in a few words
     descriptor_bytes: int = 0  # The TMA descriptors that a program makes take the place of its scratch memory.
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from shapescript.runtime import _core
-from shapescript.runtime.abi import ARCHITECTURES, DeviceCode, TritonKernel
+from shapescript.runtime.abi import ARCHITECTURES, FAST_TENSOR_CORES, DeviceCode, TritonKernel
 from shapescript.runtime.compiled import CudaKernel
 from shapescript.runtime.errors import DeviceError, raise_at
 
@@ -78,7 +78,7 @@ class Kernels:
     def __init__(self, kernels: Sequence[CudaKernel], card: Card, assemble: Assembler | None, where: str) -> None:
         self.stream, self._kernels, self._assemble = card.stream, kernels, assemble
         self._shared_bytes, capability = card.driver.shared_bytes(card.ordinal), card.driver.capability(card.ordinal)
-        self._driver, self._where = card.driver.version(), where
+        self._driver, self._where, self._splits = card.driver.version(), where, capability in FAST_TENSOR_CORES
         if not (best := choose_architecture(ARCHITECTURES, capability)):
             raise_at(DeviceError, where, f"this GPU is sm_{capability}, and kernels need sm_{_OLDEST} or later")
         built = sorted({name for kernel in kernels for name in kernel.architectures})
@@ -97,6 +97,8 @@ class Kernels:
 
     def image(self, number: int) -> Image | None:
         kernel = self._kernels[number]
+        if kernel.triton.is_split and not self._splits:
+            return None
         code = kernel.architectures.get(self.architecture)
         if self._assemble:
             with _assembling:

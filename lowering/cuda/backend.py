@@ -23,6 +23,7 @@ from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.plans import Plan, Planner
 from shapescript.lowering.cuda.primitives import run_primitive
 from shapescript.lowering.cuda.printer import Printer
+from shapescript.lowering.cuda.schedules import Precision
 from shapescript.lowering.cuda.shares import count_shares
 from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.grouping import source_lines
@@ -169,6 +170,7 @@ class CudaBackend:
             stages=plan.schedule.stages,
             plan=plan.description + ", with a check" * bool(checks),
             is_tf32=plan.is_tf32,
+            is_split=plan.has_dots and plan.schedule.precision is Precision.SPLIT,
             is_optional=alignment is not None,
             descriptor_bytes=DESCRIPTOR_BYTES * sum(map(len, plan.descriptors.values())),
         )

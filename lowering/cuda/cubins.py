@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from shapescript.lowering.toolchain import ToolError
-from shapescript.runtime.abi import ARCHITECTURES, DeviceCode, TritonKernel
+from shapescript.runtime.abi import ARCHITECTURES, FAST_TENSOR_CORES, DeviceCode, TritonKernel
 
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_90")
 _OPTIONS = {
@@ -82,7 +82,9 @@ def compile_kernel(kernel: TritonKernel, architecture: str) -> DeviceCode | None
     if architecture not in ARCHITECTURES:
         raise ToolError(f"there is no code generator for {architecture}, only for {', '.join(ARCHITECTURES)}")
     capability = int(architecture.removeprefix("sm_"))
-    if kernel.descriptor_bytes and capability < _FIRST_WITH_TMA:
+    if (kernel.descriptor_bytes and capability < _FIRST_WITH_TMA) or (
+        kernel.is_split and capability not in FAST_TENSOR_CORES
+    ):
         return None
     if triton.knobs.runtime.interpret:
         return _compile_elsewhere(kernel, architecture)

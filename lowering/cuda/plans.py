@@ -137,7 +137,9 @@ class Planner:
                     yield replace(plan, at_least=least, fill=2 if schedule.resident else 0.7)
             yield from self._plans(smallest, alignment)
         for alignment in (alignment for alignment in self.odd if alignment not in suited):
-            yield from self._plans(schedules.ODD_TILES[self.exact], alignment)
+            schedule = schedules.ODD_TILES[self.exact]
+            least = {rows: schedule.rows // 2 + 1} if schedule.precision is Precision.SPLIT else {}
+            yield from (replace(plan, at_least=least) for plan in self._plans(schedule, alignment))
 
     def _for_chains(self) -> Iterator[Plan]:
         if self.grid.sides and self.grid.ends_in_products:

@@ -68,7 +68,7 @@ _H, _T, _S, _F = Precision
 TILES = {
     _H: [tile(_H, 128, 256, 64, 8, 3, resident=1), tile(_H, 128, 128, 64, 4, 3), tile(_H, 64, 64, 64, 4, 4)],
     _T: [tile(_T, 128, 128, 32, 8, 3), tile(_T, 64, 64, 32, 4, 3)],
-    _F: [tile(_S, 128, 64, 32, 4, 3), tile(_F, 32, 32, 32, 4, 3)],
+    _F: [tile(_S, 128, 64, 32, 4, 3), tile(_F, 64, 64, 16, 4, 3), tile(_F, 32, 32, 32, 4, 3)],
 }
 # Where some operand is not aligned
 ODD_TILES = {_H: tile(_H, 64, 128, 64, 4, 3), _F: tile(_S, 64, 64, 32, 4, 3)}
@@ -105,7 +105,6 @@ TILE_CANDIDATES = {
         tile(_S, 64, 64, 32, 4, 3),
         tile(_S, 64, 32, 32, 4, 3),
         tile(_F, 128, 64, 16, 4, 3),
-        tile(_F, 64, 64, 16, 4, 3),
         tile(_F, 16, 32, 32, 2, 3),
     ],
 }

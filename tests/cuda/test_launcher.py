@@ -251,6 +251,13 @@ def test_code_that_is_too_new_names_the_driver_that_it_needs(driver, built, tmp_
         shapescript.load(tmp_path / "new.ssx").add(TABLE)
 
 
+@pytest.mark.parametrize(("capability", "is_split"), [(80, True), (86, False), (120, False)])
+def test_f32_products_take_bf16_parts_only_on_fast_tensor_cores(driver, model, capability, is_split):
+    driver.capability, driver.runs_kernels = capability, False
+    model.product(*torch.ones(2, 256, 256))
+    assert driver.modules[driver.launches[0].function - 1].kernel.is_split == is_split
+
+
 def test_each_gpu_reports_in_a_record_of_its_own(driver):
     models = {}
     for driver.ordinal in (0, 1):
