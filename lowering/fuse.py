@@ -147,11 +147,13 @@ def _emit_parts(
     shapes: Shapes, group: Group, parts: Sequence[Group], outputs: Sequence[Generic], budget: Budget
 ) -> list[ir.Value]:
     made: dict[ir.Value, ir.Value] = {}
-    for part in parts:
+    first = next((i for i, part in enumerate(parts) if any(op.product for op in part.ops)), 0)
+    for i, part in enumerate(parts):
         leaving = _outputs(part.ops)
         part.reason = group.reason if part.reason == Group.reason else part.reason
         with ir.Location.fused([op.op.location for op in part.ops]):
-            results = _emit_kernel(shapes, part, leaving, budget, made)
+            # A row that a product goes on to sum takes little time beside that, however long it is.
+            results = (emit_kernel if i < first else _emit_kernel)(shapes, part, leaving, budget, made)
         made.update(zip((op.result for op in leaving), results, strict=True))
     return [made[op.result] for op in outputs]
 

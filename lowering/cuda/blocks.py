@@ -142,7 +142,7 @@ class Blocks:
         for step in reversed(steps.all):
             self._settle(step)
 
-    @property
+    @functools.cached_property
     def counts(self) -> list[Size]:
         """The tiles along each of the grid's dimensions. The results' columns come last."""
         counts = [sizes.cdiv(dim.volume, dim.block) for dim in self.grid]

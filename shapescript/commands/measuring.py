@@ -163,7 +163,8 @@ def tune(options: argparse.Namespace) -> None:
     device = options.device or ("cuda" if "cuda" in module.devices and torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise UsageError("PyTorch finds no GPU to tune for; `shapescript doctor` says more")
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if options.tf32 else "ieee"
+    if options.tf32:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
     arguments = samples.sample_arguments(
         function, dict(options.sizes), lambda type_: samples.random_tensor(type_).to(device), dtypes
     )

@@ -175,3 +175,32 @@ def test_an_address_that_is_not_aligned_takes_the_general_plan(each_plan):
     for part, is_aligned in ((x[:-1], True), (x[1:], False), (x[:-2], False)):
         got, (kernel,) = next(each_plan(function, [part]))
         assert kernel.is_optional == is_aligned and torch.equal(got, part + 1)
+
+
+UPDATES = {
+    "parts of a split": (
+        1,
+        """(mut a: [b 2 m 4], mut c: [b 2 m 4], x: [b n 24]):
+    q, k, v = split(x, b n (3 h d) -> b h n d, h=2)
+    a[:, :, 1 : 1 + n] = k
+    c[:, :, 1 : 1 + n] = v""",
+        [(2, 2, 5, 4), (2, 2, 5, 4), (2, 3, 24)],
+    ),
+    "a value that is needed again": (
+        1,
+        "(mut a: [m d], x: [d]) -> [d]:\n    y = tanh(x)\n    a[2] = y\n    return y",
+        [(4, 8), (8,)],
+    ),
+    "a strided window": (1, "(mut a: [9 d], x: [4 d]):\n    a[1::2] = x * 2", [(9, 8), (4, 8)]),
+    "a window of the same tensor": (2, "(mut a: [n 8]):\n    a[1:] = a[:-1] + 1", [(300, 8)]),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_kernel_writes_into_an_update_unless_it_reads_there(name, each_plan):
+    launches, text, shapes = UPDATES[name]
+    ours = [guarded(torch.randn(shape)) for shape in shapes]
+    theirs = [x.clone() for x in ours]
+    got, launched = next(each_plan(shapescript.compile(f"fn f{text}", backend="cuda-interpreter").f, ours))
+    torch.testing.assert_close((got, ours), (shapescript.compile(f"fn f{text}", backend="torch").f(*theirs), theirs))
+    assert len(launched) == launches

@@ -1,4 +1,4 @@
-"""A stored file of format 1 and ABI 1, which every release must go on opening."""
+"""A stored file of each version of the format and the ABI, which every release must go on opening."""
 
 import platform
 from pathlib import Path
@@ -8,13 +8,13 @@ import torch
 
 import shapescript
 
-STORED = Path(__file__).with_name("version1") / "model.ssx"
+HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored code is for x86-64")
 
 
 @pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
-def test_it_runs_checks_and_trains(backend):
-    model = shapescript.load(STORED, backend=backend)
+def test_version_1_runs_checks_and_trains(backend):
+    model = shapescript.load(HERE / "version1/model.ssx", backend=backend)
     x, gain = torch.tensor([[1.0, 2], [3, 4]], requires_grad=True), torch.tensor([10.0, 100], requires_grad=True)
     layers = [{"gain": torch.zeros(2)}, {"gain": gain}]
     with torch.no_grad():
@@ -26,3 +26,14 @@ def test_it_runs_checks_and_trains(backend):
     assert (model.Width, model.negated(3), model.scaled.__doc__) == (2, -3, "Scales each row by the gain of one layer.")
     with pytest.raises(shapescript.ShapeError, match=r"^model.ss:15:5: "):
         model.scaled(torch.ones(3, 2), layers)
+
+
+@pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
+def test_version_2_runs_checks_and_trains(backend):
+    model, x = shapescript.load(HERE / "version2/model.ssx", backend=backend), torch.ones(4, requires_grad=True)
+    assert model.total(torch.ones(20_000)) == 20_000 and model.repeated(x.detach()).tolist() == [8] * 4
+    assert torch.autograd.grad(model.repeated(x), x, x)[0].tolist() == [8] * 4
+    with pytest.raises(shapescript.DomainError, match=r"^model.ss:8:.*values in \[2, 2\]"):
+        model.total(torch.full([3], 2.0))
+    tunings = [tuning for entry in model.repeated._entries.loaded().values() for tuning in entry.code.tunings]
+    assert [tuning["sizes"] for tuning in tunings] == [[4]] * (backend == "native")
