@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 LINKS := build/links/shapescript
 PARTS := dialect frontend lowering runtime
 
-.PHONY: install demo test test-models test-ptx fuzz lint bench gpu-bundle clean
+.PHONY: install demo test test-models test-ptx test-long fuzz lint bench gpu-bundle clean
 
 install: $(INSTALLED)
 
@@ -31,7 +31,13 @@ test-ptx: ARCH ?= sm_90
 test-ptx: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --ptx $(ARCH) tests/language tests/cuda/test_plans.py
 
+# Compares the backends on generated programs, and shrinks each that fails. SEED is the first program's.
+fuzz: MINUTES ?= 10
 fuzz: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m generator.fuzz --minutes $(MINUTES) $(SEED:%=--seed %)
+
+# The other properties, on many more cases than `make test` gives them.
+test-long: $(INSTALLED)
 	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties
 
 # The last step downloads the published weights.

@@ -1,125 +1,76 @@
-"""The compiled backends agree with the PyTorch one on generated programs: the same results and gradients, or the same error."""
+"""The compiled backends agree with the PyTorch one on generated programs, which use all of the language."""
 
-import os
-import warnings
-from unittest import mock
+import inspect
+import re
+from random import Random
 
 import pytest
-import torch
-from generator import Program
-from guarded import guarded
-from hypothesis import given, note, settings
-from hypothesis import strategies as st
+from generator import generate, writer
+from generator.agreement import Case
+from generator.programs import PATH
+from generator.shrinking import shrink
 
-import shapescript
-from shapescript import modules
-from shapescript.runtime.entries import supported_cpus
+from shapescript.frontend import lexer, parser, syntax
+from shapescript.frontend.builtins import BUILTINS
+from shapescript.frontend.source import Source
 
-LONG = os.environ.get("SHAPESCRIPT_FUZZ") == "long"
-
-
-def outcome(function, arguments):
-    try:
-        result = function(*arguments)
-    except (shapescript.ShapeError, shapescript.DomainError) as error:
-        return f"{type(error).__name__}: {error}"
-    return result if isinstance(result, tuple) else (result,)
+SAMPLE = {("native", False): 48, ("cuda-interpreter", False): 20, ("native", True): 12, ("cuda-interpreter", True): 5}
 
 
-def compile_quietly(source, backend):
-    with warnings.catch_warnings(action="ignore"):
-        return shapescript.compile(source, backend=backend).f
+@pytest.mark.parametrize(
+    ("backend", "for_gradients", "seed"), [(*kind, seed) for kind, count in SAMPLE.items() for seed in range(count)]
+)
+def test_backends_agree(backend, for_gradients, seed):
+    case = Case.of(seed, backend, for_gradients)
+    print(case)
+    case.check()
 
 
-def tolerance(everything):
-    """Rounding anywhere is relative to the largest value, at the coarsest precision, in the whole program."""
-    floats = [x for x in everything if x.is_floating_point()]
-    largest = max((float(x.double().nan_to_num(0, 0, 0).abs().max()) for x in everything if x.numel()), default=0)
-    precision = max(torch.finfo(x.dtype).eps for x in floats)
-    return (4 if precision > 1e-4 else 200) * precision * max(largest, 1)
+def constructs(text):
+    """The kinds of node, the keywords and the builtins in a source."""
+    found = set(re.findall(r"\w+", text)) & set(lexer.KEYWORDS)
+    for node in syntax.walk(parser.parse(Source("generated.ss", text), lambda _: None)):
+        found.add(type(node).__name__)
+        match node:
+            case syntax.Call(callee=callee) | syntax.Subscript(value=syntax.Name() as callee):
+                found.add(callee.text)
+            case syntax.Binary(operator=operator):
+                found.add(operator)
+            case syntax.Unary(operator=operator):
+                found.add(f"unary {operator}")
+    return found
 
 
-def guarded_arguments(program, largest):
-    arguments = program.arguments(largest)
-    note([tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in arguments])
-    return [guarded(x) if isinstance(x, torch.Tensor) and x.is_contiguous() else x for x in arguments]
+def test_the_generator_writes_all_of_the_language(monkeypatch):
+    """If this fails for a new node, keyword or builtin, give `generator` a template that uses it."""
+    kinds = [kind for kind in vars(syntax).values() if inspect.isclass(kind) and issubclass(kind, syntax.Node)]
+    nodes = {kind.__name__ for kind in kinds if not kind.__subclasses__()} - {"Unparsed"}
+    missing = {*nodes, *lexer.KEYWORDS, *BUILTINS} - constructs(PATH.with_name("library.ss").read_text())
+    seeds = map(Random, range(600))
+    for _, random in zip(range(30), seeds, strict=False):
+        missing -= constructs(generate(random).source())
+
+    def define(self, text, checked=writer.Writer.define):
+        """The rare ones are found sooner if the checker sees only what has something new."""
+        if missing.isdisjoint(constructs(f"fn f():\n    {text}")):
+            raise writer.Unfit
+        checked(self, text)
+
+    monkeypatch.setattr(writer.Writer, "define", define)
+    while missing and (random := next(seeds, None)):
+        p = writer.start(random)
+        p.fill(10, writer.EXPRESSIONS)
+        p.program.functions.append(p.function)
+        missing -= constructs(p.program.source())
+    assert not missing
 
 
-def check_agreement(program, backend, largest):
-    source = program.source(program.results)
-    note(source)
-    ours, oracle = (compile_quietly(source, name) for name in (backend, "torch"))
-    everything = compile_quietly(program.source(program.variables), "torch")
-    for _ in range(3):
-        arguments = guarded_arguments(program, largest)
-        before = [x.clone() for x in arguments[:-2]]
-        got, want = outcome(ours, arguments), outcome(oracle, arguments)
-        assert all(map(torch.equal, before, arguments))
-        if isinstance(want, str) or isinstance(got, str):
-            assert got == want
-            continue
-        for variable, a, b in zip(program.results, got, want, strict=True):
-            assert a.is_contiguous()
-            slack = 0 if variable.exact else tolerance(outcome(everything, arguments))
-            torch.testing.assert_close(a, b, rtol=0, atol=slack, equal_nan=True)
+def test_a_failure_shrinks_to_its_cause():
+    def fails(case):
+        return "  break" in case.program.main.source()
 
-
-@pytest.mark.parametrize("share", range(4))
-@settings(max_examples=500 if LONG else 12)
-@given(random=st.randoms(use_true_random=True))
-def test_native(share, random):
-    random.seed(random.getrandbits(64) + share)
-    with mock.patch.object(modules, "supported_cpus", return_value=[random.choice(supported_cpus())]):
-        check_agreement(Program(random), "native", largest=67)
-
-
-@pytest.mark.parametrize("share", range(2))
-@settings(max_examples=150 if LONG else 10)
-@given(random=st.randoms(use_true_random=True))
-def test_interpreter(share, random):
-    random.seed(random.getrandbits(64) + share + 4)
-    check_agreement(Program(random), "cuda-interpreter", largest=17)
-
-
-def gradients(function, arguments, wanted, seed):
-    """Of the results' sum under random weights. One that nothing reaches is zero."""
-    arguments = [x.detach().requires_grad_() if i in wanted else x for i, x in enumerate(arguments)]
-    generator, loss = torch.Generator().manual_seed(seed), torch.zeros((), requires_grad=True)
-    for result in outcome(function, arguments):
-        loss = loss + (result.double() * torch.randint(-4, 5, result.shape, generator=generator) / 4).sum()
-    return torch.autograd.grad(loss, [arguments[i] for i in wanted], materialize_grads=True)
-
-
-def check_gradients(program, backend, largest):
-    floats = [v for v in program.variables if v.type.dtype.is_float]
-    source = program.source(list({v.name: v for v in (*floats[-2:], *program.results)}.values()))
-    wanted = [i for i, (_, dtype, _) in enumerate(program.parameters) if dtype == program.float]
-    wanted = program.random.sample(wanted, program.random.randint(1, len(wanted)))
-    note(f"{source}gradients of {wanted}")
-    ours, oracle = (compile_quietly(source, name) for name in (backend, "torch"))
-    everything = compile_quietly(program.source(program.variables), "torch")
-    for seed in range(3):
-        arguments = guarded_arguments(program, largest)
-        values = outcome(everything, arguments)
-        if isinstance(values, str):
-            continue
-        got, want = (gradients(function, arguments, wanted, seed) for function in (ours, oracle))
-        # Where 0 meets infinity, whether that gives NaN depends on the order of the arithmetic.
-        if all(x.isfinite().all() for x in (*values, *want)):
-            terms = max(x.numel() for x in values)  # how many roundings may add up in one element
-            torch.testing.assert_close(got, want, rtol=0, atol=tolerance([*values, *want]) * max(terms, 1) ** 0.5)
-
-
-@pytest.mark.parametrize("share", range(2))
-@settings(max_examples=300 if LONG else 4)
-@given(random=st.randoms(use_true_random=True))
-def test_native_gradients(share, random):
-    random.seed(random.getrandbits(64) + share + 6)
-    check_gradients(Program(random, for_gradients=True), "native", largest=37)
-
-
-@settings(max_examples=100 if LONG else 3)
-@given(random=st.randoms(use_true_random=True))
-def test_interpreter_gradients(random):
-    random.seed(random.getrandbits(64) + 8)
-    check_gradients(Program(random, for_gradients=True), "cuda-interpreter", largest=13)
+    cases = (Case.of(seed, "native", False) for seed in range(100))
+    case = next(case for case in cases if fails(case) and case.program.source().count("\n") > 20)
+    small = shrink(case, fails)
+    lines = [line.split()[0] for line in small.program.source().partition("fn ")[2].splitlines()[1:]]
+    assert (lines, len(small.rounds), small.largest) == (["for", "break", "return"], 1, 2)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from generator import Program
+from generator import generate
 
 from shapescript import CompileError, commands
 from shapescript.frontend import to_torch
@@ -129,8 +129,7 @@ def check_properties(text, chance, monkeypatch):
 @pytest.mark.parametrize("seed", range(40 * ROUNDS))
 def test_generated_programs(seed, monkeypatch):
     chance = random.Random(seed)
-    program = Program(chance)
-    text = program.source(program.results)
+    text = generate(chance).source()
     assert meaning(check_properties(text, chance, monkeypatch)) == meaning(text)
 
 
