@@ -38,8 +38,26 @@ def members(type_: Json) -> list[Json]:
     return list(type_["fields"].values()) if type_["kind"] == "struct" else list(type_["members"])
 
 
+def _under(flat: Mapping[Any, Any], name: str) -> dict[str, Any]:
+    start = f"{name}."
+    return {key[len(start) :]: item for key, item in flat.items() if isinstance(key, str) and key.startswith(start)}
+
+
+def _nested(flat: Mapping[str, Any]) -> Any:
+    """Dotted keys, as in a `state_dict`, become dicts in dicts. One whose keys count from 0 becomes a list."""
+    branches: dict[str, dict[str, Any]] = {}
+    for key, item in flat.items():
+        step, _, rest = key.partition(".")
+        branches.setdefault(step, {})[rest] = item
+    parts = {step: branch[""] if "" in branch else _nested(branch) for step, branch in branches.items()}
+    steps = [str(i) for i in range(len(parts))]
+    return [parts[step] for step in steps] if all(step in parts for step in steps) else parts
+
+
 def _field(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
+        if name not in value and (flat := _under(value, name)):
+            return _nested(flat)
         return value[int(name) if name.isdecimal() and name not in value else name]
     return value[int(name)] if name.isdecimal() and isinstance(value, Sequence) else getattr(value, name)
 
@@ -47,7 +65,7 @@ def _field(value: Any, name: str) -> Any:
 def fields(value: Any, names: Sequence[str]) -> list[Any]:
     """A struct's fields. Raises `LookupError` or `AttributeError` if one is missing."""
     own = value if type(value) is dict else {}
-    if (children := getattr(value, "_modules", None)) is not None:
+    if isinstance(children := getattr(value, "_modules", None), dict):
         # A `torch.nn.Module`'s tables are faster than its `__getattr__`, and no method hides a field called `float`.
         parameters, buffers = value._parameters, value._buffers
         own = {**parameters, **buffers, **children} if buffers or (parameters and children) else parameters or children
@@ -76,7 +94,8 @@ def flatten(whole: Leaf, leaves: list[Leaf]) -> None:
             flatten(Leaf(field, _checked_field(whole, name), whole.subject, f"{whole.path}.{name}"), leaves)
     elif kind in ("list", "tuple"):
         if not is_sequence(value):
-            whole.fail(DTypeError, f"should be {type_['text']}, got {type(value).__name__}")
+            keys = f" with the keys {', '.join(map(str, value))}" if isinstance(value, Mapping) and value else ""
+            whole.fail(DTypeError, f"should be {type_['text']}, got {type(value).__name__}{keys}")
         if kind == "list":
             leaves.append(
                 Leaf(

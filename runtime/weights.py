@@ -1,11 +1,12 @@
-"""Saves, loads and makes a struct's tensors, as safetensors files with dotted keys."""
+"""Saves, loads and makes a struct's tensors, which a file holds under dotted keys."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,12 +15,13 @@ import torch
 from shapescript.runtime import errors
 from shapescript.runtime.arguments import Checker, evaluate
 from shapescript.runtime.atomic import replacing
+from shapescript.runtime.checkpoints import open_checkpoint
 from shapescript.runtime.errors import CHECK_ERRORS, DTypeError, Json, ShapeError
 from shapescript.runtime.values import Leaf, StructType, Subject, fields, flatten, members
-from shapescript.runtime.weight_files import Entry, WeightFile
+from shapescript.runtime.weight_files import NUMBER_DTYPES, Entry
+from shapescript.runtime.weight_keys import Lookup, Renaming
 
 _METADATA_KEY = "shapescript"
-_NUMBER_DTYPES = {"float": torch.float64, "bool": torch.bool, "int": torch.int64, "size": torch.int64}
 
 
 class Weights(torch.nn.Module):
@@ -34,7 +36,7 @@ class Weights(torch.nn.Module):
             elif not isinstance(value, torch.Tensor):
                 setattr(self, name, value)
             elif value.is_floating_point():
-                self._parameters[name] = torch.nn.Parameter(value)
+                self._parameters[name] = value if isinstance(value, torch.nn.Parameter) else torch.nn.Parameter(value)
             else:
                 self._buffers[name] = value
 
@@ -109,7 +111,7 @@ def save_weights(path: Path, value: object, struct: object, metadata: object) ->
     Checker(["cpu"]).check(leaves, ())
     tensors, storages = {}, set()
     for leaf in (leaf for leaf in leaves if "list" not in leaf.type):
-        tensor = torch.as_tensor(leaf.value, dtype=_NUMBER_DTYPES.get(leaf.type["kind"])).resolve_neg().contiguous()
+        tensor = torch.as_tensor(leaf.value, dtype=NUMBER_DTYPES.get(leaf.type["kind"])).resolve_neg().contiguous()
         storage = tensor.untyped_storage().data_ptr()
         key = leaf.path.partition(".")[2].replace("[", ".").replace("]", "")
         tensors[key] = tensor.clone() if storage in storages else tensor  # The format has no tied weights.
@@ -128,8 +130,8 @@ def save_weights(path: Path, value: object, struct: object, metadata: object) ->
 
 
 def load_metadata(path: Path) -> Any:
-    with WeightFile(path) as file:
-        return json.loads(file.metadata[_METADATA_KEY]) if _METADATA_KEY in file.metadata else file.metadata
+    with open_checkpoint(path) as found:
+        return json.loads(found.metadata[_METADATA_KEY]) if _METADATA_KEY in found.metadata else found.metadata
 
 
 @dataclass(slots=True)
@@ -137,54 +139,95 @@ class _Key(Leaf):
     """A leaf whose problem is one line of a longer message."""
 
     def fail(self, kind: type[Exception], problem: str) -> NoReturn:
-        raise kind(f"`{self.path}` {problem}")
+        raise kind(f"{self.path} {problem}")
 
 
-def _stand_in(type_: Json, entry: Entry, file: WeightFile) -> Any:
-    """Enough of a stored value to check its shape and its kind."""
-    if type_["kind"] != "tensor":
-        return file.read(entry).item() if not entry.shape else file.read(entry)
-    return torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+class _Survey:
+    """How a checkpoint's keys under one prefix fit a struct. Of the values, it reads only the numbers."""
 
+    def __init__(self, described: Json, lookup: Lookup, subject: Subject) -> None:
+        self.lookup, self.subject = lookup, subject
+        self.found: list[tuple[Json, str, Entry]] = []
+        self.problems: list[Exception] = []
+        self.is_complete = True
+        self._checker = Checker(["meta"], has_values=False)
+        _built(described, "", self._leaf, self.length)
 
-def load_weights(path: Path, struct: object, device: Any) -> Weights:
-    described = _described(struct)
-    subject, checker, problems = (
-        Subject(described["where"], "", f" in {path}"),
-        Checker(["meta"], has_values=False),
-        list[Exception](),
-    )
+    def length(self, type_: Json, key: str) -> int:
+        """Elements past a known length are extra keys, like any others."""
+        if (count := evaluate(type_["length"], self._checker.sizes)) is None:
+            count = self.lookup.length(type_, key)
+            self._check({"kind": "size", "size": type_["length"], "list": type_["text"]}, f"`{key}`", count)
+        return count
 
-    def check(type_: Json, key: str, value: Any) -> None:
+    def _leaf(self, type_: Json, key: str) -> None:
+        label, entry = self.lookup.label(key), self.lookup.find(key)
+        if entry is None:
+            self.is_complete = False
+            self.problems.append(ShapeError(f"{label} is missing"))
+            return
+        self.found.append((type_, key, entry))
+        if isinstance(entry.dtype, str):
+            self.problems.append(DTypeError(f"{label} is stored as {entry.dtype}, which cannot be read"))
+        elif type_["kind"] == "tensor" or entry.shape:
+            self._check(type_, label, torch.empty(entry.shape, dtype=entry.dtype, device="meta"))
+        else:
+            self._check(type_, label, entry.read().item())
+
+    def _check(self, type_: Json, label: str, value: Any) -> None:
         try:
-            checker.check([_Key(type_, value, subject, key)], ())
+            self._checker.check([_Key(type_, value, self.subject, label)], ())
         except tuple(CHECK_ERRORS.values()) as problem:
-            problems.append(problem)
+            self.problems.append(problem)
 
-    with WeightFile(path) as file:
 
-        def length(type_: Json, key: str) -> int:
-            """Elements past a known length are extra keys, like any others."""
-            if (count := evaluate(type_["length"], checker.sizes)) is None:
-                steps = {name[len(key) + 1 :].partition(".")[0] for name in file.entries if name.startswith(f"{key}.")}
-                count = sum(step.isdecimal() for step in steps)
-                check({"kind": "size", "size": type_["length"], "list": type_["text"]}, key, count)
-            return count
+def _fitting(described: Json, lookup: Lookup, path: Path) -> _Survey:
+    """Keys alone choose the prefix, so that a wrong shape is reported and never passed over for another model's."""
+    subject, wrong = Subject(described["where"], "", f" in {path}"), f"{path} does not hold a `{described['name']}`:"
+    surveys = [_Survey(described, lookup, subject)]
+    if not (surveys[0].is_complete and surveys[0].found):
+        surveys += [_Survey(described, replace(lookup, prefix=p), subject) for p in lookup.prefixes(described)]
+    complete = [survey for survey in surveys if survey.is_complete and survey.found]
+    if len(complete) > 1:
+        prefixes = [survey.lookup.prefix for survey in complete]
+        problem = f"{path} holds a `{described['name']}` under each of {', '.join(f'`{p}`' for p in prefixes)}"
+        errors.raise_at(
+            ShapeError, subject.where, f'{problem}; choose one, as in keys=lambda key: "{prefixes[0]}" + key'
+        )
+    best = complete[0] if complete else max(surveys, key=lambda survey: len(survey.found))
+    lines = [wrong, *map(str, best.problems)]
+    if not best.found and lookup.entries and (best.problems or lookup.renaming is not None):
+        shown = ", ".join(f"`{key}`" for key in sorted(lookup.entries)[:3])
+        lines.append(f"none of its keys was found; the file has such keys as {shown}, and `keys=` can rename ours")
+    if len(lines) > 1:
+        is_dtypes = best.problems and all(isinstance(problem, DTypeError) for problem in best.problems)
+        errors.raise_at(DTypeError if is_dtypes else ShapeError, subject.where, "\n  ".join(lines))
+    return best
 
-        def survey(type_: Json, key: str) -> None:
-            if key in file.entries:
-                check(type_, key, _stand_in(type_, file.entries[key], file))
-            else:
-                problems.append(ShapeError(f"`{key}` is missing"))
 
-        def read(type_: Json, key: str) -> Any:
-            tensor = file.read(file.entries[key])
-            return _checked(type_, key, tensor, subject).to(device) if type_["kind"] == "tensor" else tensor.item()
+def _placed(tensor: torch.Tensor, entry: Entry, device: Any) -> torch.Tensor:
+    """On the device, in memory of its own that is aligned as PyTorch aligns it, which kernels read fastest."""
+    is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    # Memory that the safetensors library has allocated cannot be resized, and is not aligned.
+    is_own = is_whole and (entry.is_held or tensor.untyped_storage().resizable()) and not tensor.is_neg()
+    tensor = tensor.to(device, copy=not is_own, memory_format=torch.contiguous_format)
+    return torch.nn.Parameter(tensor) if tensor.is_floating_point() else tensor
 
-        _built(described, "", survey, length)
-        if problems:
-            lines = [f"{path} does not hold a `{described['name']}`:", *map(str, problems)]
-            kind = DTypeError if all(isinstance(problem, DTypeError) for problem in problems) else ShapeError
-            errors.raise_at(kind, subject.where, "\n  ".join(lines))
-        weights: Weights = _built(described, "", read, length)
-        return weights
+
+def load_weights(path: Path, struct: object, device: Any, keys: Renaming | None) -> Weights:
+    described = _described(struct)
+    if not (keys is None or callable(keys) or isinstance(keys, Mapping)):
+        raise TypeError(f"`keys` should be a function or a dict, from our key to the file's, got {type(keys).__name__}")
+    with open_checkpoint(path) as checkpoint:
+        survey = _fitting(described, Lookup(checkpoint.entries, keys), path)
+        values, tied = dict[str, Any](), dict[tuple[Entry, str], torch.Tensor]()
+        # A tensor is in memory twice while it is copied, so the largest go first, while there is little else.
+        for type_, key, entry in sorted(survey.found, key=lambda found: -math.prod(found[2].shape)):
+            if type_["kind"] != "tensor":
+                values[key] = entry.read().item()
+                continue
+            if (entry, type_["dtype"]) not in tied:
+                tied[entry, type_["dtype"]] = _placed(_checked(type_, key, entry.read(), survey.subject), entry, device)
+            values[key] = tied[entry, type_["dtype"]]
+    weights: Weights = _built(described, "", lambda _, key: values[key], survey.length)
+    return weights

@@ -127,11 +127,21 @@ def save_weights(path: str | os.PathLike[str], value: object, struct: object, me
     weights.save_weights(Path(path), value, struct, metadata)
 
 
-def load_weights(path: str | os.PathLike[str], struct: object, device: object = "cpu") -> Any:
-    """A `torch.nn.Module` with the struct's fields, from a safetensors file. Keys that the struct lacks are ignored."""
+def load_weights(
+    path: str | os.PathLike[str],
+    struct: object,
+    device: object = "cpu",
+    *,
+    keys: Callable[[str], str] | Mapping[str, str] | None = None,
+) -> Any:
+    """A `torch.nn.Module` with the struct's fields, from safetensors, `torch.save`, an index of shards or a folder.
+
+    `keys` maps the struct's dotted keys to the file's. A prefix that they all have there is found, and keys that the
+    struct lacks are ignored.
+    """
     from shapescript.runtime import weights
 
-    return weights.load_weights(Path(path), struct, device)
+    return weights.load_weights(Path(path), struct, device, keys)
 
 
 def load_metadata(path: str | os.PathLike[str]) -> Any:

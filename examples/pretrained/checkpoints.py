@@ -24,5 +24,5 @@ def download(name: str) -> Path:
 def load(name: str, folder: Path, device: str = "cpu") -> tuple[ModuleType, Any]:
     """The program and its weights."""
     program = shapescript.load(Path(__file__).with_name(CHECKPOINTS[name][1]))
-    weights = shapescript.load_weights(folder / "model.safetensors", program.Model, device=device)
+    weights = shapescript.load_weights(folder, program.Model, device=device)
     return program, weights.requires_grad_(False)

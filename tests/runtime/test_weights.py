@@ -119,7 +119,7 @@ def test_a_damaged_file_is_refused(m, saved):
         (whole[:-1], "is truncated, and has lost `order`"),
         (whole[:20], "ends inside its header"),
         (b"", "not a safetensors file"),
-        (len(header).to_bytes(8, "little") + header + bytes(12), "shape of `float` does not match"),
+        (len(header).to_bytes(8, "little") + header + bytes(4), "is damaged.*invalid shape"),
     ):
         path.write_bytes(content)
         with pytest.raises(shapescript.ArtifactError, match=message):
