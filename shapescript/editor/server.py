@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import gc
+import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from lsprotocol import types as lsp
 from pygls import uris
+from pygls.exceptions import JsonRpcException, JsonRpcParseError
 from pygls.lsp.server import LanguageServer
 
 from shapescript.editor.analysis import Analysis
 from shapescript.editor.completion import completions
+from shapescript.editor.lifecycle import Lifecycle
 from shapescript.editor.names import Meaning, Place
 from shapescript.frontend import syntax as s
 from shapescript.frontend.diagnostics import CompileError, Diagnostic
@@ -34,11 +39,19 @@ _KINDS = {
 
 
 class _Server(LanguageServer):
+    protocol: Lifecycle
+
     def __init__(self) -> None:
         # Edits come whole: pygls would apply a partial one by Python's line breaks, which are more than an editor's.
-        super().__init__("shapescript", version("shapescript"), lsp.TextDocumentSyncKind.Full)
+        super().__init__("shapescript", version("shapescript"), lsp.TextDocumentSyncKind.Full, protocol_cls=Lifecycle)
         self.analyses: dict[str, Analysis] = {}
         self.open_files: dict[str, str] = {}  # each URI, by its file's path
+
+    def report_server_error(self, error: Exception, source: Any) -> None:
+        if isinstance(error, json.JSONDecodeError) and source is JsonRpcException:
+            self.protocol.refuse(None, JsonRpcParseError(str(error)))
+        else:
+            super().report_server_error(error, source)
 
     def source(self, uri: str) -> Source:
         return Source(_path(uri), self.workspace.get_text_document(uri).source)
@@ -228,4 +241,7 @@ def serve() -> None:
     # Each edit leaves an analysis as garbage. It is collected after that edit's answer, and not in the middle of a later one.
     gc.freeze()
     gc.set_threshold(100_000)
-    server.start_io()
+    with open(sys.stdout.fileno(), "wb", closefd=False) as output:  # pygls closes the stream that it is given.
+        server.start_io(stdout=output)
+    if server.protocol.has_left_early:
+        sys.exit(1)
