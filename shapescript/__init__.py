@@ -1,5 +1,15 @@
 """ShapeScript: a tensor language with named, proved shapes, compiled to fused kernels for PyTorch."""
 
+import importlib.util
+
+# In a clone's root, Python finds this folder before the installed package, and this has neither the compiler nor the core.
+if importlib.util.find_spec("shapescript.runtime") is None:
+    import pkgutil
+
+    __path__ = pkgutil.extend_path(__path__, __name__)[1:]
+    if not __path__:
+        raise ModuleNotFoundError("ShapeScript is not installed; run `pip install .` in its clone", name=__name__)
+
 from shapescript.api import compile, init_weights, install, load, load_metadata, load_weights, save_weights, synchronize
 from shapescript.frontend.diagnostics import CompileError
 from shapescript.runtime.errors import ArtifactError, DeviceError, DomainError, DTypeError, ShapeError

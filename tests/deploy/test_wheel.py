@@ -52,6 +52,9 @@ def test_the_whole_install_and_the_small_one(tmp_path):
     for folder in Path(numpy.__file__).parents[1].glob("numpy*"):
         (packages / folder.name).symlink_to(folder)
     run(python, "-c", NO_COMPILER + serving, PATH="")
+    # Python looks in the current folder first, which after `pip install .` is the clone's root.
+    in_the_clone = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{serving}print(shapescript.api.__file__)"
+    assert run(python, "-c", in_the_clone).startswith(str(packages))
     refused = subprocess.run(
         [python, "-c", script.replace(", torch", "")], cwd=tmp_path, capture_output=True, text=True
     )
