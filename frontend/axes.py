@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from shapescript.dialect import sizes
@@ -14,6 +15,8 @@ from shapescript.frontend.scope import Scope
 from shapescript.frontend.source import Span
 from shapescript.frontend.tree import Expr
 from shapescript.frontend.types import show, show_shape
+
+_PLACE = r"[\w.]+(\[[^][\n]*\])*"  # a variable, a field or a part of one, which is short enough to repeat
 
 
 def describe(value: Expr) -> Label:
@@ -75,6 +78,36 @@ def _names_elsewhere(name: str | None, axes: Sequence[Axis], position: int) -> b
     return any(axis.name == name for i, axis in enumerate(axes) if i != position)
 
 
+def _claim(operand: Expr | None, axes: Sequence[Axis]) -> str:
+    """`as` binds more loosely than any operator, so the parentheses are part of the fix."""
+    if operand is None:
+        return "as"
+    text = operand.span.text
+    return f"({text if re.fullmatch(_PLACE, text) else '...'} as {show_shape(axes)})"
+
+
+def _meant(left: Sequence[Axis], right: Sequence[Axis]) -> list[Axis] | None:
+    """`right`, with each axis that `left` lacks replaced by the one that it may well equal, as `min(n, P)` may `n`."""
+    found = [[] if axis.size == 1 else matches(left, axis.name, axis.size) for axis in right]
+    meant, start = list(right), 0
+    for i, axis in enumerate(right):
+        if axis.size == 1:
+            continue
+        end = next((later[-1] for later in found[i + 1 :] if later), len(left))
+        possible = found[i] or [
+            j
+            for j in range(start, end)
+            if not (
+                axis.is_block or left[j].is_block or left[j].size == 1 or sizes.never_equal(left[j].size, axis.size)
+            )
+        ]
+        likely = [j for j in possible if {*left[j].size.symbols()} & {*axis.size.symbols()}] or possible
+        if len(likely) != 1 or likely[0] < start:
+            return None
+        meant[i], start = axis if found[i] else left[likely[0]], likely[0] + 1
+    return meant
+
+
 def pair(
     scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, *labels: Label, operand: Expr | None = None
 ) -> tuple[list[Axis], list[int]]:
@@ -95,6 +128,8 @@ def pair(
                 raise _ambiguous(str(axis), left, found, span, *labels)
             if not found:
                 help = "pair the axes by position with `x[:, None]`, or give this one another's name with `as`"
+                if meant := _meant(left, right):
+                    help = f"if {with_value(axis.size)} equals {with_value(meant[i].size)}, say so with `{_claim(operand, meant)}`"
                 raise mismatch(f"`{show_shape(left)}` has no axis `{axis}`", help)
             if 0 <= found[0] <= max(places[:i], default=-1):
                 raise mismatch(f"`{axis}` comes in another order there", "put the axes in one order with `rearrange`")
@@ -116,10 +151,7 @@ def pair(
             claimed = [
                 left[p] if p >= 0 and 1 not in (a.size, left[p].size) else a for p, a in zip(places, right, strict=True)
             ]
-            # `as` binds more loosely than any operator, so the parentheses are part of the fix.
-            name = operand.span.text if operand and operand.span.text.isidentifier() else "..."
-            claim = f"({name} as {show_shape(claimed)})" if operand else "as"
-            raise mismatch(note, f"if they are equal, say so with `{claim}`" if possible else None)
+            raise mismatch(note, f"if they are equal, say so with `{_claim(operand, claimed)}`" if possible else None)
         differ = axis.name and other.name and axis.name != other.name
         if differ and (_names_elsewhere(axis.name, left, place) or _names_elsewhere(other.name, right, i)):
             note = f"axis {place + 1} is `{other.name}` in one and `{axis.name}` in the other, so the names are crossed"

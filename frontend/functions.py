@@ -29,6 +29,7 @@ from shapescript.frontend.types import (
     Leaf,
     ListType,
     StructType,
+    TupleType,
     Type,
     holds_list,
     parts,
@@ -43,6 +44,21 @@ if TYPE_CHECKING:
 _FLOATS = (DType.F32, DType.F64, DType.F16, DType.BF16)
 _INTS = (DType.I64, DType.I32, DType.I16, DType.I8, DType.U8)
 _ADMITTED = {None: _FLOATS + _INTS, "float": _FLOATS, "int": _INTS}
+
+
+def _check_mutable(path: str, type_: Type, span: Span) -> None:
+    if isinstance(type_, StructType):
+        for name, member in zip(type_.fields, type_.members, strict=True):
+            _check_mutable(f"{path}.{name}", member, span)
+    elif not isinstance(type_, TensorType):
+        if isinstance(type_, ListType):
+            kind, help = "a list", "give each tensor a first axis in the list's place, and index that"
+        elif isinstance(type_, TupleType):
+            kind, help = "a tuple", "make it a struct"
+        else:
+            kind, help = "a number", "keep it in a tensor with no axes, such as `[]` or `i64[]`"
+        note = f"`{path}` is {kind}, `{show(type_)}`"
+        raise error("E0503", f"{kind} cannot be `mut`, nor can a struct that holds one", span, note=note, help=help)
 
 
 class Definition:
@@ -126,10 +142,10 @@ class Definition:
                     f"{default} is no default for `{node.type.span.text if node.type else ''}`",
                     node.default.span,
                 )
-        if node.mutable and (
-            self.syntax.extern or any(not isinstance(p, TensorType | StructType) for p in parts(type_))
-        ):
-            raise error("E0503", "only a tensor, or a struct of tensors, can be `mut`, and not in an `extern`", span)
+        if node.mutable and self.syntax.extern:
+            raise error("E0503", "a parameter of an `extern` cannot be `mut`", span, help="return the new value")
+        if node.mutable:
+            _check_mutable(name, type_, span)
         words = node.type.words if isinstance(node.type, s.Type) else ()
         variable = next((word.text for word in words if isinstance(word, s.Name) and word.text in self.variables), None)
         return tree.Parameter(name, span, type_, default, node.mutable, variable)

@@ -13,13 +13,13 @@ from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DTYPES, RANGES, DType, Range
 from shapescript.frontend import limits
 from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import Annotations, ShapeAlias, Struct, check_not_reserved
+from shapescript.frontend.annotations import Annotations, ShapeAlias, Struct, check_attribute, check_not_reserved
 from shapescript.frontend.call_graph import CallGraph
 from shapescript.frontend.constants import evaluate_constant
 from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure, error, unknown
 from shapescript.frontend.functions import Definition
 from shapescript.frontend.parser import parse
-from shapescript.frontend.reading import read_source
+from shapescript.frontend.reading import import_folders, read_source
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.types import Type
 
@@ -46,6 +46,7 @@ class Program:
     observe: Observer | None
     diagnostics: list[Diagnostic] = field(default_factory=list)
     modules: dict[str, Module] = field(default_factory=dict)
+    originals: dict[str, Module] = field(default_factory=dict)  # by their paths with no symbolic link
     used_defines: set[str] = field(default_factory=set)
     _reported: set[tuple[str, Span]] = field(default_factory=set)
     _errors: int = 0
@@ -87,7 +88,7 @@ class Module:
         self.undeclared: list[Definition] = []  # functions whose signatures are wrong
         self.is_loading = True
         self.nodes = parse(source, program.report)
-        program.modules[os.path.abspath(source.file)] = self
+        program.modules[os.path.abspath(source.file)] = program.originals[os.path.realpath(source.file)] = self
         for node in self.nodes:
             with program.recovering(node.span):
                 self._collect(node)
@@ -117,6 +118,7 @@ class Module:
 
     def _declare(self, name: s.Name, item: s.Item | tuple[Module, s.Name] | None) -> None:
         check_not_reserved(name)
+        check_attribute(name, "item")
         if name.text in (*RANGES, "Index", "int", "float", "size"):
             raise error("E0205", f"`{name.text}` is a built-in type", name.span)
         if earlier := self.items.get(name.text):
@@ -125,16 +127,28 @@ class Module:
         self.items[name.text] = item
 
     def _import(self, name: s.Name) -> Module:
-        path = Path(self.source.file).with_name(f"{name.text}.ss")
-        if known := self.program.modules.get(os.path.abspath(path)):
-            if known.is_loading:
-                raise error("E0203", f"`{name.text}` imports this file in turn", name.span)
-            return known
-        limits.FILES.check(len(self.program.modules) + 1, name.span)
-        try:
-            return Module(self.program, self.program.read(path))
-        except OSError as problem:
-            raise error("E0204", f"cannot read `{path}`: {problem.strerror}", name.span) from None
+        problems = []
+        for folder in import_folders(self.source.file):
+            path = folder / f"{name.text}.ss"
+            try:
+                return self._open(path, name)
+            except OSError as problem:
+                problems.append(f"`{path}`: {problem.strerror}")
+                if not isinstance(problem, FileNotFoundError):
+                    break
+        raise error("E0204", f"cannot read {', nor '.join(problems)}", name.span)
+
+    def _open(self, path: Path, name: s.Name) -> Module:
+        """A file that is reached both through a link and directly is one module, so its structs are the same."""
+        if not (known := self.program.modules.get(os.path.abspath(path))):
+            limits.FILES.check(len(self.program.modules) + 1, name.span)
+            source = self.program.read(path)
+            known = self.program.originals.get(os.path.realpath(path))
+            if not known or known.source.text != source.text:
+                return Module(self.program, source)
+        if known.is_loading:
+            raise error("E0203", f"`{name.text}` imports this file in turn", name.span)
+        return known
 
     def lookup(self, name: s.Name) -> Entity | None:
         """What a name means in this file, if anything."""

@@ -33,7 +33,9 @@ def _overlaps_itself(x: Any) -> bool:
 
 def check_untracked(leaf: Leaf, original: Any) -> None:
     if is_tensor(original) and original.requires_grad and sys.modules["torch"].is_grad_enabled():
-        leaf.fail(DTypeError, "is `mut`, so it cannot require a gradient")
+        leaf.fail(
+            DTypeError, "is `mut`, so it cannot require a gradient; to update it, make the call under `torch.no_grad()`"
+        )
 
 
 def check_type(leaf: Leaf, original: Any, dtype: str) -> None:

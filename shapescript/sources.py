@@ -58,16 +58,18 @@ def open_program(source: Source | Path, define: Mapping[str, object]) -> tuple[J
     from shapescript.frontend.interface import describe_module
 
     def read(path: str | Path) -> Source:
+        asked.add(str(path))
         with _HashedFile(io.FileIO(path)) as file:
             text = reading.read_stream(str(path), file)
         files[str(path)] = {"text": text.text, "digest": file.digest}
         return text
 
-    files = {}
+    files, asked = {}, set[str]()
     checked = program.check(source, define, read)
     interface = describe_module(checked.main)
     for warning in checked.diagnostics:
         warnings.warn(f"\n{warning}", stacklevel=5)
-    if isinstance(source, Path) and not checked.diagnostics:  # A warning is to be given every time.
+    # A warning is to be given every time. An import that was found by following a link depends on more than these files.
+    if isinstance(source, Path) and not checked.diagnostics and asked == files.keys():
         cache.keep(inputs, Artifact({"module": interface, "files": files}, Checks(), {}))
     return interface, lambda: checked.main

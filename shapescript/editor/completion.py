@@ -9,6 +9,7 @@ from pathlib import Path
 from shapescript.editor.names import Meaning, Place, items
 from shapescript.frontend import program
 from shapescript.frontend.lexer import ITEM_KEYWORDS, KEYWORDS
+from shapescript.frontend.reading import import_folders
 
 
 def _keywords(*words: str) -> list[Meaning]:
@@ -17,12 +18,14 @@ def _keywords(*words: str) -> list[Meaning]:
 
 def _importable(place: Place, module: str | None) -> list[Meaning]:
     own = Path(place.analysis.source.file)
-    with contextlib.suppress(OSError):
-        if module is None:
-            files = [path for path in sorted(own.parent.glob("*.ss")) if path != own and path.stem.isidentifier()]
-            return [Meaning(path.stem, "file") for path in files]
-        other = program.analyse(own.with_name(f"{module}.ss"), read=place.analysis.program.read)
-        return list(items(other.main).values()) if other.modules else []
+    folders = import_folders(str(own))
+    if module is None:
+        names = {path.stem for folder in folders for path in folder.glob("*.ss")} - {own.stem}
+        return [Meaning(name, "file") for name in sorted(names) if name.isidentifier()]
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            other = program.analyse(folder / f"{module}.ss", read=place.analysis.program.read)
+            return list(items(other.main).values()) if other.modules else []
     return []
 
 

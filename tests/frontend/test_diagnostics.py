@@ -122,3 +122,48 @@ def test_json_counts_characters_from_one():
         "help": "did you mean `größe`?",
         "replacement": "größe",
     }
+
+
+@pytest.mark.parametrize(
+    ("signature", "operand", "claim"),
+    [
+        ("x: [b n d], pos: [P d]", "pos[:n]", "(pos[:n] as [n d])"),
+        ("x: [n d], pos: [P d]", "pos[:n]", "(pos[:n] as [n d])"),
+        ("x: [b h w d], pos: [P P d]", "pos[:h, :w]", "(pos[:h, :w] as [h w d])"),
+        ("x: [b n d], pos: [P 1]", "pos[:n]", "(pos[:n] as [n 1])"),
+        ("x: [... n 8], pos: [m 8]", "pos", "(pos as [n 8])"),
+    ],
+)
+def test_a_suggested_claim_mends_a_broadcast(signature, operand, claim):
+    (found,) = analyse(Source("f.ss", f"fn f({signature}) -> [] = sum(x + {operand})")).diagnostics
+    assert found.help.endswith(f"say so with `{claim}`")
+    assert analyse(Source("f.ss", f"fn f({signature}) -> [] = sum(x + {claim})")).diagnostics == []
+
+
+@pytest.mark.parametrize("signature", ["x: [b n], y: [m]", "x: [2 3], y: [4]"])
+def test_no_claim_is_suggested_unless_one_axis_is_meant(signature):
+    (found,) = analyse(Source("f.ss", f"fn f({signature}) -> [] = sum(x + y)")).diagnostics
+    assert found.help.startswith("pair the axes by position")
+
+
+@pytest.mark.parametrize(("type_", "kind"), [("Layer[2]", "a list"), ("([2], [2])", "a tuple"), ("int", "a number")])
+def test_what_keeps_a_struct_from_being_mut_is_named(type_, kind):
+    structs = f"struct Layer:\n    w: [2]\nstruct Inner:\n    part: {type_}\nstruct State:\n    inner: Inner\n"
+    (found,) = analyse(Source("f.ss", f"{structs}fn f(mut s: State) -> int = 1")).diagnostics
+    assert (found.code, found.note) == ("E0503", f"`s.inner.part` is {kind}, `{type_}`")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "fn __class__() -> int = 1",
+        "dim __dict__ = 1",
+        "const __getattr__ = 1",
+        "struct __spec__:\n    x: [1]",
+        "struct S:\n    __class__: [1]",
+        "struct S:\n    __weakref__: [1]",
+    ],
+)
+def test_an_attribute_that_python_keeps_is_reserved(text):
+    (found,) = analyse(Source("f.ss", text)).diagnostics
+    assert found.code == "E0205" and found.span.text.startswith("__") and "Python" in found.note

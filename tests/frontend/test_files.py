@@ -123,6 +123,21 @@ def test_an_import_is_beside_the_importing_file(tmp_path):
     assert check(tmp_path / "main.ss", {"D": 5}).main.own()["E"].constant == 10
 
 
+def test_a_linked_file_finds_its_own_imports(files, tmp_path):
+    (library := tmp_path / "library").mkdir()
+    (library / "layers.ss").write_text(LAYERS)
+    (library / "inner.ss").write_text("from layers import norm")
+    (library / "outer.ss").write_text("from inner import norm")
+    for name in ("outer.ss", "layers.ss"):
+        Path(name).symlink_to(Path("library", name))
+    # `layers.ss` is reached both ways, and has one `Gain`.
+    main = "from outer import norm\nfrom layers import Gain\nfn f(x: [1 8], p: Gain) -> [1 8] = norm(x, p)"
+    assert reports(files(main=main)) == []
+    (library / "inner.ss").unlink()
+    (found,) = files(main=main).diagnostics
+    assert "`inner.ss`" in found.message and f"`{library / 'inner.ss'}`" in found.message
+
+
 SETTINGS = Source("f.ss", "dim D = 8\ndim H = 2\ndim Dh = D / H\ndtype W = f32\nconst EPS = 0.1")
 
 

@@ -17,7 +17,7 @@ DOC = '''Says """hi""" and \'\'\'bye\'\'\' in C:\\new\\{dir} %s ${x} \x1b \u2028
 NAMES = [
     ("lambda", "torch", "tl", "class", "def", "None_", "self"),
     ("triton", "F", "einops", "len", "range", "kernel", "print"),
-    ("_ss", "_module", "t1", "rest", "__debug__", "is", "__class__"),
+    ("_ss", "_module", "t1", "rest", "__debug__", "is", "__init__"),
     ("\ufb01", "fi", "\U0001d465", "x", "\u2115", "N", "größe"),
 ]
 
