@@ -41,14 +41,35 @@ def _run(candidates: list[str], purpose: str, *arguments: str | Path) -> str:
     return done.stdout
 
 
+def _write_object(engine: ExecutionEngine, path: Path) -> None:
+    """LLVM ends the process if a write fails. So it writes to a pipe, whose reader takes everything whatever happens.
+
+    The reader is a process, as LLVM holds Python's lock meanwhile. It has a session of its own, to be spared Ctrl-C.
+    """
+    with subprocess.Popen(
+        ["/bin/sh", "-c", 'command -p cat > "$0" || { command -p cat > /dev/null; exit 1; }', path],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        restore_signals=False,
+    ) as reader:
+        assert reader.stdin
+        engine.dump_to_object_file(f"/proc/self/fd/{reader.stdin.fileno()}")
+        complaint = reader.communicate()[1]
+    if reader.returncode:
+        cause = complaint.strip().rpartition(": ")[2]
+        raise ToolError(f"cannot write compiled code to {path}: {cause}; TMPDIR can name another folder")
+    if not path.stat().st_size:  # LLVM has printed the cause, and raises nothing.
+        raise ToolError("LLVM could not generate code")
+
+
 def link(module: ir.Module) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         code, library = Path(folder, "code.o"), Path(folder, "code.so")
         engine = ExecutionEngine(module, opt_level=2, enable_pic=True)
         engine.raw_lookup(HOST_SYMBOL)  # Code is generated on demand, and dumping would ask for internal functions too.
-        engine.dump_to_object_file(str(code))
-        if not code.exists():  # LLVM has printed the cause, and raises nothing.
-            raise ToolError("LLVM could not generate code")
+        _write_object(engine, code)
         _run(
             [os.environ.get("CC", "cc"), "cc"],
             "linking compiled code",

@@ -2,15 +2,45 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
+#include <string>
 
 namespace ss {
 namespace {
 
 constexpr int kMostThreads = 256;
-bool has_forked = false;
+constexpr unsigned kForkedWithoutExec = 0x40;  // Linux's PF_FORKNOEXEC
+
+// Empty if it cannot be read.
+std::string contents(const std::string& path) {
+  std::string text;
+  if (FILE* file = std::fopen(path.c_str(), "re")) {
+    char block[4096];
+    while (const size_t count = std::fread(block, 1, sizeof block, file)) text.append(block, count);
+    std::fclose(file);
+  }
+  return text;
+}
+
+// Whether a `fork` before this library was loaded may have left OpenMP with a pool whose threads are gone.
+bool may_have_inherited_pool() {
+  const std::string status = contents("/proc/self/stat");
+  const size_t name_end = status.rfind(')');
+  unsigned flags = 0;
+  if (name_end != std::string::npos) std::sscanf(&status[name_end], ") %*c %*d %*d %*d %*d %*d %u", &flags);
+  if (!(flags & kForkedWithoutExec) || contents("/proc/self/maps").find("libgomp") == std::string::npos) return false;
+  // A server's workers keep their threads if its first process has no OpenMP. An equal `auxv` shows that the parent is
+  // still the program that forked, and not one that has adopted this process.
+  const std::string parent = "/proc/" + std::to_string(getppid()), maps = contents(parent + "/maps");
+  return maps.empty() || maps.find("libgomp") != std::string::npos ||
+         contents(parent + "/auxv") != contents("/proc/self/auxv");
+}
+
+bool has_forked = may_have_inherited_pool();
 [[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { has_forked = true; });
 
 struct OpenMp {

@@ -95,6 +95,45 @@ def test_a_module_keeps_the_text_that_it_was_loaded_with(tmp_path):
         shapescript.load(main)
 
 
+def test_a_link_is_followed_anew_at_each_load(tmp_path):
+    link = tmp_path / "main.ss"
+    for version in (1, 2):
+        (folder := tmp_path / str(version)).mkdir()
+        (folder / "main.ss").write_text("from part import K\n")
+        (folder / "part.ss").write_text(f"dim K = {version}\n")
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder / "main.ss")
+        assert [shapescript.load(link).K for _ in range(2)] == [version] * 2
+    (tmp_path / "part.ss").write_text("dim K = 3\n")
+    assert shapescript.load(link).K == 3
+
+
+def test_a_failed_write_while_compiling_is_an_error_that_passes():
+    script = """
+import resource, numpy, shapescript
+f = shapescript.compile("fn f(x: [n]) -> [n] = x * 2 + 1").f
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (512, limits[1]))
+try:
+    f(numpy.float32([1, 2]))
+except RuntimeError as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+print(f(numpy.float32([1, 2])).tolist())
+"""
+    error, result = python(script)
+    assert error.startswith("cannot write compiled code to ") and "File too large" in error and result == "[3.0, 5.0]"
+
+
+def test_a_parameter_is_updated_without_gradients():
+    step, weight = shapescript.compile("fn step(mut w: [n]):\n    w = w + 1").step, torch.nn.Parameter(torch.ones(2))
+    with pytest.raises(DTypeError, match=r"`w` of `step` is `mut`.* under `torch.no_grad\(\)`"):
+        step(weight)
+    with torch.no_grad():
+        step(weight)
+    assert weight.tolist() == [2, 2]
+
+
 def test_pytorch_may_be_imported_later(source):
     script = """
 import sys, shapescript
@@ -185,6 +224,28 @@ def test_a_fork_while_another_thread_compiles(m):
     process.kill()
     compiling.join()
     assert process.exitcode == 0
+
+
+def test_a_child_that_is_the_first_to_load_shapescript(m, source):
+    """It has threads only if its parent had no OpenMP. A bare OpenMP region stands for PyTorch's, which is slow to import."""
+    script = """
+import ctypes, os, signal, sys
+os.environ.update(OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1")
+for has_pool in (False, True):
+    if has_pool:
+        ctypes.CDLL(sys.argv[2]).GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)
+    if not os.fork():
+        signal.alarm(60)
+        ctypes.CDLL(sys.argv[2])
+        import numpy, shapescript
+        rows = shapescript.load(sys.argv[1]).rows(numpy.ones((2000, 300), numpy.float32))
+        print(numpy.allclose(rows, 1), len(os.listdir("/proc/self/task")), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    m.rows(np.ones((1, 2), np.float32))  # The children find it in the cache.
+    open_mp = re.search(r"/\S*libgomp\S*", Path("/proc/self/maps").read_text())[0]
+    assert python(script, source, open_mp) == ["True 2", "True 1"]
 
 
 def resident_bytes():
