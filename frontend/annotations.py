@@ -33,23 +33,12 @@ if TYPE_CHECKING:
     from shapescript.frontend.program import Module
 
 RESERVED = frozenset((*DTYPES, *PATTERN_CALLS, *TYPE_CALLS, "causal"))
-# Items and fields become attributes in Python, where every module or every object needs these for itself.
-_PYTHON_NAMES = {
-    "item": ("__class__", "__dict__", "__getattr__", "__spec__"),
-    "field": ("__class__", "__dict__", "__weakref__"),
-}
 _SCALARS = {"int": Kind.INT, "float": Kind.FLOAT, "bool": Kind.BOOL}
 
 
 def check_not_reserved(name: s.Name) -> None:
     if name.text in RESERVED:
         raise error("E0205", f"`{name.text}` is reserved", name.span, help="choose another name")
-
-
-def check_attribute(name: s.Name, what: str) -> None:
-    if name.text in _PYTHON_NAMES[what]:
-        note = f"each {what} becomes an attribute in Python, which keeps this one for itself"
-        raise error("E0205", f"`{name.text}` is reserved", name.span, note=note, help="choose another name")
 
 
 def check_distinct(names: Iterable[s.Name], what: str) -> None:
@@ -93,8 +82,6 @@ class Struct:
         parameters, fields = self.syntax.parameters, self.syntax.fields
         check_distinct(parameters, "size")
         check_distinct((name for name, _ in fields), "field")
-        for name, _ in fields:
-            check_attribute(name, "field")
         axes = {p.text: Axis(size, p.text) for p, size in zip(parameters, arguments, strict=True)}
         members = limits.members(
             (Annotations(self.module, axes).type(node) for _, node in fields), self.syntax.name.span

@@ -13,7 +13,7 @@ from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DTYPES, RANGES, DType, Range
 from shapescript.frontend import limits
 from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import Annotations, ShapeAlias, Struct, check_attribute, check_not_reserved
+from shapescript.frontend.annotations import Annotations, ShapeAlias, Struct, check_not_reserved
 from shapescript.frontend.call_graph import CallGraph
 from shapescript.frontend.constants import evaluate_constant
 from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure, error, unknown
@@ -23,6 +23,8 @@ from shapescript.frontend.reading import import_folders, read_source
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.types import Type
 
+_MODULE_ATTRIBUTES = ("__class__", "__dict__", "__getattr__", "__spec__")
+_OBJECT_ATTRIBUTES = ("__class__", "__dict__", "__weakref__")
 DEVICES = ("cpu", "cuda")
 Entity = Size | ShapeAlias | DType | Range | Struct | Definition | bool | int | float
 # Is told the type of each expression and variable, once for each choice of its function's dtype variables.
@@ -116,9 +118,16 @@ class Module:
             case s.Unparsed(_, texts):
                 self.items.update({text: None for text in texts if text not in self.items})
 
+    def _warn_of_python(self, name: s.Name, taken: tuple[str, ...]) -> None:
+        if name.text in taken:
+            message, note = f"Python keeps `{name.text}` for itself", "items and fields become attributes in Python"
+            self.program.report(Diagnostic("W0201", message, name.span, note=note, help="choose another name"))
+
     def _declare(self, name: s.Name, item: s.Item | tuple[Module, s.Name] | None) -> None:
         check_not_reserved(name)
-        check_attribute(name, "item")
+        self._warn_of_python(name, _MODULE_ATTRIBUTES)
+        for member, _ in item.fields if isinstance(item, s.Struct) else ():
+            self._warn_of_python(member, _OBJECT_ATTRIBUTES)
         if name.text in (*RANGES, "Index", "int", "float", "size"):
             raise error("E0205", f"`{name.text}` is a built-in type", name.span)
         if earlier := self.items.get(name.text):

@@ -164,6 +164,6 @@ def test_what_keeps_a_struct_from_being_mut_is_named(type_, kind):
         "struct S:\n    __weakref__: [1]",
     ],
 )
-def test_an_attribute_that_python_keeps_is_reserved(text):
+def test_an_attribute_that_python_keeps_gets_a_warning(text):
     (found,) = analyse(Source("f.ss", text)).diagnostics
-    assert found.code == "E0205" and found.span.text.startswith("__") and "Python" in found.note
+    assert found.code == "W0201" and found.span.text.startswith("__") and "Python" in found.note

@@ -17,7 +17,7 @@ DOC = '''Says """hi""" and \'\'\'bye\'\'\' in C:\\new\\{dir} %s ${x} \x1b \u2028
 NAMES = [
     ("lambda", "torch", "tl", "class", "def", "None_", "self"),
     ("triton", "F", "einops", "len", "range", "kernel", "print"),
-    ("_ss", "_module", "t1", "rest", "__debug__", "is", "__init__"),
+    ("_ss", "_module", "t1", "rest", "__debug__", "is", "__class__"),
     ("\ufb01", "fi", "\U0001d465", "x", "\u2115", "N", "größe"),
 ]
 
@@ -57,6 +57,7 @@ def check(module, names, path):
 
 
 @pytest.mark.parametrize("names", NAMES, ids=lambda names: names[0])
+@pytest.mark.filterwarnings(r"ignore:\s*warning.W0201")
 def test_on_every_backend(names, backend, path):
     path.write_text(program(*names), encoding="utf-8")
     check(vars(shapescript.load(path, backend=backend)).get, names, path)
