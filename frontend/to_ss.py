@@ -13,6 +13,7 @@ from shapescript.dialect.builder import Builder, Operand, Value
 from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol
 from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
 from shapescript.frontend import tree
+from shapescript.frontend.exits import flatten_exits
 from shapescript.frontend.functions import Definition, read_schedule
 from shapescript.frontend.interface import describe_extern, describe_site
 from shapescript.frontend.source import Span
@@ -260,7 +261,7 @@ class Frame:
                 frame.evaluate(end.value), end.value.type if is_fresh else signature.result
             ) + frame.pack(changed)
 
-        leaves = iter(self.run(function.body, finish))
+        leaves = iter(self.run(flatten_exits(function, callee.syntax.name.span), finish))
         return [self.unflatten(leaves, type_) for type_ in (signature.result, *changed.values())]
 
     def call_python(self, callee: Definition, dtypes: tuple[DType, ...]) -> None:
