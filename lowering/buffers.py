@@ -1,8 +1,9 @@
 """Decides which buffer each tensor lives in, and when a buffer is given back.
 
 A block owns the buffers that it makes. An update, a loop or a `yield` takes one over, and so works
-in place, if nothing reads it afterwards; otherwise a copy is made first. A kernel whose output
-ends up as a result writes straight into the tensor that Python gets.
+in place, if nothing reads it afterwards; otherwise a copy is made first, of the parts that are
+still read or else of the whole. A kernel whose output ends up as a result writes straight into
+the tensor that Python gets.
 """
 
 from __future__ import annotations
@@ -17,7 +18,15 @@ from shapescript.lowering import intrinsics
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic, make_copy
 from shapescript.lowering.grouping import Group
-from shapescript.lowering.ownership import OVERWRITES, declare_writes, makes_buffers, roots_read, taken_operands
+from shapescript.lowering.ownership import (
+    OVERWRITES,
+    declare_writes,
+    makes_buffers,
+    parts_outliving,
+    roots_read,
+    roots_taken,
+    taken_operands,
+)
 from shapescript.lowering.shapes import Shapes, Window, is_tensor, root_of, whole
 from shapescript.lowering.tiling import emit_kernel
 
@@ -34,6 +43,7 @@ def plan_buffers(module: ir.Module, budget: Budget) -> None:
 class _Planner:
     def __init__(self, function: ir.OpView, budget: Budget) -> None:
         self.body, self.budget, self.shapes = mlir.body(function), budget, Shapes()
+        self.known_origins: dict[ir.Value, set[ir.Value | None]] = {}
 
     def copy(self, source: ir.Value, reason: str, into: tuple[ir.Value, Window] | None = None) -> ir.Value:
         op = Generic(make_copy(self.shapes, source, self.shapes.of(source)).owner, self.shapes)
@@ -65,11 +75,30 @@ class _Planner:
                     )
                     op.operands[0].owner.attributes[OVERWRITES] = ir.UnitAttr.get()
 
+    def set_parts_aside(self, block: ir.Block, owned: set[ir.Value]) -> None:
+        """Copies the parts of a buffer that are read after an op takes it over, where that spares copying it all."""
+        owned = set(owned)
+        for op in list(block.operations):
+            for root in (root for root in dict.fromkeys(roots_taken(op)) if root in owned):
+                parts = parts_outliving(self.shapes, root, op)
+                if parts and sum(map(self.elements, parts)) < self.elements(root):
+                    for part, uses in parts.items():
+                        with ir.InsertionPoint(op), op.location:
+                            copy = self.copy(part, "it keeps a part that is about to be overwritten")
+                        for user, position in uses:
+                            user.operands[position] = copy
+            if makes_buffers(op):
+                owned.update(op.results)
+
+    def elements(self, value: ir.Value) -> int:
+        return sizes.estimate(sizes.product(self.shapes.of(value)))
+
     def block(self, block: ir.Block, owned: set[ir.Value]) -> None:
+        owned = owned | {value for value in block.arguments if is_tensor(value)}
+        self.set_parts_aside(block, owned)
         ops = list(block.operations)
         reads = [Counter(roots_read(op)) for op in ops]
         last_read = {root: i for i, roots in enumerate(reads) for root in roots}
-        owned = owned | {value for value in block.arguments if is_tensor(value)}
         is_function = block == self.body
         # The runtime frees whatever is left when a call ends.
         kept = {
@@ -109,6 +138,11 @@ class _Planner:
 
     def origins(self, value: ir.Value) -> set[ir.Value | None]:
         """The tensors whose buffer `value` may be all of. None stands for anything else."""
+        if value not in self.known_origins:  # Both sides of each `if` in a row may lead back to the one before.
+            self.known_origins[value] = self.find_origins(value)
+        return self.known_origins[value]
+
+    def find_origins(self, value: ir.Value) -> set[ir.Value | None]:
         if not self.shapes.is_whole(value):
             return {None}
         root = root_of(value)
