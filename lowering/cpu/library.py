@@ -17,7 +17,8 @@ from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.toolchain import ToolError
 from shapescript.runtime.abi import HOST_SYMBOL
 
-_TO_LLVM = "cse,convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts,strip-debuginfo"
+# Vectors go first: that pass also simplifies branches between blocks, and on some loops it never finishes doing so.
+_TO_LLVM = "cse,convert-vector-to-llvm,convert-scf-to-cf,convert-to-llvm,reconcile-unrealized-casts,strip-debuginfo"
 
 
 def to_llvm(module: ir.Module, cpu: Cpu) -> None:
