@@ -2,8 +2,8 @@
 
 Products and sorts are kept because they are dear, though of a chain only the ends are. So is what decided the course
 of the call (branches, compactions and the number of steps), because a recomputed float may round differently. A loop
-stacks its steps' values along a new first axis. Everything that could be kept is, and what no gradient reads is pruned
-afterwards.
+stacks its steps' values along a new first axis. One with a `break` only counts its steps, and backward runs it again to
+fill stacks of that height. Everything that could be kept is, and what no gradient reads is pruned afterwards.
 """
 
 from __future__ import annotations
@@ -62,6 +62,18 @@ def _reads_carried(op: ir.OpView, loop: ir.OpView) -> bool:
     return source in list(loop.inner_iter_args)
 
 
+def outlives_step(value: ir.Value, reader: ir.OpView) -> bool:
+    """Whether `reader` is in a loop, whose step does not compute all of `value`."""
+    loop = reader.operation
+    while loop.name not in ("scf.for", "func.func"):
+        loop = loop.parent
+    while (view := mlir.defined_by(value, *_PASSES_ON)) is not None:
+        value = view.operands[0]
+    maker = mlir.defining_op(value)
+    is_computed = maker is not None and maker.name != "ss.argument" and not mlir.blocks(maker)
+    return loop.name == "scf.for" and not (is_computed and any(op == maker for op in mlir.walk(loop.opview)))
+
+
 def stacked(loop: ir.OpView) -> list[ir.Value]:
     """A value whose shape changes from step to step cannot be stacked, and is recomputed."""
     body = list(loop.body.operations)
@@ -85,7 +97,7 @@ def _shape(value: ir.Value) -> tuple[Size, ...]:
 
 
 def _loop_keys(loop: ir.OpView) -> list[Key]:
-    return [*map(Stack, stacked(loop)), *[Steps(loop.induction_variable)] * ("breaks" in loop.attributes)]
+    return [Steps(loop.induction_variable)] if "breaks" in loop.attributes else list(map(Stack, stacked(loop)))
 
 
 def keepable(function: ir.OpView) -> list[Key]:
@@ -212,14 +224,28 @@ class Replay:
         return inner
 
     def on_for(self, op: ir.OpView) -> None:
-        kept, keys, breaks = stacked(op), _loop_keys(op), "breaks" in op.attributes
+        kept = [] if "breaks" in op.attributes else stacked(op)
+        self.values |= self.loop(op, self.size(ops.size_of(op.upperBound)), kept)
+
+    def count_steps(self, op: ir.OpView) -> Size:
+        """Of a loop that has run. Afterwards its stacks are there."""
+        count, steps = self.size(ops.size_of(op.upperBound)), Steps(op.induction_variable)
+        if "breaks" not in op.attributes:
+            return count
+        again = self.loop(op, self.g.symbol("n", self[steps].ir), stacked(op))
+        self.values |= {key: value for key, value in again.items() if isinstance(key, Stack)}
+        return self.g.symbol("n", again[steps].ir)  # Rounding may have ended it sooner this time.
+
+    def loop(self, op: ir.OpView, count: Size, kept: Sequence[ir.Value]) -> dict[Key, Value]:
+        breaks = "breaks" in op.attributes
+        keys = [*map(Stack, kept), *[Steps(op.induction_variable)] * breaks]
 
         def step(counter: Size, carried: list[Value]) -> list[Value]:
             inner, stacks = self.step(op, counter), dict(zip(kept, carried, strict=False))
             inner.values |= zip(op.inner_iter_args, carried[len(keys) :], strict=True)
             # What is carried is stacked before it is overwritten, and a sum after the ops that fuse with it.
             early = {v for v in kept if mlir.defined_by(v, "ss.contract", "ss.reduce") is None}
-            stacks |= {v: pushed(stacks[v], inner[v], counter) for v in op.inner_iter_args}
+            stacks |= {v: pushed(stacks[v], inner[v], counter) for v in op.inner_iter_args if v in stacks}
             for each in op.body.operations:
                 inner.run([each])
                 stacks |= {v: pushed(stacks[v], inner[v], counter) for v in each.results if v in early}
@@ -229,11 +255,13 @@ class Replay:
 
         def empty(key: Key) -> Value:
             type_ = self.type(key)
-            return self.g.broadcast(0, type_.shape, type_.dtype) if isinstance(type_, TensorType) else self.g.value(0)
+            if isinstance(type_, ScalarType):
+                return self.g.value(0)
+            return self.g.broadcast(0, [count, *type_.shape[1:]], type_.dtype)
 
         initial = [*map(empty, keys), *(self[value] for value in op.initArgs)]
-        results = self.g.loop("t", self.size(ops.size_of(op.upperBound)), initial, step, breaks=breaks)
-        self.values |= zip([*keys, *op.results], results, strict=True)
+        results = self.g.loop("t", count, initial, step, breaks=breaks)
+        return dict(zip([*keys, *op.results], results, strict=True))
 
     def recall(self, loop: ir.OpView, counter: Size) -> Replay:
         """Emits one step of a loop that has run."""

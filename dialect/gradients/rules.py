@@ -16,8 +16,8 @@ from shapescript.dialect.builder import Builder, Value
 from shapescript.dialect.gradients.activity import leaf_of
 from shapescript.dialect.gradients.chain_rules import ChainRules
 from shapescript.dialect.gradients.chains import ends_chain, is_transient
-from shapescript.dialect.gradients.gathers import gather_gradient
-from shapescript.dialect.gradients.replay import Replay
+from shapescript.dialect.gradients.gathers import gather_gradient, is_part, places_before
+from shapescript.dialect.gradients.replay import Replay, outlives_step
 from shapescript.dialect.gradients.sums import Sums
 from shapescript.dialect.sizes import ZERO, Size
 from shapescript.dialect.types import DType, TensorType
@@ -187,7 +187,16 @@ class Rules:
     def gather(self, op: ir.OpView, d: Value, x: Value, *indices: Value) -> None:
         rest = iter(indices)
         places: list[int | Value] = [next(rest) if i < 0 else i for i in ops.numbers(op, "follows")]
-        self.sums.change(op.operands[0], lambda total: gather_gradient(d, places, x.shape, total))
+        source, in_place = op.operands[0], outlives_step(op.operands[0], op) and is_part(d.shape, x.shape)
+        # A view's own gradient would be as large as the view. Behind an outer one is a sum that this block lacks.
+        while (
+            in_place and (view := mlir.defining_op(source)) is not None and view.operation.block == op.operation.block
+        ):
+            if (before := places_before(view, d, places, self.replay.size)) is None:
+                break
+            source, places = view.operands[0], before
+        shape = self.sums.type(source).shape
+        self.sums.change(source, lambda total: gather_gradient(d, places, shape, total, in_place))
 
     def scatter(self, op: ir.OpView, d: Value, target: Value, ids: Value, rows: Value) -> None:
         self.sums.add(op.operands[0], d)

@@ -15,7 +15,7 @@ from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.builder import Value
 from shapescript.dialect.gradients.activity import Node, leaf_of, received
 from shapescript.dialect.gradients.chains import ends_chain, span_of
-from shapescript.dialect.gradients.replay import Replay, Steps, pushed, stacked
+from shapescript.dialect.gradients.replay import Replay, pushed, stacked
 from shapescript.dialect.gradients.rules import Rules
 from shapescript.dialect.gradients.sums import Sums, home
 from shapescript.dialect.sizes import Size
@@ -99,10 +99,8 @@ def _shared_factors(loop: ir.OpView, outside: Sequence[Node]) -> list[tuple[ir.V
 
 def _loop(op: ir.OpView, sums: Sums) -> None:
     """A shared operand's gradient is one product after the loop, of two factors that the steps stack."""
-    g, outside, count = sums.replay.g, _read_from_outside(op, sums), sums.replay.size(ops.size_of(op.upperBound))
+    g, outside, count = sums.replay.g, _read_from_outside(op, sums), sums.replay.count_steps(op)
     carried = [i for i, value in enumerate(op.inner_iter_args) if sums.needs(value)]
-    if "breaks" in op.attributes:
-        count = sizes.minimum(count, g.symbol("n", sums.replay[Steps(op.induction_variable)].ir))
     shared, reached = _shared_factors(op, outside), set[int]()
 
     def empty_stack(like: ir.Value, product: ir.Value) -> Value:
