@@ -18,15 +18,8 @@ from shapescript.lowering import intrinsics
 from shapescript.lowering.budget import Budget
 from shapescript.lowering.generics import Generic, make_copy
 from shapescript.lowering.grouping import Group
-from shapescript.lowering.ownership import (
-    OVERWRITES,
-    declare_writes,
-    makes_buffers,
-    parts_outliving,
-    roots_read,
-    roots_taken,
-    taken_operands,
-)
+from shapescript.lowering.overwriting import parts_outliving, roots_taken, wait_for_readers
+from shapescript.lowering.ownership import OVERWRITES, declare_writes, makes_buffers, roots_read, taken_operands
 from shapescript.lowering.shapes import Shapes, Window, is_tensor, root_of, whole
 from shapescript.lowering.tiling import emit_kernel
 
@@ -75,18 +68,20 @@ class _Planner:
                     )
                     op.operands[0].owner.attributes[OVERWRITES] = ir.UnitAttr.get()
 
-    def set_parts_aside(self, block: ir.Block, owned: set[ir.Value]) -> None:
-        """Copies the parts of a buffer that are read after an op takes it over, where that spares copying it all."""
+    def spare_copies(self, block: ir.Block, owned: set[ir.Value]) -> None:
+        """Clears the way for each op that takes a buffer over, where that costs less than copying the buffer."""
         owned = set(owned)
         for op in list(block.operations):
             for root in (root for root in dict.fromkeys(roots_taken(op)) if root in owned):
+                if parts_outliving(self.shapes, root, op) is None:
+                    wait_for_readers(root, op)
                 parts = parts_outliving(self.shapes, root, op)
                 if parts and sum(map(self.elements, parts)) < self.elements(root):
                     for part, uses in parts.items():
                         with ir.InsertionPoint(op), op.location:
                             copy = self.copy(part, "it keeps a part that is about to be overwritten")
-                        for user, position in uses:
-                            user.operands[position] = copy
+                        for use in uses:
+                            use.user.operands[use.position] = copy
             if makes_buffers(op):
                 owned.update(op.results)
 
@@ -95,7 +90,7 @@ class _Planner:
 
     def block(self, block: ir.Block, owned: set[ir.Value]) -> None:
         owned = owned | {value for value in block.arguments if is_tensor(value)}
-        self.set_parts_aside(block, owned)
+        self.spare_copies(block, owned)
         ops = list(block.operations)
         reads = [Counter(roots_read(op)) for op in ops]
         last_read = {root: i for i, roots in enumerate(reads) for root in roots}

@@ -6,10 +6,9 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.lowering import intrinsics
-from shapescript.lowering.shapes import VIEWS, Shapes, is_tensor, root_of
+from shapescript.lowering.shapes import VIEWS, is_tensor, root_of
 
 OVERWRITES = "ss.overwrites"  # marks a kernel that writes all of a `mut` argument, whatever that holds by then
-Use = tuple[ir.OpView, int]  # an op, and the position of one of its operands
 
 
 def roots_read(op: ir.OpView) -> list[ir.Value]:
@@ -31,33 +30,6 @@ def taken_operands(op: ir.OpView) -> list[int]:
     if intrinsics.name_of(op) == "scatter":
         return [len(op.operands) - 3]
     return [i for i, value in enumerate(op.operands) if is_tensor(value)] if op.name in ("scf.for", "scf.yield") else []
-
-
-def roots_taken(op: ir.OpView) -> list[ir.Value]:
-    """The buffers that an op may take over. A branch does so through the ops in it."""
-    inner = [each for block in mlir.blocks(op) for each in block.operations] if op.name == "scf.if" else []
-    return [root_of(op.operands[i]) for i in taken_operands(op)] + [root for x in inner for root in roots_taken(x)]
-
-
-def parts_outliving(shapes: Shapes, root: ir.Value, op: ir.OpView) -> dict[ir.Value, list[Use]] | None:
-    """The views of `root` that keep `op` from taking it over, with their uses. None if all of it may be needed."""
-    parts: dict[ir.Value, list[Use]] = {}
-    pending, taken = [root], taken_operands(op)
-    for value in pending:
-        for user, position in ((use.owner, use.operand_number) for use in value.uses):
-            outer = user.operation
-            while outer.name != "func.func" and outer.block != op.operation.block:
-                outer = outer.parent
-            is_here = outer == op.operation
-            if not is_here and (outer.name == "func.func" or outer.is_before_in_block(op)):
-                pending += user.results if user.name in VIEWS else ()
-            elif (is_here and op.name == "scf.if") or (intrinsics.name_of(user) == "store" and position):
-                continue  # A branch sees to its own reads, and a store does not read its target.
-            elif not shapes.is_whole(value):
-                parts.setdefault(value, []).append((user, position))
-            elif user.operation != op.operation or position not in taken:
-                return None
-    return parts
 
 
 def makes_buffers(op: ir.OpView) -> bool:
