@@ -29,7 +29,9 @@ def pytest_configure(config):
 def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHAPESCRIPT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        # The processes of one run share what Triton compiles.
+        own = tmp_path_factory.getbasetemp()
+        patch.setenv("TRITON_CACHE_DIR", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "triton"))
         yield
 
 

@@ -15,7 +15,7 @@ from shapescript.lowering.cuda.text import Block, shape
 from shapescript.lowering.generics import accumulator_dtype
 from shapescript.runtime.abi import COUNTER_BYTES
 
-_AT_ONCE = 4096  # elements
+_MOST_ELEMENTS, _MOST_SHARES = 4096, 32  # that the last program reads at once
 
 
 def print_exchange(places: Places, uses: Sequence[Use], parts: Sequence[Block]) -> list[Block]:
@@ -30,8 +30,8 @@ def print_exchange(places: Places, uses: Sequence[Use], parts: Sequence[Block]) 
         axes = [f"[{', '.join(':' if j == k else 'None' for j in range(len(sides)))}]" for k in range(len(sides))]
         lanes = "".join(f" + tl.arange(0, {n}){axes[k]} * {math.prod(sides[k + 1 :])}" for k, n in enumerate(sides))
         stores.append(f"tl.store({start} + {places.share} * {count}{lanes}, {name})")
-        identity, step = scalars.identity(function, accumulator_dtype(element)), max(_AT_ONCE // count, 1)
-        step, flat = min(step, 512), f"flat_{name}"
+        identity, step = scalars.identity(function, accumulator_dtype(element)), max(_MOST_ELEMENTS // count, 1)
+        step, flat = min(step, max(_MOST_SHARES, 512 // count)), f"flat_{name}"
         loads += [
             f"{flat} = {constant(identity, element, [step, count])}",
             f"for first_{name} in range(0, shares32, {step}):",

@@ -161,8 +161,9 @@ class Printer:
             # A step that is all masked adds nothing. A path with no step would make ptxas serialise `wgmma`.
             start, stop, step = scope.bounds
             scope.bounds = start, f"tl.maximum({stop}, {'1' if start == '0' else f'{start} + 1'})", step
+        peels = has_dots and self.places.is_narrow and bool(self.blocks.steps.kernel.limits) and not self.plan.shared
         for dim in reversed(loops):
-            self.places.scope(dim).close(peels=has_dots and self.places.is_narrow and uses[0].step.level > 1)
+            self.places.scope(dim).close(peels)
         if has_dots and loops[0].parent is None:
             self.places.let_go_of_loads()
         for use, total in zip(uses, totals, strict=True):

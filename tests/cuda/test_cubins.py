@@ -100,10 +100,15 @@ def test_a_plan_that_needs_too_much_shared_memory_gets_fewer_stages():
 
 def test_hopper_gets_the_older_assembler_whichever_triton_would_take(monkeypatch):
     """From 3.9 on, Triton takes the newer one, whose cubins need the latest drivers."""
-    monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", lambda _: triton.knobs.nvidia.ptxas_blackwell)
-    older, newer = (tool.version for tool in (triton.knobs.nvidia.ptxas, triton.knobs.nvidia.ptxas_blackwell))
-    cubin = compile_kernel(kernels_of("fn f(x: [n]) -> [n] = x + 90")[0], "sm_90").cubin
-    assert older.startswith("12.") and older != newer and f"release {older}".encode() in cubin
+    versions = set()
+
+    def get_ptxas(capability):
+        versions.add(triton.knobs.nvidia.ptxas_blackwell.version)
+        return triton.knobs.nvidia.ptxas_blackwell
+
+    monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas", get_ptxas)
+    assert compile_kernel(kernels_of("fn f(x: [n]) -> [n] = x + 90")[0], "sm_90")
+    assert versions == {triton.knobs.nvidia.ptxas.version} != {triton.knobs.nvidia.ptxas_blackwell.version}
 
 
 def test_building_while_the_users_own_kernels_are_interpreted(tmp_path):

@@ -23,8 +23,10 @@ _parsed = functools.lru_cache(maxsize=64)(parse)
 def run(code, arguments, programs, seed=0):
     """Launches a `DeviceCode`. `seed` decides how the blocks take turns."""
     module, memory, choices = _parsed(code.ptx), Global(), random.Random(seed)
-    # Triton adds two parameters of its own: its global scratch, which is the kernel's too, and one for profiling.
-    values = dict(zip(module.entry.parameters, [*arguments, arguments[-5], 0], strict=True))
+    # Triton adds two parameters of its own: its global scratch, and one for profiling. The first is as large as the
+    # kernel's, and aligned as a GPU's allocator would and a CPU's does not.
+    scratch = np.zeros(arguments[-4] * programs + 128, np.uint8)
+    values = dict(zip(module.entry.parameters, [*arguments, -(-scratch.ctypes.data // 128) * 128, 0], strict=True))
     started, resident, idle_turns = 0, [], 0
     with np.errstate(all="ignore"):
         while resident or started < programs:
