@@ -1,7 +1,8 @@
 """Checks that a compiled backend agrees with the PyTorch one: the same results and gradients, or the same error."""
 
+import contextlib
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from unittest import mock
 
@@ -14,6 +15,8 @@ import shapescript
 from generator.programs import PATH, Program
 from generator.writer import generate
 from shapescript import modules
+from shapescript.frontend import exits
+from shapescript.lowering import budget, fuse, pipeline, tile_sizes
 from shapescript.runtime.entries import supported_cpus
 
 # These make no new numbers. One may bring in the infinity that masks a score.
@@ -47,6 +50,18 @@ class Magnitudes(TorchDispatchMode):
         return (4 if self.precision > 1e-4 else 200) * self.precision * self.largest
 
 
+@contextlib.contextmanager
+def low_thresholds():
+    """Small programs and tensors then take the ways that are meant for large ones."""
+    with (
+        mock.patch.object(exits, "MOST_PATHS", 1),
+        mock.patch.object(fuse, "LARGE_WEIGHTS", 4),
+        mock.patch.object(tile_sizes, "LARGE_WEIGHTS", 4),
+        mock.patch.dict(pipeline._BUDGETS, cuda=replace(budget.CUDA, long_row=2)),
+    ):
+        yield
+
+
 @dataclass
 class Case:
     program: Program
@@ -71,7 +86,8 @@ class Case:
 
     def __str__(self):
         calls = [tree_map_only(torch.Tensor, torch.Tensor.tolist, self.arguments(i)) for i in self.rounds]
-        return f"{self.program.source()}\nOn {self.backend}, with the arguments\n{str(calls)[1:-1][:1500]}"
+        way = self.backend + " under `low_thresholds`" * (self.seed % 2)
+        return f"{self.program.source()}\nOn {way}, with the arguments\n{str(calls)[1:-1][:1500]}"
 
     def compiled(self, backend):
         with warnings.catch_warnings(action="ignore"):
@@ -99,7 +115,10 @@ class Case:
 
     def check(self):
         """Raises unless the backends agree. Gives the number of calls that had values to compare, not errors."""
-        with mock.patch.object(modules, "supported_cpus", return_value=[Random(self.seed).choice(supported_cpus())]):
+        with (
+            mock.patch.object(modules, "supported_cpus", return_value=[Random(self.seed).choice(supported_cpus())]),
+            low_thresholds() if self.seed % 2 else contextlib.nullcontext(),
+        ):
             ours, oracle = self.compiled(self.backend), self.compiled("torch")
             return sum(self.compare(ours, oracle, number) for number in self.rounds)
 

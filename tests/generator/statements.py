@@ -1,6 +1,7 @@
 """The templates for state and flow: assignments, updates, loops, branches, early exits, structs and calls."""
 
 from dataclasses import replace
+from functools import partial
 
 from generator.expressions import RELATIONS
 from generator.programs import Function, Parameter, Statement
@@ -64,22 +65,33 @@ def condition(p):
     return p.one(f"{element} > {p.one(0, 1)}", f"any({x} > 1)", f"!all({x} < {p.one(2, 'm')})")
 
 
-@template(5, STATEMENTS)
+@template(3, STATEMENTS)
 def state(p):
     """Up to three variables that start from one value, and so must not share its buffer."""
     x, exact = p.pick(FLOAT, INT), p.one(True, True, False)
     first = f"{x}[{', '.join('0' * x.type.rank)}]" if x.type.rank else x
     start = p.one("zeros(Real[])", "zeros(Real[])", "zeros(i64[])", f"ones(Real[{p.one(1, p.size())}])", first, x, x)
     exact &= x.exact or start not in (first, x)
-    for _ in range(p.one(1, 2, 3)):
+    for _ in range(p.one(1, 2, 2, 3)):
         p.begin()
         p.exact = exact
         p.define(str(start))
 
 
+@template(5, STATEMENTS)
+def accumulating(p):
+    """A loop that changes each of some new variables."""
+    made = len(p.variables)
+    state(p)
+    sums = p.variables[made:]
+    with loop(p):
+        for x in sums:
+            p.fill(1, [partial(reassigning, x=x)])
+
+
 @template(8, STATEMENTS)
-def reassigning(p):
-    x = target(p)
+def reassigning(p, x=None):
+    x = x or target(p)
     p.assign(x, f"{x} = {combined(p, x, x, x.type.shape)}")
 
 
@@ -151,14 +163,18 @@ def counting(p):
         p.numbers.append(number)
 
 
-@template(9, STATEMENTS)
-def looping(p):
+def loop(p):
     counter, size = p.name("i"), str(p.one(*p.pick(rank=1).type.shape))
     outer = [f"{name} + 1" for name, _ in filter(None, p.loops)]
     count = p.one(size, size, size, size, f"{size} // 2", "m", "3", *outer)
     if not count.replace("//", "").replace("+", "").replace(" ", "").isalnum() or (p.repeats and "R" in count):
         raise Unfit
-    with p.inside(f"for {counter} in {count}:", (counter, count)):
+    return p.inside(f"for {counter} in {count}:", (counter, count))
+
+
+@template(9, STATEMENTS)
+def looping(p):
+    with loop(p):
         p.fill(p.one(0, 1, 2))
         p.fill(p.one(1, 2), [reassigning, updating, reassigning, updating, swapping, breaking])
 

@@ -168,7 +168,8 @@ class Writer:
         """Chooses the results, which favour the variables that were made or changed last."""
         usable = [v for v in self.variables if not (self.has_returned and "?" in str(v.type))]
         text = self.function.source()
-        changed = [v for v in usable if re.search(rf"^ {{5,}}{re.escape(v.name)}(\[.*\])? = ", text, re.M)]
+        targets = " ".join(re.findall(r"^ +(.*?) = ", text, re.M))
+        changed = [v for v in usable if len(re.findall(rf"{re.escape(v.name)}\b", targets)) > v.name.startswith("v")]
         floats = [v for v in usable if v.type.dtype.is_float] * self.program.for_gradients
         chosen = [usable[-1], *floats[-2:], *self.random.sample(changed, len(changed))][:most]
         chosen += self.random.sample(usable, self.random.randint(0, min(2, len(usable))))
@@ -242,6 +243,6 @@ def generate(random, for_gradients=False):
         with contextlib.suppress(Unfit):
             writer = start(random, for_gradients)
             writer.fill(random.randint(2, 8))
-            writer.finish(4)
+            writer.finish(6)
             writer.program.functions.append(writer.function)
             return writer.program
