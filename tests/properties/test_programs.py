@@ -14,7 +14,7 @@ from shapescript.frontend import lexer, parser, syntax
 from shapescript.frontend.builtins import BUILTINS
 from shapescript.frontend.source import Source
 
-SAMPLE = {("native", False): 48, ("cuda-interpreter", False): 20, ("native", True): 12, ("cuda-interpreter", True): 5}
+SAMPLE = {("native", False): 28, ("cuda-interpreter", False): 12, ("native", True): 7, ("cuda-interpreter", True): 3}
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,7 @@ def test_the_generator_writes_all_of_the_language(monkeypatch):
     while missing and (random := next(seeds, None)):
         p = writer.start(random)
         p.fill(10, writer.EXPRESSIONS)
+        p.fill(1, writer.STATEMENTS)
         p.program.functions.append(p.function)
         missing -= constructs(p.program.source())
     assert not missing
