@@ -76,7 +76,7 @@ class _Planner:
                 if parts_outliving(self.shapes, root, op) is None:
                     wait_for_readers(root, op)
                 parts = parts_outliving(self.shapes, root, op)
-                if parts and sum(map(self.elements, parts)) < self.elements(root):
+                if parts and self.are_smaller(parts, root):
                     for part, uses in parts.items():
                         with ir.InsertionPoint(op), op.location:
                             copy = self.copy(part, "it keeps a part that is about to be overwritten")
@@ -85,8 +85,10 @@ class _Planner:
             if makes_buffers(op):
                 owned.update(op.results)
 
-    def elements(self, value: ir.Value) -> int:
-        return sizes.estimate(sizes.product(self.shapes.of(value)))
+    def are_smaller(self, parts: Iterable[ir.Value], root: ir.Value) -> bool:
+        """They are also if the whole has a size that may grow while they do not."""
+        few, many = (sum((sizes.product(self.shapes.of(x)) for x in xs), sizes.ZERO) for xs in (parts, [root]))
+        return not set(many.symbols()) <= set(few.symbols()) or sizes.estimate(few) < sizes.estimate(many)
 
     def block(self, block: ir.Block, owned: set[ir.Value]) -> None:
         owned = owned | {value for value in block.arguments if is_tensor(value)}

@@ -6,7 +6,7 @@ import torch
 import shapescript
 from shapescript import compiler
 from shapescript.dialect import mlir, sizes
-from shapescript.frontend import program
+from shapescript.frontend import exits, program
 from shapescript.frontend.source import Source
 from shapescript.lowering import pipeline
 from shapescript.lowering.generics import Generic
@@ -122,6 +122,17 @@ def test_a_step_copies_only_the_parts_that_it_moves(name):
     check_values(source, "native", rows(), trains=False)
 
 
+def test_a_swap_is_cheap_in_a_tensor_of_any_shape():
+    source = """
+fn f(x: [n], w: [K]) -> [(n - K + 1)]:
+    y = zeros([(n - K + 1)]) + x[0]
+    for t in (n - K + 1) // 2:
+        y[t], y[n - K - t] = y[n - K - t], y[t]
+    return y
+"""
+    assert growth(source, "cpu", (1000, 1), (8000, 1)) <= 8
+
+
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_lookup_in_a_loop_adds_only_to_what_it_read(name):
     source = looping(LOOKUPS[name])
@@ -206,3 +217,38 @@ def test_early_exits_stand_side_by_side(name):
     ours, oracle = (shapescript.compile(exiting(name, few), backend=backend).f for backend in ("native", "torch"))
     for t in range(-1, 12):
         assert torch.equal(ours(torch.arange(1.0, 4), t), oracle(torch.arange(1.0, 4), t))
+
+
+CROSSING = """
+struct Pair(d):
+    row: [d]
+    one: []
+
+fn f(x: [n], t: int) -> ([n], int):
+    if t == 0: return x, 1
+    k, j, p = 2, n - 1, Pair(x * 2, x[0])
+    if t == 1: return x, k
+    y = x[x > 0]
+    if t == 2: return x + sum(y), k
+    q = p.row, j
+    if t == 3: return x ** k, j
+    if t == 4: return roll(x, j) + sum(x[:j]) + x[k] + sum(y), q[1]
+    x = sum(x)
+    if t == 5: return q[0] * x, 0
+    return p.row * p.one, t
+"""
+GUARDING = """
+fn f(x: [n], t: int) -> ([n], int):
+    if n < 5: return x, 0
+    y = ones([(n - 5)])
+    if t == 1: return x, 1
+    return x + sum(y), 2
+"""
+
+
+@pytest.mark.parametrize("source", [CROSSING, GUARDING], ids=["every kind of value", "a size that would be negative"])
+def test_values_pass_from_one_exit_to_the_next(source, monkeypatch):
+    monkeypatch.setattr(exits, "MOST_PATHS", 1)
+    ours, oracle = (shapescript.compile(source, backend=backend).f for backend in ("native", "torch"))
+    for t in range(7):
+        torch.testing.assert_close(*(f(torch.tensor([1.0, -2, 3, 4]), t) for f in (ours, oracle)))
