@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from shapescript.runtime.cuda import Assembler
 
 _ANY_ADDRESS = 1 << 40
+MOST_LAUNCHES = 100_000
+
+
+class TooManyLaunches(Exception):
+    pass
 
 
 @dataclass(eq=False)
@@ -64,6 +69,10 @@ class Recorder:
         return (self.gpu.allows_tf32 or not self.kernels[number].triton.is_tf32) and self._code(number) is not None
 
     def launch(self, number: int, arguments: list[int], programs: int) -> None:
+        if len(self.gpu.launches) == MOST_LAUNCHES:
+            raise TooManyLaunches(
+                f"the call makes more than {MOST_LAUNCHES:,} launches, which is the most that are listed"
+            )
         code, allocated = self._code(number), sum(tensor.nbytes for tensor in self.gpu.tensors)
         assert code is not None
         self.gpu.launches.append(Launch(self.kernels[number], code, programs, self.role, allocated))

@@ -106,6 +106,7 @@ def _interpreting() -> Iterator[None]:
         for owner, name, replacement in (
             (interpreter.interpreter_builder, "options", options),
             (jit.JITFunction, "__call__", _call_interpreted),
+            (interpreter.InterpretedFunction, "__call__", _call_interpreted),  # as under `TRITON_INTERPRET`
             (interpreter, "_patch_lang_tensor", patch_with_index),
             (interpreter.ReduceOps, "generic_reduce", _reduce_at_once),
             (interpreter.ScanOps, "generic_scan", _scan_by_doubling),

@@ -29,6 +29,7 @@ _OPTIONS = {
 _MOST_WARPS = 8
 _FIRST_WITH_TMA, _FIRST_BLACKWELL = 90, 100
 _TABLE_BYTES = 48  # what `sin` and `cos` keep on the stack, which is no spill
+_SLIGHT_SPILL_BYTES = 32  # Less costs too little to give up a pipeline stage for.
 _BAD_SPILL_BYTES = 128  # Less costs too little to give up a plan for.
 
 
@@ -110,6 +111,8 @@ def compile_kernel(kernel: TritonKernel, architecture: str) -> DeviceCode | None
                 stages -= 1
             elif spilled > 0 and warps < _MOST_WARPS:
                 warps *= 2
+            elif spilled > _SLIGHT_SPILL_BYTES and stages > 2:
+                stages -= 1
             elif (is_too_large or spilled > _BAD_SPILL_BYTES) and kernel.is_optional:
                 return None
             elif is_too_large:

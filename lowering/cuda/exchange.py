@@ -9,7 +9,7 @@ from shapescript.dialect import scalars
 from shapescript.lowering.cuda.blocks import Use, elements
 from shapescript.lowering.cuda.library import COMBINERS
 from shapescript.lowering.cuda.places import Places
-from shapescript.lowering.cuda.shares import partial_elements
+from shapescript.lowering.cuda.shares import partial_bytes
 from shapescript.lowering.cuda.spelling import constant, type_name
 from shapescript.lowering.cuda.text import Block, shape
 from shapescript.lowering.generics import accumulator_dtype
@@ -20,12 +20,12 @@ _MOST_ELEMENTS, _MOST_SHARES = 4096, 32  # that the last program reads at once
 
 def print_exchange(places: Places, uses: Sequence[Use], parts: Sequence[Block]) -> list[Block]:
     """Gives each reduction's whole result. It holds only where `is_last` does."""
-    text, lines, room = places.text, places.tile.lines, partial_elements(places.blocks, uses)
+    text, lines, room = places.text, places.tile.lines, partial_bytes(places.blocks, uses)
     stores, loads, results = list[str](), list[str](), list[Block]()
     for i, (use, part) in enumerate(zip(uses, parts, strict=True)):
         element, count, function = use.step.op.element, elements(part.dims), str(use.step.op.combiner)
         name, sides = text.variable("total", part.name, places.tile), shape(part.dims)
-        memory = f"exchange + {COUNTER_BYTES} + ({places.number} * {sum(room)} + {sum(room[:i])}) * shares32 * 8"
+        memory = f"exchange + {COUNTER_BYTES} + ({places.number} * {sum(room)} + {sum(room[:i])}) * shares32"
         start = text.let("parts", f"({memory}).to(tl.pointer_type({type_name(element)}))")
         axes = [f"[{', '.join(':' if j == k else 'None' for j in range(len(sides)))}]" for k in range(len(sides))]
         lanes = "".join(f" + tl.arange(0, {n}){axes[k]} * {math.prod(sides[k + 1 :])}" for k, n in enumerate(sides))

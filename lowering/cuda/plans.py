@@ -27,6 +27,8 @@ from shapescript.lowering.shapes import root_of
 _SLIGHT_WORK = 1 << 14  # A kernel this small is all launch, so one plan is enough.
 _VECTOR_ROWS = 4  # Up to this many rows of a product each stream the weights for themselves.
 _TMA_DEPTH = 512  # A shorter sum does not pay for making descriptors.
+# TMA's one block on each multiprocessor leaves the tensor cores idle during its epilogue, where two would take turns.
+_CHEAP_EPILOGUE, _TMA_DEPTH_FOR_EACH_INSTRUCTION = 8, 128
 
 
 @dataclass(frozen=True)
@@ -127,12 +129,14 @@ class Planner:
         yield from self._for_vectors(self._vector(), [self.aligned, *self.odd[-1:]])
         rows, depth = self.grid.volume(self.grid.sides[0]), self.grid.heaviest.volume(self.grid.heaviest.summed_loops)
         factors = {root_of(x.root) for step in self.grid.products for x in step.layouts if x.strides[-1] != 0}
+        epilogue = sum(step.op.cost for step in self.grid.steps.all if not step.op.combiner)
+        tma_depth = max(_TMA_DEPTH, _TMA_DEPTH_FOR_EACH_INSTRUCTION * (epilogue - _CHEAP_EPILOGUE))
         # Where only the results are not aligned, the loop is as good as ever.
         suited = [self.aligned, *(alignment for alignment in self.odd if not alignment.loose & factors)]
         for precision, alignment in itertools.product(self.precisions, suited):
             *larger, smallest = schedules.TILES[precision]
             for schedule in larger:
-                least = {rows: schedule.rows // 2 + 1} | ({depth: _TMA_DEPTH} if schedule.resident else {})
+                least = {rows: schedule.rows // 2 + 1} | ({depth: tma_depth} if schedule.resident else {})
                 for plan in self._plans(schedule, alignment):
                     yield replace(plan, at_least=least, fill=2 if schedule.resident else 0.7)
             yield from self._plans(smallest, alignment)

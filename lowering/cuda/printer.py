@@ -40,6 +40,7 @@ class Printer:
         self.values: dict[Use, Block] = {}
         self.passes: dict[Pass, dict[Use | None, Block]] = {}  # each sum, and the maximum
         self.stored: set[Step] = set()
+        self.streamed: dict[Element, Block] = {}  # A loop loads a block once, though it may want it transposed too.
         lines, rest = self.places.tile.lines, None
         if plan.shared:
             self.run_steps(set[Step]().union(*(use.step.upstream for use in plan.shared)), stores=False)
@@ -77,6 +78,8 @@ class Printer:
 
     def read(self, source: Source, element: ir.Type, order: Sequence[Dim]) -> Block:
         if isinstance(source, Element):
+            if source in self.streamed:
+                return self.streamed[source]
             address = self.places.address(source, order)
         elif source.step in self.blocks.read_back:
             self.store(source.step)
@@ -86,7 +89,10 @@ class Printer:
             block = self.value(self.blocks.uses[source.step][place])
             return Block(block.name, tuple(renamed.get(dim, dim) for dim in block.dims))
         block = self.places.load(address, element, self.places.live(address.dims, order))
-        return replace(block, zero_past=frozenset(address.dims))
+        block = replace(block, zero_past=frozenset(address.dims))
+        if isinstance(source, Element) and any(dim.kind is Kind.STREAMED for dim in block.dims):
+            self.streamed[source] = block
+        return block
 
     def value(self, use: Use) -> Block:
         if use not in self.values:

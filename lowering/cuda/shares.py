@@ -13,11 +13,11 @@ from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.blocks import Blocks, Kind, Use, elements
 from shapescript.lowering.launches import Host
+from shapescript.lowering.shapes import element_bytes
 from shapescript.runtime.abi import COUNTER_BYTES, EXCHANGE_BYTES
 
 _LEAST_STEPS = 4  # A loop of no more is not worth sharing.
-_MOST_COMBINED = 1 << 16  # the elements that the last program reads, all alone
-_SLOT_BYTES = 8  # for an element of any dtype
+_MOST_COMBINED = 1 << 18  # the bytes that the last program reads, all alone
 # The programs that should be there for each multiprocessor, and the steps that each should have at least
 _WITH_DOTS, _WITHOUT_DOTS = (2, 2), (4, 1)
 
@@ -40,16 +40,16 @@ def find_shared(blocks: Blocks) -> list[Use]:
     return uses if is_plain and (steps is None or steps > _LEAST_STEPS) else []
 
 
-def partial_elements(blocks: Blocks, uses: Sequence[Use]) -> list[int]:
+def partial_bytes(blocks: Blocks, uses: Sequence[Use]) -> list[int]:
     """The room that each reduction's result takes in the exchange memory, for one program."""
-    return [elements(blocks.shape_of(use.place)) for use in uses]
+    return [max(elements(blocks.shape_of(use.place)) * element_bytes(use.step.op.element), 8) for use in uses]
 
 
 def count_shares(host: Host, blocks: Blocks, uses: Sequence[Use], tiles: Int) -> Int:
     """How many programs each tile gets. That decides the rounding, and depends only on the sizes and the GPU."""
     programs, least_steps = _WITH_DOTS if uses[0].sides else _WITHOUT_DOTS
-    room, steps = sum(partial_elements(blocks, uses)), Int(host.size(_steps(blocks, uses[0])))
-    in_all = (host.workers * programs).min(min(COUNTER_BYTES // 4, EXCHANGE_BYTES // (room * _SLOT_BYTES)))
+    room, steps = sum(partial_bytes(blocks, uses)), Int(host.size(_steps(blocks, uses[0])))
+    in_all = (host.workers * programs).min(min(COUNTER_BYTES // 4, EXCHANGE_BYTES // room))
     most = (in_all // tiles.max(1)).min(steps // least_steps).min(_MOST_COMBINED // room).max(1)
     each = ((steps + most - 1) // most).max(1)
     return ((steps + each - 1) // each).max(1)  # No more than have a step to take.

@@ -141,6 +141,8 @@ def launches(options: argparse.Namespace) -> None:
             [leaf.value for leaf in call.leaves],
             entries[-1] if entries else None,
         )
+    except dry_run.TooManyLaunches as error:
+        raise UsageError(str(error)) from None
     except (*_FAILURES, OverflowError) as error:
         if not gpu.guesses:
             raise UsageError(f"the call fails at these sizes: {error}") from None

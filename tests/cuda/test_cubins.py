@@ -112,11 +112,13 @@ def test_hopper_gets_the_older_assembler_whichever_triton_would_take(monkeypatch
 
 
 def test_building_while_the_users_own_kernels_are_interpreted(tmp_path):
-    (tmp_path / "f.ss").write_text("fn f(x: [8]) -> [] = sum(x)")
+    (tmp_path / "f.ss").write_text("fn f(x: [8]) -> [] = sum(exp(x))")
     command = [Path(sys.executable).with_name("ssc"), tmp_path / "f.ss", "--target", "cuda", "--arch", "sm_90"]
-    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    subprocess.run(command, env=(environment := os.environ | {"TRITON_INTERPRET": "1"}), check=True)
     (code,) = artifact.read(tmp_path / "f.ssx").code.values()
     assert code.kernels[0].architectures["sm_90"].cubin.startswith(b"\x7fELF")
+    call = "import numpy, shapescript; print(shapescript.load('f.ssx', backend='cuda-interpreter').f(numpy.zeros(8)))"
+    assert subprocess.check_output([sys.executable, "-c", call], env=environment, cwd=tmp_path) == b"8.0\n"
 
 
 def test_a_plan_that_spills_is_dropped_unless_it_is_the_last():

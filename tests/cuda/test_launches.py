@@ -54,6 +54,12 @@ def test_a_loop_shares_a_row_of_the_table(run):
     assert [line.split()[0] for line in out.splitlines()[1:] if line.endswith("f.ss:3")] == ["1,000"]
 
 
+def test_a_loop_that_is_too_long_to_list(run):
+    source = "fn f(x: [8], k: size) -> [8]:\n    for t in k:\n        x = sin(x)\n    return x"
+    status, out, err = run(source, "f", f"k={10**12}")
+    assert (status, out) == (2, "") and "more than 100,000 launches" in err
+
+
 def test_values_that_only_a_real_run_has_are_guessed_aloud(run):
     source = 'extern fn g(x: [n]) -> [?j] = "no.such"\nfn f(x: [n]) -> [?k] = g(x[x > 0]) + 1'
     status, out, err = run(source, "f", "n=100")
