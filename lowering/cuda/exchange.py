@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from shapescript.dialect import scalars
-from shapescript.lowering.cuda.blocks import Use, elements
+from shapescript.lowering.cuda.blocks import Use
 from shapescript.lowering.cuda.library import COMBINERS
 from shapescript.lowering.cuda.places import Places
-from shapescript.lowering.cuda.shares import partial_bytes
+from shapescript.lowering.cuda.shares import LEVELS, group_size, partial_bytes
 from shapescript.lowering.cuda.spelling import constant, type_name
 from shapescript.lowering.cuda.text import Block, shape
 from shapescript.lowering.generics import accumulator_dtype
@@ -18,43 +18,61 @@ from shapescript.runtime.abi import COUNTER_BYTES
 _MOST_ELEMENTS, _MOST_SHARES = 4096, 32  # that the last program reads at once
 
 
+def _combining(use: Use, name: str, start: str, sides: Sequence[int]) -> list[str]:
+    """Sets `name` to the combination of a group's partial results."""
+    element, function, count = use.step.op.element, str(use.step.op.combiner), math.prod(sides)
+    identity = scalars.identity(function, accumulator_dtype(element))
+    step = min(max(_MOST_ELEMENTS // count, 1), max(_MOST_SHARES, 512 // count))
+    flat, member, new = (f"{stem}_{name}" for stem in ("flat", "member", "new"))
+    address = f"{start} + (leader + {member} * apart) * {count} + tl.arange(0, {count})[None, :]"
+    terms = flat if sides else f"tl.reshape({flat}, [{step}])"
+    whole = f"tl.sum({terms}, 0)" if function == "add" else f"tl.reduce({terms}, 0, {COMBINERS[function]})"
+    whole += f".to({type_name(element)})"
+    return [
+        f"{flat} = {constant(identity, element, [step, count])}",
+        f"for first_{name} in range(0, members, {step}):",
+        f"    {member} = (first_{name} + tl.arange(0, {step}))[:, None]",
+        # What other multiprocessors have written is in L2, and may be stale in this one's L1.
+        f'    {new} = tl.load({address}, {member} < members, {constant(identity, element)}, cache_modifier=".cg")',
+        f"    {flat} = " + (f"{flat} + {new}" if function == "add" else f"{COMBINERS[function]}({flat}, {new})"),
+        f"{name} = " + (f"tl.reshape({whole}, {list(sides)})" if len(sides) > 1 else whole),
+    ]
+
+
+def _row_major(sides: Sequence[int]) -> str:
+    """The terms to add to an address for a block of this shape."""
+    axes = [", ".join(":" if j == k else "None" for j in range(len(sides))) for k in range(len(sides))]
+    return "".join(f" + tl.arange(0, {n})[{axes[k]}] * {math.prod(sides[k + 1 :])}" for k, n in enumerate(sides))
+
+
 def print_exchange(places: Places, uses: Sequence[Use], parts: Sequence[Block]) -> list[Block]:
-    """Gives each reduction's whole result. It holds only where `is_last` does."""
-    text, lines, room = places.text, places.tile.lines, partial_bytes(places.blocks, uses)
-    stores, loads, results = list[str](), list[str](), list[Block]()
+    """Gives each reduction's whole result. It holds only where `is_last` does.
+
+    The members of a group are `apart` slots apart, and their combination goes into the slot of their `leader`.
+    """
+    room, size, share = partial_bytes(places.blocks, uses), group_size(places.blocks, uses), places.share
+    stores, combinations, results = list[str](), list[str](), list[Block]()
     for i, (use, part) in enumerate(zip(uses, parts, strict=True)):
-        element, count, function = use.step.op.element, elements(part.dims), str(use.step.op.combiner)
-        name, sides = text.variable("total", part.name, places.tile), shape(part.dims)
+        name, sides = places.text.variable("total", part.name, places.tile), shape(part.dims)
         memory = f"exchange + {COUNTER_BYTES} + ({places.number} * {sum(room)} + {sum(room[:i])}) * shares32"
-        start = text.let("parts", f"({memory}).to(tl.pointer_type({type_name(element)}))")
-        axes = [f"[{', '.join(':' if j == k else 'None' for j in range(len(sides)))}]" for k in range(len(sides))]
-        lanes = "".join(f" + tl.arange(0, {n}){axes[k]} * {math.prod(sides[k + 1 :])}" for k, n in enumerate(sides))
-        stores.append(f"tl.store({start} + {places.share} * {count}{lanes}, {name})")
-        identity, step = scalars.identity(function, accumulator_dtype(element)), max(_MOST_ELEMENTS // count, 1)
-        step, flat = min(step, max(_MOST_SHARES, 512 // count)), f"flat_{name}"
-        loads += [
-            f"{flat} = {constant(identity, element, [step, count])}",
-            f"for first_{name} in range(0, shares32, {step}):",
-            f"    own_{name} = (first_{name} + tl.arange(0, {step}))[:, None]",
-            f"    at_{name} = {start} + own_{name} * {count} + tl.arange(0, {count})[None, :]",
-            # What other multiprocessors have written is in L2, and may be stale in this one's L1.
-            f'    x_{name} = tl.load(at_{name}, own_{name} < shares32, {constant(identity, element)}, cache_modifier=".cg")',
-            f"    {flat} = {f'{COMBINERS[function]}({flat}, x_{name})' if function != 'add' else f'{flat} + x_{name}'}",
-        ]
-        flat = flat if sides else f"tl.reshape({flat}, [{step}])"
-        whole = f"tl.sum({flat}, 0)" if function == "add" else f"tl.reduce({flat}, 0, {COMBINERS[function]})"
-        whole += f".to({type_name(element)})"
-        loads.append(f"{name} = {f'tl.reshape({whole}, {sides})' if len(sides) > 1 else whole}")
+        start = places.text.let("parts", f"({memory}).to(tl.pointer_type({type_name(use.step.op.element)}))")
+        stores.append(f"tl.store({start} + {share} // apart * apart * {math.prod(sides)}{_row_major(sides)}, {name})")
+        combinations += _combining(use, name, start, sides)
         results.append(Block(name, part.dims))
-    lines += [
-        "is_last = shares32 == 1",
-        "if shares32 > 1:",
+    counter = f"({places.number} * shares32 + leader) * {LEVELS} + (apart > 1).to(tl.int32)"
+    places.tile.lines += [
+        "is_last, apart = shares32 > 0, tl.full([], 1, tl.int32)",
+        "while is_last & (apart < shares32):",
         *(f"    {line}" for line in stores),
+        f"    leader = {share} // (apart * {size}) * (apart * {size})",
+        f"    members = tl.minimum(tl.cdiv(shares32 - leader, apart), {size}).to(tl.int32)",
+        f"    counter = exchange.to(tl.pointer_type(tl.int32)) + {counter}",
         "    tl.debug_barrier()",
-        f"    counter = exchange.to(tl.pointer_type(tl.int32)) + {places.number}",
-        '    is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == shares32 - 1',
+        '    is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == members - 1',
         "    if is_last:",
         "        tl.store(counter, 0)",
-        *(f"        {line}" for line in loads),
+        *(f"        {line}" for line in combinations),
+        "        tl.debug_barrier()",
+        f"    apart *= {size}",
     ]
     return results

@@ -1,7 +1,8 @@
 """Shares a tile's long reduction among several programs, as split-K does for a product.
 
 Each program reduces a part of the loop, and leaves its result in the runtime's exchange memory. The one that
-arrives last combines all of them, in an order that does not depend on which it is, and finishes the tile.
+arrives last combines all of them, in an order that does not depend on which it is, and finishes the tile. Where that
+would be too much for one program to read, the last of each group combines that group first.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from shapescript.lowering.shapes import element_bytes
 from shapescript.runtime.abi import COUNTER_BYTES, EXCHANGE_BYTES
 
 _LEAST_STEPS = 4  # A loop of no more is not worth sharing.
-_MOST_COMBINED = 1 << 18  # the bytes that the last program reads, all alone
+_COMBINED_BYTES, _SMALLEST_GROUP = 1 << 16, 16  # what the last program of a group reads, all alone
+LEVELS = 2  # Each takes a counter for each program.
 # The programs that should be there for each multiprocessor, and the steps that each should have at least
 _WITH_DOTS, _WITHOUT_DOTS = (2, 2), (4, 1)
 
@@ -45,11 +47,17 @@ def partial_bytes(blocks: Blocks, uses: Sequence[Use]) -> list[int]:
     return [max(elements(blocks.shape_of(use.place)) * element_bytes(use.step.op.element), 8) for use in uses]
 
 
+def group_size(blocks: Blocks, uses: Sequence[Use]) -> int:
+    return max(_COMBINED_BYTES // sum(partial_bytes(blocks, uses)), _SMALLEST_GROUP)
+
+
 def count_shares(host: Host, blocks: Blocks, uses: Sequence[Use], tiles: Int) -> Int:
     """How many programs each tile gets. That decides the rounding, and depends only on the sizes and the GPU."""
     programs, least_steps = _WITH_DOTS if uses[0].sides else _WITHOUT_DOTS
-    room, steps = sum(partial_bytes(blocks, uses)), Int(host.size(_steps(blocks, uses[0])))
-    in_all = (host.workers * programs).min(min(COUNTER_BYTES // 4, EXCHANGE_BYTES // room))
-    most = (in_all // tiles.max(1)).min(steps // least_steps).min(_MOST_COMBINED // room).max(1)
+    room, size = sum(partial_bytes(blocks, uses)), group_size(blocks, uses)
+    steps = Int(host.size(_steps(blocks, uses[0])))
+    in_all = (host.workers * programs).min(min(COUNTER_BYTES // (4 * LEVELS), EXCHANGE_BYTES // room))
+    in_groups = (steps // _LEAST_STEPS).max(size).min(size**LEVELS)  # A second level must pay for itself.
+    most = (in_all // tiles.max(1)).min(steps // least_steps).min(in_groups).max(1)
     each = ((steps + most - 1) // most).max(1)
     return ((steps + each - 1) // each).max(1)  # No more than have a step to take.

@@ -144,6 +144,13 @@ def test_a_product_with_few_tiles(launches, sizes, plan):
     assert plan in launch["plan"] and launch["blocks"] >= MULTIPROCESSORS
 
 
+def test_a_long_sum_into_one_large_tile(launches):
+    (launch,) = launches(
+        "fn f(x: bf16[n 64], y: bf16[n 64]) -> bf16[64 64] = einsum(x, y: n i, n j -> i j)", "f n=1000000"
+    )
+    assert launch["blocks"] >= MULTIPROCESSORS
+
+
 def test_one_token_of_a_decoder(launches):
     assert len(launches(ROOT / "examples/pretrained/gpt2.ss", "advance b=1 n=1 room=1024 start=100")) <= 80
 

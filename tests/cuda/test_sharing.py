@@ -12,7 +12,7 @@ from guarded import guard_new_tensors, guarded
 
 import shapescript
 from shapescript.lowering import budget, pipeline
-from shapescript.lowering.cuda import plans
+from shapescript.lowering.cuda import plans, shares
 
 pytestmark = pytest.mark.ptx()
 
@@ -81,6 +81,17 @@ def test_values(name, emulator, monkeypatch):
     for ours, theirs in zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]:
         torch.testing.assert_close(ours, theirs.to(ours.dtype), rtol=1e-5, atol=1e-5 * float(theirs.abs().max()))
     assert any(plan in kernel.plan and blocks > 1 for kernel, _, blocks in emulator.launches)
+
+
+@pytest.mark.parametrize("steps", [9, 13, 16])
+def test_large_partial_results_are_combined_in_groups(steps, emulator, monkeypatch):
+    monkeypatch.setattr(shares, "_COMBINED_BYTES", 0)
+    monkeypatch.setattr(shares, "_SMALLEST_GROUP", 4)
+    x = torch.randint(-9, 9, (128 * steps, 128)).float()
+    f = shapescript.compile("fn f(x: [n 128]) -> [128] = sum(x, over=n)", "groups", backend="cuda-interpreter").f
+    for _ in range(2):
+        assert torch.equal(f(x), x.sum(0))
+    assert emulator.launches[0][2] > 2 * 4
 
 
 def test_counters_are_left_at_zero_for_the_next_kernel():
