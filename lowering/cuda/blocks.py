@@ -238,6 +238,8 @@ class Blocks:
         return math.prod(-(-estimate(dim.volume) // dim.block) for dim in loops if dim not in own)
 
     def _is_wasteful(self, step: Step) -> bool:
+        if self.columns and step.target:  # Its other columns are stored by other programs, which cannot be waited for.
+            return False
         uses = self.uses[step].values()
         if len(uses) > _MOST_USES:
             return True

@@ -167,7 +167,8 @@ class Places:
         """Which positions along `dims` exist. Nothing, if all do."""
         masks = []
         for dim in dims:
-            if dim.volume.literal is None or dim.volume.literal % dim.block or dim.volume == 0:
+            may_be_outrun = len(self.blocks.columns) > 1 and dim in self.blocks.columns.values()  # by a wider result
+            if may_be_outrun or dim.volume.literal is None or dim.volume.literal % dim.block or dim.volume == 0:
                 masks.append(
                     self.text.combine(f"{{0}} < {self.size(dim.volume).name}", [self._symbol(dim.symbol)], order)
                 )

@@ -63,6 +63,19 @@ PROGRAMS = {
         [(2, 520), (520, 264), (520, 40)],
         "matrix-vector",
     ),
+    "products of whole tiles and of different widths": (
+        "(x: [m d], a: [d 96], b: [d 32]) -> ([m 96], [m 32]):\n    y = softmax(x, over=d)\n    return y @ a, y @ b",
+        lambda x, a, b: (x.softmax(1) @ a, x.softmax(1) @ b),
+        [(1, 64), (64, 96), (64, 32)],
+        "matrix-vector",
+    ),
+    "a result that is read at many places": (
+        "(x: [m 24], w: [24 200]) -> ([m 200], [m 40]):\n    y = x @ w\n    a, b, c, d, e = split(y, m (5 u) -> m u)\n"
+        "    return y, a * b + c * d + e",
+        lambda x, w: (y := x @ w, (p := y.chunk(5, 1))[0] * p[1] + p[2] * p[3] + p[4]),
+        [(1, 24), (24, 200)],
+        "matrix-vector",
+    ),
 }
 
 
