@@ -2,17 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-LINKS := build/links/shapescript
-PARTS := dialect frontend lowering runtime
+MLIR_LIBS = $$($(BIN)/python -c 'import torch_mlir._mlir_libs as libs; print(*libs.__path__)')
 
 .PHONY: install demo test test-models test-ptx test-long fuzz lint bench gpu-bundle clean
 
 install: $(INSTALLED)
 
+# The MLIR bindings ship no types, so stubs are generated beside them, where mypy and editors look.
+# They make `ir.Value` generic in its type, which gets a default, so that it need not be spelt each time.
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard runtime/core/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch scikit-build-core nanobind
 	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[dev]'
+	$(BIN)/python -m nanobind.stubgen --quiet --recursive -P -m torch_mlir._mlir_libs._mlir -O $(MLIR_LIBS)
+	sed -i 's/^_T = TypeVar(.*/from typing import Any\n_T = TypeVar("_T", bound=Type, default=Any)/' $(MLIR_LIBS)/_mlir/ir.pyi
 	touch $@
 
 demo: $(INSTALLED)
@@ -53,15 +56,11 @@ gpu-bundle: $(INSTALLED)
 	rm -rf build/gpu-bundle
 	$(BIN)/python bench/gpu/bundle.py build/gpu-bundle $(ARCH:%=--arch %)
 
-# mypy and import-linter cannot follow the mapping of folders to packages, so they get a tree of links.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(LINKS) && mkdir -p $(LINKS)
-	ln -s $(abspath $(wildcard shapescript/*) $(PARTS)) $(LINKS)
-	cd $(dir $(LINKS)) && $(abspath $(BIN))/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p shapescript
-	cd $(dir $(LINKS)) && PYTHONPATH=.:$$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])') \
-		$(abspath $(BIN))/python -S $(abspath $(BIN))/lint-imports --no-cache --config $(abspath pyproject.toml)
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror runtime/core/* tests/*/*.cpp
 
 clean:

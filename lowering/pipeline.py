@@ -8,28 +8,29 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.gradients.passes import erase_marks
-from shapescript.dialect.masking import mask_reductions
-from shapescript.dialect.range_checks import form_range_checks
-from shapescript.dialect.simplify import simplify
-from shapescript.dialect.vectorise import vectorise_comprehensions
-from shapescript.lowering import budget, intrinsics
-from shapescript.lowering.buffers import plan_buffers
+from shapescript.dialect.autodiff.passes import erase_marks
+from shapescript.dialect.transforms.comprehensions import vectorise_comprehensions
+from shapescript.dialect.transforms.masking import mask_reductions
+from shapescript.dialect.transforms.range_checks import form_range_checks
+from shapescript.dialect.transforms.simplify import simplify
+from shapescript.lowering.buffers.ownership import verify_buffers
+from shapescript.lowering.buffers.planning import plan_buffers
 from shapescript.lowering.cpu.backend import CpuBackend
-from shapescript.lowering.cpu.code import Unit
-from shapescript.lowering.cpu.library import to_llvm
-from shapescript.lowering.cpu.target import Cpu
 from shapescript.lowering.cuda.backend import CudaBackend, Listed
-from shapescript.lowering.fuse import fuse
-from shapescript.lowering.grouping import source_lines
-from shapescript.lowering.host import HostProgram
-from shapescript.lowering.inline import inline_elementwise
-from shapescript.lowering.ownership import verify_buffers
-from shapescript.lowering.split_reductions import split_reductions
-from shapescript.lowering.sums import fuse_sums
-from shapescript.lowering.to_linalg import lower_to_linalg
-from shapescript.lowering.toolchain import blamed
-from shapescript.lowering.updates import expose_copies, fuse_updates
+from shapescript.lowering.errors import blamed
+from shapescript.lowering.fusion import budget
+from shapescript.lowering.fusion.elementwise import inline_elementwise
+from shapescript.lowering.fusion.fuse import fuse
+from shapescript.lowering.fusion.grouping import source_lines
+from shapescript.lowering.fusion.partial_sums import fuse_sums
+from shapescript.lowering.fusion.split_reductions import split_reductions
+from shapescript.lowering.fusion.updates import expose_copies, fuse_updates
+from shapescript.lowering.host.program import HostProgram
+from shapescript.lowering.linalg import intrinsics
+from shapescript.lowering.linalg.from_ss import lower_to_linalg
+from shapescript.lowering.native.code import Unit
+from shapescript.lowering.native.library import to_llvm
+from shapescript.lowering.native.target import Cpu
 
 MLIR_STAGES = ("ss", "linalg", "fused", "buffers")
 _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}

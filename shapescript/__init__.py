@@ -1,11 +1,13 @@
 """ShapeScript: a tensor language with named, proved shapes, compiled to fused kernels for PyTorch."""
 
 import importlib.util
+import sys
 
-# In a clone's root, Python finds this folder before the installed package, and this has neither the compiler nor the core.
-if importlib.util.find_spec("shapescript.runtime") is None:
+# In a clone's root, Python finds this folder before the installed package, and this has no compiled core.
+if importlib.util.find_spec("shapescript.runtime._core") is None:
     import pkgutil
 
+    del sys.modules["shapescript.runtime"]
     __path__ = pkgutil.extend_path(__path__, __name__)[1:]
     if not __path__:
         raise ModuleNotFoundError("ShapeScript is not installed; run `pip install .` in its clone", name=__name__)

@@ -10,16 +10,17 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.gradients import passes
+from shapescript.dialect.autodiff import passes
+from shapescript.dialect.context import session
 from shapescript.dialect.types import DTYPES
 from shapescript.frontend import to_ss
 from shapescript.frontend.diagnostics import count
 from shapescript.frontend.functions import Definition
 from shapescript.frontend.interface import describe_extras
 from shapescript.lowering import pipeline
-from shapescript.lowering.cpu import library, target
 from shapescript.lowering.cuda.cubins import compile_kernels
-from shapescript.lowering.toolchain import blamed
+from shapescript.lowering.errors import blamed
+from shapescript.lowering.native import library, target
 from shapescript.runtime.artifact import Key
 from shapescript.runtime.compiled import Compiled, CudaKernel, Training, entry_name
 from shapescript.runtime.errors import Json
@@ -56,7 +57,7 @@ def compile_function(
 
     Code that `is_tunable` holds every candidate, and asks the runtime which to take.
     """
-    with mlir.session():
+    with session():
         module, gradient = _built(function, dtypes, training, device)
         module = pipeline.lower(module, device, is_tunable=is_tunable)
         variants = {cpu: pipeline.generate(module, device, target.family()[cpu], is_tunable) for cpu in cpus}
@@ -102,7 +103,7 @@ def _describe_kernels(name: str, module: ir.Module) -> str:
 
 
 def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str, architecture: str) -> str:
-    with mlir.session():
+    with session():
         modules = [
             pipeline.lower(_built(*instance, device)[0], device, stage if stage in pipeline.MLIR_STAGES else "buffers")
             for instance in instances

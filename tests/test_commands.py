@@ -14,6 +14,7 @@ from torch_mlir import ir
 import shapescript
 from shapescript import commands
 from shapescript.dialect import mlir
+from shapescript.dialect.context import session
 from shapescript.runtime import artifact
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +62,7 @@ def test_a_target_overrides_devices_with_a_note(run):
 @pytest.mark.parametrize("stage", ["ss", "linalg", "fused"])
 def test_mlir_stages_parse_again(run, path, stage):
     status, out, _ = run("ssc", path, "--emit", stage)
-    with mlir.session():
+    with session():
         dialects = {op.operation.name.partition(".")[0] for op in mlir.walk(ir.Module.parse(out).operation)}
     assert status == 0 and ("ss" in dialects) == (stage == "ss") and ("linalg" in dialects) == (stage != "ss")
 

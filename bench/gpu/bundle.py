@@ -3,7 +3,6 @@
 import argparse
 import shutil
 import sys
-import tomllib
 from pathlib import Path
 
 import einops
@@ -17,8 +16,10 @@ sys.path.insert(0, str(HERE.parent))
 
 def copy_sources(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]["wheel"]["packages"]
-    for package, source in (packages | {"einops": Path(einops.__file__).parent}).items():  # A twin uses einops.
+    for package, source in (
+        ("shapescript", "shapescript"),
+        ("einops", Path(einops.__file__).parent),
+    ):  # A twin uses einops.
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / source, folder / package, ignore=ignored, dirs_exist_ok=True)
     shutil.copy(ROOT / "CMakeLists.txt", folder / "shapescript")

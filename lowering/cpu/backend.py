@@ -8,14 +8,14 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Unit
+from shapescript.lowering.cpu.contractions import emit_stage
 from shapescript.lowering.cpu.frame import Frame, kernel_inputs
 from shapescript.lowering.cpu.primitives import emit_primitive, share_out
-from shapescript.lowering.cpu.products import emit_stage
-from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.kernels import Kernel, Primitive
-from shapescript.lowering.launches import Host, RangeCheck
+from shapescript.lowering.host.protocols import Host, RangeCheck
+from shapescript.lowering.kernel.reading import Kernel, Primitive
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Unit
+from shapescript.lowering.native.target import Cpu
 
 
 class CpuBackend:

@@ -11,9 +11,9 @@ import functools
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Values
 from shapescript.lowering.cpu.routines import Routine
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values
 
 FEW_ROWS = 4
 _CHAINS, _STEPS = 4, 256  # A block of the sum is this many chains of additions, of this length.

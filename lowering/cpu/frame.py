@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size, Symbol
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Unit
-from shapescript.lowering.cpu.lanes import held_type, memory_type
-from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.kernels import Kernel
-from shapescript.lowering.shapes import Layout
+from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.linalg.shapes import Layout
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Unit
+from shapescript.lowering.native.lanes import held_type, memory_type
+from shapescript.lowering.native.target import Cpu
 
 
 def kernel_inputs() -> list[ir.Type]:

@@ -13,13 +13,13 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, scalars
 from shapescript.dialect.sizes import estimate
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Values
-from shapescript.lowering.cpu.lanes import Lanes, Spread, calls_libm, extreme, memory_type
 from shapescript.lowering.cpu.scope import Scope
-from shapescript.lowering.generics import accumulator_dtype, cost_of
-from shapescript.lowering.shapes import element_bytes
-from shapescript.lowering.stages import Stage
+from shapescript.lowering.kernel.stages import Stage
+from shapescript.lowering.linalg.generics import accumulator_dtype, cost_of
+from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values
+from shapescript.lowering.native.lanes import Lanes, Spread, calls_libm, extreme, memory_type
 
 Point = Mapping[int, Int]  # the position along each loop, by the loop's number
 _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.

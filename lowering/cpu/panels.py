@@ -15,11 +15,11 @@ from torch_mlir.dialects import llvm
 
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import op, select
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Values
-from shapescript.lowering.cpu.lanes import Lanes, memory_type
 from shapescript.lowering.cpu.routines import Routine
-from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values
+from shapescript.lowering.native.lanes import Lanes, memory_type
 
 _STEPS = 256  # of the microkernel, in one block
 _SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache

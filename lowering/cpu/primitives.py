@@ -10,10 +10,10 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op, select
 from shapescript.dialect.sizes import ZERO, Size, cdiv
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Values, advance, integer, load, store
-from shapescript.lowering.intrinsics import COMPACTION_BLOCK
-from shapescript.lowering.kernels import STRIP, Primitive
+from shapescript.lowering.kernel.reading import STRIP, Primitive
+from shapescript.lowering.linalg.intrinsics import COMPACTION_BLOCK
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values, advance, integer, load, store
 
 _MASK_LANES = 64
 _RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.

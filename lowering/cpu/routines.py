@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Unit
-from shapescript.lowering.cpu.lanes import Lanes, memory_type
-from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Unit
+from shapescript.lowering.native.lanes import Lanes, memory_type
+from shapescript.lowering.native.target import Cpu
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cpu.code import Int, Unit
 from shapescript.lowering.cpu.frame import Frame
-from shapescript.lowering.cpu.lanes import Lanes, Memory, Spread
-from shapescript.lowering.cpu.target import Cpu
-from shapescript.lowering.kernels import Kernel
-from shapescript.lowering.shapes import Layout
-from shapescript.lowering.stages import Stage
+from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.kernel.stages import Stage
+from shapescript.lowering.linalg.shapes import Layout
+from shapescript.lowering.native.code import Int, Unit
+from shapescript.lowering.native.lanes import Lanes, Memory, Spread
+from shapescript.lowering.native.target import Cpu
 
 _DEAR = 16  # instructions for an element
 

@@ -14,7 +14,7 @@ from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.lowering.cuda.steps import Steps
-from shapescript.lowering.shapes import element_bytes, root_of
+from shapescript.lowering.linalg.shapes import element_bytes, root_of
 
 VECTOR_BYTES = 16
 _MOST_LANES = 8

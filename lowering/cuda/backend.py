@@ -13,8 +13,6 @@ from torch_mlir.dialects import llvm
 
 from shapescript.dialect import scalars, sizes
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, integer, pointer
 from shapescript.lowering.cuda.alignment import VECTOR_BYTES
 from shapescript.lowering.cuda.checks import PART, check_arguments, print_checks, print_report
 from shapescript.lowering.cuda.descriptors import DESCRIPTOR_BYTES
@@ -26,10 +24,12 @@ from shapescript.lowering.cuda.printer import Printer
 from shapescript.lowering.cuda.schedules import Precision
 from shapescript.lowering.cuda.shares import count_shares
 from shapescript.lowering.cuda.spelling import pointer_type
-from shapescript.lowering.grouping import source_lines
-from shapescript.lowering.kernels import Kernel, Primitive
-from shapescript.lowering.launches import Host, RangeCheck
-from shapescript.lowering.shapes import is_tensor
+from shapescript.lowering.fusion.grouping import source_lines
+from shapescript.lowering.host.protocols import Host, RangeCheck
+from shapescript.lowering.kernel.reading import Kernel, Primitive
+from shapescript.lowering.linalg.shapes import is_tensor
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, integer, pointer
 from shapescript.runtime.abi import TritonKernel
 
 _NARROW = 10**9  # Two positions in blocks that start below this still add up within 32 bits.

@@ -14,7 +14,7 @@ from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.spelling import constant, slots, spell
 from shapescript.lowering.cuda.steps import Element, Place, Source, Step, moved
 from shapescript.lowering.cuda.text import Block
-from shapescript.lowering.shortening import margin_of
+from shapescript.lowering.fusion.masked_loops import margin_of
 
 Read = Callable[[Source, ir.Type, Sequence[Dim]], Block]
 

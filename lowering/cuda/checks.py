@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from shapescript.dialect.types import DType
-from shapescript.lowering.cpu.code import Int
-from shapescript.lowering.launches import RangeCheck
+from shapescript.lowering.host.protocols import RangeCheck
+from shapescript.lowering.native.code import Int
 
 PART = 1024  # A program's part of a tensor is a multiple of this many elements.
 _POINTERS = {DType.BOOL: "*i8", DType.U8: "*u8", DType.F64: "*fp64", DType.F32: "*fp32", DType.F16: "*fp16"}

@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from shapescript.lowering.toolchain import ToolError
+from shapescript.lowering.errors import ToolError
 from shapescript.runtime.abi import ARCHITECTURES, FAST_TENSOR_CORES, DeviceCode, TritonKernel
 
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_90")

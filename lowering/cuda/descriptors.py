@@ -10,7 +10,7 @@ from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda.alignment import VECTOR_BYTES, Alignment
 from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind, Use
 from shapescript.lowering.cuda.steps import Element
-from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.linalg.shapes import element_bytes
 
 DESCRIPTOR_BYTES = 128
 

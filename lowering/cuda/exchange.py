@@ -12,7 +12,7 @@ from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.shares import LEVELS, group_size, partial_bytes
 from shapescript.lowering.cuda.spelling import constant, type_name
 from shapescript.lowering.cuda.text import Block, shape
-from shapescript.lowering.generics import accumulator_dtype
+from shapescript.lowering.linalg.generics import accumulator_dtype
 from shapescript.runtime.abi import COUNTER_BYTES
 
 _MOST_ELEMENTS, _MOST_SHARES = 4096, 32  # that the last program reads at once

@@ -14,7 +14,7 @@ from shapescript.lowering.cuda.blocks import Blocks, Room, elements, power_of_tw
 from shapescript.lowering.cuda.schedules import Schedule
 from shapescript.lowering.cuda.softmax import find_softmax_sum
 from shapescript.lowering.cuda.steps import Step, Steps, runs_on
-from shapescript.lowering.grouping import work
+from shapescript.lowering.fusion.grouping import work
 
 _SIDE_BY_SIDE = 64  # the fewest rows in a block, where it is they that lie next to each other in memory
 _LARGEST_ASKED = 1 << 15  # elements in a block that `@schedule` asks for

@@ -6,8 +6,8 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
-from shapescript.lowering import fits
 from shapescript.lowering.cuda.alignment import VECTOR_BYTES
+from shapescript.lowering.kernel import approximations
 from shapescript.runtime.abi import LAUNCH_PARAMETERS, TritonKernel
 
 _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
@@ -19,7 +19,7 @@ def _instruction(ptx: str, result: str = "f") -> str:
     return f'return tl.inline_asm_elementwise("{ptx}", "={result},f", [x], tl.float32, True, 1)'
 
 
-def _saturating(fit: fits.Saturating, otherwise: str) -> str:
+def _saturating(fit: approximations.Saturating, otherwise: str) -> str:
     """The body of a function that takes the fit for f32, and `otherwise` for f64."""
 
     def polynomial(coefficients: Sequence[float]) -> str:
@@ -105,8 +105,8 @@ return tl.where(tl.abs(x) < 0.35, x * series, _exp(x) - 1.0)""",
     "_log1p(x)": """
 total = 1.0 + x
 return tl.where((total == 1.0) | ((total == x) & (x * 0.5 == x) & (x > 0)), x, tl.log(total) * (x / (total - 1.0)))""",
-    "_erf(x)": _saturating(fits.ERF, "tl.erf(x)"),
-    "_tanh(x)": _saturating(fits.TANH, "_exact_tanh(x)"),
+    "_erf(x)": _saturating(approximations.ERF, "tl.erf(x)"),
+    "_tanh(x)": _saturating(approximations.TANH, "_exact_tanh(x)"),
     "_exact_tanh(x)": """
 e = _expm1(tl.abs(x) * -2.0)
 size = (0.0 - e) / (e + 2.0)

@@ -14,8 +14,8 @@ from shapescript.lowering.cuda.plans import Plan
 from shapescript.lowering.cuda.spelling import size_text, type_name
 from shapescript.lowering.cuda.steps import Element, Place, Step
 from shapescript.lowering.cuda.text import Block, Scope, Settled, Text, shape
-from shapescript.lowering.kernels import SCRATCH_ALIGNMENT
-from shapescript.lowering.shapes import element_bytes, ravel, row_major
+from shapescript.lowering.kernel.reading import SCRATCH_ALIGNMENT
+from shapescript.lowering.linalg.shapes import element_bytes, ravel, row_major
 
 _BAND = 8  # Programs that run together cover this many rows of tiles, so that they share both operands in L2.
 

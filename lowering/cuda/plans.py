@@ -20,9 +20,9 @@ from shapescript.lowering.cuda.grids import Grid, scratch_users
 from shapescript.lowering.cuda.schedules import Precision, Schedule
 from shapescript.lowering.cuda.shares import find_shared
 from shapescript.lowering.cuda.steps import Step, Steps
-from shapescript.lowering.fuse import FEW_ROWS
-from shapescript.lowering.kernels import Kernel
-from shapescript.lowering.shapes import root_of
+from shapescript.lowering.fusion.fuse import FEW_ROWS
+from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.linalg.shapes import root_of
 
 _SLIGHT_WORK = 1 << 14  # A kernel this small is all launch, so one plan is enough.
 _VECTOR_ROWS = 4  # Up to this many rows of a product each stream the weights for themselves.

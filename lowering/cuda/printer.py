@@ -19,7 +19,7 @@ from shapescript.lowering.cuda.schedules import Precision
 from shapescript.lowering.cuda.spelling import constant, slots, spell, type_name
 from shapescript.lowering.cuda.steps import Element, Source, Step
 from shapescript.lowering.cuda.text import Block, shape
-from shapescript.lowering.generics import CASTS, accumulator_dtype
+from shapescript.lowering.linalg.generics import CASTS, accumulator_dtype
 
 _LONG_SUM = 256  # With more steps than this, a sum keeps what each addition rounds off.
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.blocks import Blocks, Kind, Use, elements
-from shapescript.lowering.launches import Host
-from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.host.protocols import Host
+from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.native.code import Int
 from shapescript.runtime.abi import COUNTER_BYTES, EXCHANGE_BYTES
 
 _LEAST_STEPS = 4  # A loop of no more is not worth sharing.

@@ -14,7 +14,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda.steps import Element, Place, Result, Source, Step, loop_place
-from shapescript.lowering.generics import loop_symbol
+from shapescript.lowering.linalg.generics import loop_symbol
 
 _CONVERSIONS = ("arith.extf", "arith.truncf")
 

@@ -12,10 +12,10 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
-from shapescript.lowering.generics import Generic, loop_symbol
-from shapescript.lowering.kernels import Kernel
-from shapescript.lowering.shapes import VIEWS, Layout, ravel, reassociation, root_of, row_major
-from shapescript.lowering.stages import Stage, needed
+from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.kernel.stages import Stage, needed
+from shapescript.lowering.linalg.generics import Generic, loop_symbol
+from shapescript.lowering.linalg.shapes import VIEWS, Layout, ravel, reassociation, root_of, row_major
 
 Place = tuple[Size, ...]  # a position along each loop
 

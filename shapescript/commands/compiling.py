@@ -30,8 +30,8 @@ _STAGES = ("ss", "linalg", "fused", "kernels", "llvm", "asm", "triton", "ptx")
 
 def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
     from shapescript.ahead_of_time import Targets
-    from shapescript.lowering.cpu.target import family
     from shapescript.lowering.cuda.cubins import DEFAULT_ARCHITECTURES
+    from shapescript.lowering.native.target import family
     from shapescript.runtime import _core
     from shapescript.runtime.abi import ARCHITECTURES
 

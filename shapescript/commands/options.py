@@ -13,7 +13,7 @@ from typing import Any
 from shapescript.commands import terminal
 from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError
-from shapescript.lowering.toolchain import InternalError, ToolError
+from shapescript.lowering.errors import InternalError, ToolError
 from shapescript.runtime.atomic import write_whole
 from shapescript.runtime.settings import LEVELS, Checks
 

@@ -16,7 +16,7 @@ from shapescript import compiler
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
 from shapescript.lowering.cuda.primitives import radix, scan, scatter, sort
-from shapescript.lowering.intrinsics import COMPACTION_BLOCK
+from shapescript.lowering.linalg.intrinsics import COMPACTION_BLOCK
 from shapescript.runtime import interpreter
 
 SHRUNK = {

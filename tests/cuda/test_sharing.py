@@ -11,8 +11,9 @@ import workloads
 from guarded import guard_new_tensors, guarded
 
 import shapescript
-from shapescript.lowering import budget, pipeline
+from shapescript.lowering import pipeline
 from shapescript.lowering.cuda import plans, shares
+from shapescript.lowering.fusion import budget
 
 pytestmark = pytest.mark.ptx()
 

@@ -5,6 +5,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.builder import Builder
+from shapescript.dialect.context import session
 from shapescript.dialect.sizes import ONE, ZERO
 from shapescript.dialect.types import DType, TensorType
 
@@ -49,7 +50,7 @@ def build(make):
 
 @pytest.mark.parametrize("message", WRONG)
 def test_a_wrong_op_is_rejected(message):
-    with mlir.session(), pytest.raises(ir.MLIRError, match=message):
+    with session(), pytest.raises(ir.MLIRError, match=message):
         build(WRONG[message]).operation.verify()
 
 
@@ -58,6 +59,6 @@ def test_cleaning_keeps_claims_and_what_they_need():
         x.map("exp")
         g.claim(x.reduce("max", [0, 1]).squeeze([0, 1]) > 0, [], {})
 
-    with mlir.session():
+    with session():
         mlir.clean(module := build(make))
         assert "ss.reduce" in str(module) and '"exp"' not in str(module)

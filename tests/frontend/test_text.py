@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 import shapescript
 from shapescript import commands
-from shapescript.dialect import mlir
+from shapescript.dialect.context import session
 
 DOC = '''Says """hi""" and \'\'\'bye\'\'\' in C:\\new\\{dir} %s ${x} \x1b \u2028 é\\'''
 # Python's keywords and builtins, what generated code imports or defines, and names that Python would normalise.
@@ -77,5 +77,5 @@ def test_through_the_commands(path, capsys):
         if stage == "triton":
             compile(text, "kernels.py", "exec")
         elif stage != "kernels":
-            with mlir.session():
+            with session():
                 assert ir.Module.parse(text).operation.verify()

@@ -16,7 +16,8 @@ from generator.programs import PATH, Program
 from generator.writer import generate
 from shapescript import modules
 from shapescript.frontend import exits
-from shapescript.lowering import budget, fuse, pipeline, tile_sizes
+from shapescript.lowering import pipeline
+from shapescript.lowering.fusion import budget, fuse, tile_sizes
 from shapescript.runtime.entries import supported_cpus
 
 # These make no new numbers. One may bring in the infinity that masks a score.

@@ -8,12 +8,13 @@ import torch
 
 import shapescript
 from shapescript.dialect import mlir, ops, sizes
-from shapescript.dialect.gradients import passes
+from shapescript.dialect.autodiff import passes
+from shapescript.dialect.context import session
 from shapescript.frontend import program, to_ss
 from shapescript.frontend.source import Source
 from shapescript.lowering import pipeline
-from shapescript.lowering.kernels import read_kernel
-from shapescript.lowering.shapes import Shapes
+from shapescript.lowering.kernel.reading import read_kernel
+from shapescript.lowering.linalg.shapes import Shapes
 
 QKV = "(q: T[b n d], k: T[b m d], v: T[b m d]) -> T[b n d]"
 SOURCE = f"""
@@ -195,7 +196,7 @@ def test_the_bytes_that_are_kept_grow_with_the_length():
 def entries(name, device):
     """Of forward and of backward: how much faster than the length the largest tensor grows, and each kernel's limits."""
     wanted, found = range(len(parameters(name))), []
-    with mlir.session():
+    with session():
         for make in (passes.forward_entry, lambda module, wanted: passes.backward_entry(module, wanted, [0]).module):
             module = make(to_ss.build(definitions()[name], (), name), wanted)
             symbols = [op for op in mlir.walk(module.operation) if op.name == "ss.symbol"]
@@ -232,6 +233,6 @@ def test_long_rows_of_a_known_size_stay_in_their_kernels():
 
 @pytest.mark.parametrize("name", ["mlp", "best_match"])
 def test_a_layer_and_a_maximum_that_has_a_gradient_keep_their_products(name):
-    with mlir.session():
+    with session():
         entry = passes.backward_entry(to_ss.build(definitions()[name], (), name), [0, 1], [0])
     assert any(str(list(getattr(extra, "shape", ()))).endswith("n, m]") for extra in entry.extras)

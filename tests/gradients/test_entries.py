@@ -6,7 +6,8 @@ import torch
 import shapescript
 from shapescript.commands import ssc
 from shapescript.dialect import mlir, ops
-from shapescript.dialect.gradients import passes
+from shapescript.dialect.autodiff import passes
+from shapescript.dialect.context import session
 from shapescript.dialect.types import TensorType
 from shapescript.frontend import program, to_ss
 from shapescript.frontend.source import Source
@@ -23,7 +24,7 @@ fn scan(x: [b n 16], w: [16 16]) -> [b n 16]:
 
 def backward(name, wanted, given):
     """The number of products in it, the shapes that it is handed, and the leaves that it has gradients for."""
-    with mlir.session():
+    with session():
         module = to_ss.build(program.check(Source("model.ss", SOURCE)).main.functions[name], (), name)
         entry = passes.backward_entry(module, wanted, given)
         assert entry.module.operation.verify()

@@ -6,8 +6,10 @@ from torch_mlir import ir
 
 import shapescript
 from shapescript.dialect import mlir
-from shapescript.lowering import buffers, intrinsics, pipeline
-from shapescript.lowering.toolchain import InternalError
+from shapescript.lowering import pipeline
+from shapescript.lowering.buffers import planning as buffers
+from shapescript.lowering.errors import InternalError
+from shapescript.lowering.linalg import intrinsics
 
 SOURCE = """
 struct State(d):

@@ -6,11 +6,12 @@ import torch
 import shapescript
 from shapescript import compiler
 from shapescript.dialect import mlir, sizes
+from shapescript.dialect.context import session
 from shapescript.frontend import exits, program
 from shapescript.frontend.source import Source
 from shapescript.lowering import pipeline
-from shapescript.lowering.generics import Generic
-from shapescript.lowering.shapes import Shapes
+from shapescript.lowering.linalg.generics import Generic
+from shapescript.lowering.linalg.shapes import Shapes
 from shapescript.runtime.compiled import Training
 
 MOVES = {
@@ -91,7 +92,7 @@ def elements(module, generics):
 
 
 def growth(source, device, small, large, training=None):
-    with mlir.session():
+    with session():
         modules = [lowered(source, device, stage, training) for stage in ("linalg", "buffers")]
         return max(elements(module, large) / max(elements(module, small), 1) for module in modules)
 
@@ -208,7 +209,7 @@ def test_early_exits_stand_side_by_side(name):
         return sum(depth + sum(visits(inner, depth + 1) for inner in mlir.blocks(op)) for op in block.operations)
 
     def cost(count):
-        with mlir.session():
+        with session():
             module = lowered(exiting(name, count), "cpu", "ss")
             return visits(mlir.body(mlir.functions(module)[0]), 1)
 

@@ -5,10 +5,10 @@ import torch
 
 import shapescript
 from shapescript.dialect import mlir
-from shapescript.dialect.gradients import passes
+from shapescript.dialect.autodiff import passes
 from shapescript.frontend import to_ss
 from shapescript.lowering import pipeline
-from shapescript.lowering.toolchain import InternalError
+from shapescript.lowering.errors import InternalError
 
 SOURCE = "fn halved(x: [n]) -> [n] = x / 2"
 

@@ -12,7 +12,7 @@ import shapescript
 from shapescript import compiler, modules
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
-from shapescript.lowering.cpu import target
+from shapescript.lowering.native import target
 from shapescript.runtime.entries import supported_cpus
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.primitives import compaction, scan, scatter, sort
 from shapescript.lowering.cuda.primitives.launcher import Launcher
-from shapescript.lowering.kernels import Primitive
-from shapescript.lowering.launches import Host
+from shapescript.lowering.host.protocols import Host
+from shapescript.lowering.kernel.reading import Primitive
+from shapescript.lowering.native.code import Int
 from shapescript.runtime.abi import TritonKernel
 
 _PRIMITIVES: dict[str, Callable[..., None]] = {

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch_mlir import ir
 
-from shapescript.lowering.cpu.code import Int, integer
 from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, kernel
-from shapescript.lowering.intrinsics import COMPACTION_BLOCK
+from shapescript.lowering.linalg.intrinsics import COMPACTION_BLOCK
+from shapescript.lowering.native.code import Int, integer
 
 _COUNT = f"""
 first, lane = (tile - 1) * {COMPACTION_BLOCK}, tl.arange(0, {COMPACTION_BLOCK})

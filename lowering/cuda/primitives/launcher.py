@@ -9,11 +9,11 @@ from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
 from shapescript.dialect import scalars
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int
 from shapescript.lowering.cuda.library import indented, triton_module
 from shapescript.lowering.cuda.spelling import pointer_type
-from shapescript.lowering.launches import Host
+from shapescript.lowering.host.protocols import Host
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int
 from shapescript.runtime.abi import TritonKernel
 
 # With this, `tl.associative_scan` gives running sums that start again at each head.

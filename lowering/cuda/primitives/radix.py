@@ -8,11 +8,11 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from shapescript.dialect.scalars import select
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Values, advance, integer
 from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, kernel, null
 from shapescript.lowering.cuda.primitives.network import PARTNER, THREADS, WARPS, by_rank, rank_of, sorting
 from shapescript.lowering.cuda.primitives.scan import scan
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values, advance, integer
 from shapescript.runtime.abi import TritonKernel
 
 TILE = 4096

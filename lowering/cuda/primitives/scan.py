@@ -17,10 +17,10 @@ from functools import partial
 
 from torch_mlir import ir
 
-from shapescript.lowering.cpu.code import Int, integer
 from shapescript.lowering.cuda.primitives.launcher import ADD_IN_RUN, Launcher, cdiv, kernel, up_to
 from shapescript.lowering.cuda.spelling import type_name
-from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.native.code import Int, integer
 from shapescript.runtime.abi import TritonKernel
 
 STEP = 2048  # the elements that a block holds at once

@@ -14,12 +14,12 @@ from functools import partial
 
 from torch_mlir import ir
 
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Values, advance, integer
 from shapescript.lowering.cuda.primitives.launcher import ADD_IN_RUN, Launcher, cdiv, ceil_log2, kernel, null, up_to
 from shapescript.lowering.cuda.primitives.sort import Items, Sorted, sort_items
 from shapescript.lowering.cuda.spelling import type_name
-from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values, advance, integer
 from shapescript.runtime.abi import TritonKernel
 
 

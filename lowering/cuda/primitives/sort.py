@@ -16,13 +16,13 @@ from functools import partial
 from torch_mlir import ir
 
 from shapescript.dialect.scalars import select
-from shapescript.lowering.cpu import code
-from shapescript.lowering.cpu.code import Int, Values, advance, integer
 from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, ceil_log2, kernel, null, two_to, up_to
 from shapescript.lowering.cuda.primitives.network import PARTNER, THREADS, WARPS, by_rank, rank_of, sorting
 from shapescript.lowering.cuda.primitives.radix import radix_sort
 from shapescript.lowering.cuda.spelling import type_name
-from shapescript.lowering.shapes import element_bytes
+from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values, advance, integer
 from shapescript.runtime.abi import TritonKernel
 
 RUN = 2048  # the items that a block holds at once

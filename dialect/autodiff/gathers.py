@@ -1,0 +1,206 @@
+"""The gradient of a gather, in the cheapest of three forms.
+
+| The gather | Its gradient |
+|---|---|
+| picks one element for each that it follows, as `cross_entropy` does | a comparison with the index |
+| reads at linear places, as `concat`, `flip` and convolutions do | a gather the other way, and a sum |
+| any other | a scatter, which adds in a fixed order |
+
+The first two write all of the source's gradient. So a loop's step that reads a part of a larger tensor scatters.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir, ops, sizes
+from shapescript.dialect.autodiff import copies
+from shapescript.dialect.builder import Builder, Operand, Value
+from shapescript.dialect.sizes import Size
+from shapescript.dialect.types import DType
+
+Places = Sequence[int | Value]
+_MUCH_LARGER = 8
+
+
+def gather_gradient(d: Value, places: Places, shape: Sequence[Size], total: Value | None, in_place: bool) -> Value:
+    """`total`, with the gradient of a source of `shape` added. A place outside the source gets nothing."""
+    for form in () if in_place else (_compared, _gathered):
+        if (part := form(d, places, shape)) is not None:
+            part = d.builder.broadcast(part, shape)
+            return part if total is None else total + part
+    return _scattered(d, places, d.builder.broadcast(0.0, shape, d.dtype) if total is None else total, in_place)
+
+
+def is_part(read: Sequence[Size], source: Sequence[Size]) -> bool:
+    """Whether the source has a size that may grow while what is read does not, or is several times as large."""
+    few, many = sizes.product(read), sizes.product(source)
+    return not set(many.symbols()) <= set(few.symbols()) or sizes.estimate(many) > _MUCH_LARGER * sizes.estimate(few)
+
+
+def places_before(view: ir.OpView, d: Value, places: Places, size: Callable[[Size], Size]) -> list[int | Value] | None:
+    """The same places in an op's operand, if the op is a view that splits and joins no axes."""
+    g = d.builder
+    if view.name not in ("ss.slice", "ss.rearrange"):
+        return list(places) if view.name == "ss.cast" else None
+    shape, source = ([size(x) for x in ops.tensor_type(v).shape] for v in (view.result, view.operands[0]))
+    if view.name == "ss.rearrange":
+        moved = {before: places[after] for after, before in copies.followed(view).items()}
+        if any(x != 1 for i, x in enumerate(source) if i not in moved) or any(
+            isinstance(place, Value) for i, place in enumerate(places) if i not in copies.followed(view)
+        ):
+            return None
+        return [moved.get(i, g.broadcast(0, [sizes.ONE] * d.rank, DType.I64)) for i in range(len(source))]
+    found = list(places)
+    for i, (place, step) in enumerate(zip(places, ops.numbers(view, "steps"), strict=True)):
+        if (start := size(ops.size_of(view.operands[1 + i]))) != 0 or shape[i] != source[i] or step != 1:
+            index = g.iota(shape[i], place, d.rank) if isinstance(place, int) else place
+            found[i] = g.where((index >= 0) & (index < shape[i]), index * step + start, -1)
+    return found
+
+
+def _compared(d: Value, places: Places, shape: Sequence[Size]) -> Value | None:
+    g, followed = d.builder, [place for place in places if isinstance(place, int)]
+    if any(size != 1 for axis, size in enumerate(d.shape) if axis not in followed):
+        return None
+    homes = [next((i for i, p in enumerate(places) if isinstance(p, int) and p == axis), -1) for axis in range(d.rank)]
+    part = d.align(homes, len(shape))
+    for i, place in enumerate(places):
+        if i not in homes:  # An axis that is followed twice is a diagonal.
+            index = g.iota(shape[i], place, d.rank) if isinstance(place, int) else place
+            part = g.where(g.iota(shape[i], i, len(shape)).equals(index.align(homes, len(shape))), part, 0.0)
+    return part
+
+
+@dataclass(frozen=True)
+class _Line:
+    """An index that is `offset`, plus the position along each axis times that axis's slope."""
+
+    slopes: dict[int, int]
+    offset: Value
+
+    def __add__(self, other: _Line) -> _Line:
+        slopes = {axis: self.slopes.get(axis, 0) + other.slopes.get(axis, 0) for axis in self.slopes | other.slopes}
+        return _Line({axis: slope for axis, slope in slopes.items() if slope}, self.offset + other.offset)
+
+    def __mul__(self, factor: int) -> _Line:
+        return _Line({axis: slope * factor for axis, slope in self.slopes.items() if factor}, self.offset * factor)
+
+
+def _literal(value: ir.Value) -> int | None:
+    while (view := mlir.defined_by(value, "ss.broadcast")) is not None:
+        value = view.operands[0]
+    number: int | None = ops.size_of(value).literal if mlir.defined_by(value, "ss.size") else mlir.constant_value(value)
+    return number
+
+
+def _line(g: Builder, value: ir.Value) -> _Line | None:
+    index, op = g.wrap(value), mlir.defining_op(value)
+    if not isinstance(value.type, ops.Tensor):
+        return _Line({}, index) if index.dtype is DType.I64 else None
+    if op is None or index.dtype is not DType.I64:
+        return None
+    if op.name == "ss.iota":
+        return _Line({0: 1} if index.shape[0] != 1 else {}, g.value(0))
+    function = ops.text(op, "function") if op.name == "ss.map" else op.name
+    if function not in ("ss.cast", "ss.broadcast", "ss.rearrange", "neg", "add", "sub", "mul"):
+        return None
+    if (first := _line(g, op.operands[0])) is None or function in ("ss.cast", "ss.broadcast"):
+        return first
+    if function == "ss.rearrange":
+        source, result, _ = ops.pattern_of(op)
+        if not all(source[axis] in result for axis in first.slopes):
+            return None
+        return _Line({result.index(source[axis]): slope for axis, slope in first.slopes.items()}, first.offset)
+    if function == "neg":
+        return first * -1
+    if (second := _line(g, op.operands[1])) is None:
+        return None
+    if function != "mul":
+        return first + (second if function == "add" else second * -1)
+    factors = [(line, _literal(other)) for line, other in ((first, op.operands[1]), (second, op.operands[0]))]
+    return next((line * factor for line, factor in factors if factor is not None), None)
+
+
+def _gathered(d: Value, places: Places, shape: Sequence[Size]) -> Value | None:
+    """Each index is solved for its longest axis. The result's other axes are summed over."""
+    g = d.builder
+    found = [_Line({place: 1}, g.value(0)) if isinstance(place, int) else _line(g, place.ir) for place in places]
+    lines = [line for line in found if line and line.slopes]
+    if len(lines) < len(places):
+        return None
+    longest = [_may_be_longest(list(line.slopes), d.shape) for line in lines]
+    if any(sum(axis in line.slopes for line in lines) > 1 for axes in longest for axis in axes):
+        return None
+
+    def choose(open_: list[list[int]]) -> list[Value]:
+        """Where only a call knows which of two axes is longer, it chooses."""
+        for i, (a, *rest) in enumerate(open_):
+            if rest:
+                first, second = ([*open_[:i], [axis, *rest[1:]], *open_[i + 1 :]] for axis in (a, rest[0]))
+                return g.branch(
+                    g.value(d.shape[a]) >= d.shape[rest[0]],
+                    functools.partial(choose, first),
+                    functools.partial(choose, second),
+                )
+        return [_solved(d, places, shape, lines, [axis for (axis,) in open_])]
+
+    return choose(longest)[0]
+
+
+def _may_be_longest(axes: Sequence[int], shape: Sequence[Size]) -> list[int]:
+    unknown = [axis for axis in axes if shape[axis].symbols()]
+    return unknown or [max(axes, key=lambda axis: sizes.estimate(shape[axis]))]
+
+
+def _solved(d: Value, places: Places, shape: Sequence[Size], lines: Sequence[_Line], solved: Sequence[int]) -> Value:
+    g = d.builder
+    others = [axis for axis in range(d.rank) if axis not in solved]
+    wide = [*shape, *(d.shape[axis] for axis in others)]
+    back: dict[int, int | Value] = {axis: len(shape) + i for i, axis in enumerate(others)}
+    for i, (line, axis) in enumerate(zip(lines, solved, strict=True)):
+        if isinstance(places[i], int):
+            back[axis] = i
+            continue
+        rest = g.iota(shape[i], i, len(wide)) - line.offset
+        for other, slope in line.slopes.items():
+            if other != axis:
+                rest = rest - g.iota(d.shape[other], len(shape) + others.index(other), len(wide)) * slope
+        slope = line.slopes[axis]
+        back[axis] = rest * slope if abs(slope) == 1 else g.where((rest % slope).equals(0), rest // slope, -1)
+    summed = range(len(shape), len(wide))
+    part = d.gather([back[axis] for axis in range(d.rank)], wide, padded=True)
+    return part.reduce("add", summed).squeeze(summed) if others else part
+
+
+def _scattered(d: Value, places: Places, total: Value, in_place: bool) -> Value:
+    """An axis that is only followed goes into the rows, unless moving it would copy a `total` that is to stay in place.
+
+    The others make up the ids.
+    """
+    g, shape = d.builder, total.shape
+    followed = [place for place in places if isinstance(place, int)]
+    varying = {axis for p in places if isinstance(p, Value) for axis, size in enumerate(p.shape) if size != 1}
+    columns = {i: p for i, p in enumerate(places) if isinstance(p, int) and p not in varying and followed.count(p) == 1}
+    if in_place:
+        columns = {i: p for i, p in columns.items() if all(later in columns for later in range(i, len(places)))}
+    indices = {
+        i: g.iota(shape[i], place, d.rank) if isinstance(place, int) else place
+        for i, place in enumerate(places)
+        if i not in columns
+    }
+    ids: Operand = 0
+    for i, index in indices.items():
+        ids = index + ids * shape[i] if isinstance(ids, Value) else index
+    inside = functools.reduce(operator.and_, ((index >= 0) & (index < shape[i]) for i, index in indices.items()))
+    rows = [axis for axis in range(d.rank) if axis not in columns.values()]
+    each = [size if axis in rows else sizes.ONE for axis, size in enumerate(d.shape)]
+    groups = [list(indices), list(columns)]
+    target, flat_ids = total.regroup(groups), g.broadcast(g.where(inside, ids, -1), each).regroup([rows])
+    parts = d.regroup([rows, list(columns.values())]).cast([flat_ids.shape[0], target.shape[1]])
+    return g.emit("ss.scatter", target.type, [target, flat_ids, parts]).ungroup(groups, shape)

@@ -1,0 +1,208 @@
+"""The derivative of each op that has no region.
+
+A rule takes the op, the gradient `d` of its result, and its operands. It adds to the operands' gradients through
+`Sums`. Gradients are held in the working dtype, so a narrow float is rounded only where it meets a product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir, ops
+from shapescript.dialect.autodiff.activity import leaf_of
+from shapescript.dialect.autodiff.adjoints import Sums
+from shapescript.dialect.autodiff.chain_rules import ChainRules
+from shapescript.dialect.autodiff.chains import ends_chain, is_transient
+from shapescript.dialect.autodiff.gathers import gather_gradient, is_part, places_before
+from shapescript.dialect.autodiff.replay import Replay, outlives_step
+from shapescript.dialect.builder import Builder, Value
+from shapescript.dialect.sizes import ZERO, Size
+from shapescript.dialect.types import DType, TensorType
+
+Partial = Callable[..., Value]
+_FEW_PIECES = 8
+
+
+def _zero(d: Value, *_: Value) -> Value:
+    return d.builder.broadcast(0.0, d.shape, d.dtype)
+
+
+def _share(d: Value, loses: Value, ties: Value) -> Value:
+    return d.builder.where(loses, 0.0, d.builder.where(ties, d * 0.5, d))
+
+
+def _rounded(x: Value, y: Value) -> Value:
+    """An operand of `y` in the working dtype, with the value that a comparison in `y`'s dtype sees."""
+    return (x if isinstance(x.type, TensorType) else x.builder.broadcast(x, y.shape, y.dtype)).widened()
+
+
+def _narrowed(d: Value, dtype: DType) -> Value:
+    """A gradient that came in this dtype is read as it came, with no copy."""
+    op = mlir.defined_by(d.ir, "ss.map")
+    if op is not None and ops.text(op, "function") == "convert" and d.dtype is dtype.working:
+        source = d.builder.wrap(op.operands[0])
+        return source if source.dtype is dtype else d.to(dtype)
+    return d.to(dtype)
+
+
+# For each operand of a function, its gradient from that of the result `y`, and from the operands.
+_PARTIALS: dict[str, Sequence[Partial | None]] = {
+    "convert": [lambda d, y, x: d],
+    "add": [lambda d, y, a, b: d] * 2,
+    "sub": [lambda d, y, a, b: d, lambda d, y, a, b: -d],
+    "mul": [lambda d, y, a, b: d * b, lambda d, y, a, b: d * a],
+    "div": [lambda d, y, a, b: d / b, lambda d, y, a, b: -d * (y / b)],
+    "mod": [lambda d, y, a, b: d, lambda d, y, a, b: -d * (a // b)],
+    "pow": [
+        lambda d, y, a, b: d.builder.where(b.equals(0), 0.0, d * (b * a.map("pow", b - 1))),
+        lambda d, y, a, b: d * d.builder.where(a.equals(0) & (b >= 0), 0.0, y * a.map("log")),
+    ],
+    "max": [lambda d, y, a, b: _share(d, a < b, a.equals(b)), lambda d, y, a, b: _share(d, b < a, a.equals(b))],
+    "min": [lambda d, y, a, b: _share(d, a > b, a.equals(b)), lambda d, y, a, b: _share(d, b > a, a.equals(b))],
+    "neg": [lambda d, y, x: -d],
+    "abs": [lambda d, y, x: d * ((x > 0).to(d.dtype) - (x < 0).to(d.dtype))],
+    "sqrt": [lambda d, y, x: d / (y * 2.0)],
+    "exp": [lambda d, y, x: d * y],
+    "expm1": [lambda d, y, x: d * (y + 1.0)],
+    "log": [lambda d, y, x: d / x],
+    "log1p": [lambda d, y, x: d / (x + 1.0)],
+    "sin": [lambda d, y, x: d * x.map("cos")],
+    "cos": [lambda d, y, x: -d * x.map("sin")],
+    "tanh": [lambda d, y, x: d * (1.0 - y * y)],
+    "erf": [lambda d, y, x: d * ((-(x * x)).map("exp") * (2 / math.sqrt(math.pi)))],
+    "where": [None, lambda d, y, c, a, b: d.builder.where(c, d, 0.0), lambda d, y, c, a, b: d.builder.where(c, 0.0, d)],
+    "sloped": [
+        lambda d, y, value, x, slope: d,
+        lambda d, y, value, x, slope: d.builder.where(slope, d, 0.0) if slope.dtype is DType.BOOL else d * slope,
+        None,
+    ],
+    "floordiv": [_zero] * 2,
+    **{name: [_zero] for name in ("floor", "ceil", "round")},
+}
+
+
+class Rules:
+    """The method `map` is the rule of `ss.map`, and so on."""
+
+    def __init__(self, replay: Replay, sums: Sums) -> None:
+        self.g: Builder = replay.g
+        self.replay, self.sums, self.chain = replay, sums, ChainRules(replay.g, sums)
+
+    def apply(self, op: ir.OpView, d: Value) -> None:
+        self.chain.gradients[op.result] = d
+        getattr(self, op.name.removeprefix("ss."))(op, d, *(self.replay[value] for value in op.operands))
+
+    def sizes(self, values: Sequence[ir.Value]) -> list[Size]:
+        return [self.replay.size(ops.size_of(value)) for value in values]
+
+    def argument(self, op: ir.OpView, d: Value, *_: Value) -> None:
+        """Of a list's element."""
+        leaf, positions = leaf_of(op)
+        rank, starts = leaf.type.rank, [*map(self.replay.size, positions), *[ZERO] * d.rank]
+        self.sums.add_window(leaf, d.align(range(len(positions), rank), rank), starts, [1] * rank)
+
+    def map(self, op: ir.OpView, d: Value, *operands: Value) -> None:
+        function, y = ops.text(op, "function"), self.replay[op.result]
+        wide = [_rounded(x, y) if function in ("max", "min", "pow") else x.widened() for x in operands]
+        for i, (source, partial) in enumerate(zip(op.operands, _PARTIALS[function], strict=True)):
+            if not partial or not self.sums.needs(source):
+                continue
+            if not is_transient(op.result):
+                self.sums.add(source, partial(d, y.widened(), *wide))
+            elif whole := self.chain.of_statistic(op, i):
+                self.sums.add(source, whole)
+            else:
+                self.chain.add(source, partial(d, y.widened(), *wide))
+
+    def broadcast(self, op: ir.OpView, d: Value, *_: Value) -> None:
+        if self.sums.needs(op.operands[0]):
+            (self.chain if is_transient(op.result) else self.sums).add(op.operands[0], d)
+
+    def cast(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
+        self.sums.add(op.operands[0], d.cast(x.shape))
+
+    def rearrange(self, op: ir.OpView, d: Value, *_: Value) -> None:
+        source, result, factors = ops.pattern_of(op)
+        sizes = {label: self.replay.size(size) for label, size in factors.items()}
+        self.sums.add(op.operands[0], d.rearrange(result, source, sizes))
+
+    def reduce(self, op: ir.OpView, d: Value, x: Value) -> None:
+        function, axes, where = ops.text(op, "function"), ops.numbers(op, "axes"), self.g.where
+        if function == "mul":  # The product of the others, which dividing would lose at a zero.
+            is_zero = x.equals(0)
+            zeros, factors = is_zero.to(DType.I64).reduce("add", axes), where(is_zero, 1.0, x)
+            d = d * where(zeros.equals(is_zero.to(DType.I64)), factors.reduce("mul", axes) / factors, 0.0)
+        elif function != "add":  # Ties share alike.
+            wins = x.equals(self.replay[op.result]).to(d.dtype)
+            d = d / wins.reduce("add", axes) * wins
+        self.sums.add(op.operands[0], d)
+
+    def contract(self, op: ir.OpView, d: Value, *operands: Value) -> None:
+        d = _narrowed(d, operands[0].dtype)
+        for i, source in enumerate(op.operands):
+            if (op.result, i) in self.sums.after_loop:
+                self.sums.after_loop[op.result, i] = d, operands[1 - i]
+            elif self.sums.needs(source):
+                self.factor(op, i, d, operands[1 - i])
+
+    def factor(self, op: ir.OpView, i: int, d: Value, other: Value) -> None:
+        """Of a product's operand `i`. `d` and the other operand may both have a first axis more, which is summed."""
+        own, theirs = [ops.numbers(op, name) for name in ("left_labels", "right_labels")][:: -1 if i else 1]
+        out, steps = range(ops.tensor_type(op.result).rank), [-1] * (other.rank - len(theirs))
+        if is_transient(op.result):
+            return self.chain.add_product(op.operands[i], d, out, other, theirs, own)
+        if ends_chain(op) and i == 1:
+            return self.chain.add_product(op.operands[i], other, theirs, d, out, own)
+        shared = [label for label in own if label in out or label in theirs]
+        pair = [(d, [*steps, *out]), (other, [*steps, *theirs])][:: -1 if i else 1]
+        product = self.g.contract(*pair[0], *pair[1], shared)
+        return self.sums.add(op.operands[i], product.align([own.index(label) for label in shared], len(own)))
+
+    def slice(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
+        starts = self.sizes(op.operands[1 : 1 + x.rank])
+        cut = [i for i in range(x.rank) if d.shape[i] != x.shape[i] or starts[i] != 0]
+        if len(cut) == 1 and d.shape[cut[0]] == 1 and 0 < (x.shape[cut[0]].literal or 0) <= _FEW_PIECES:
+            # The pieces of a `split` are put together elementwise, which fuses.
+            is_here = self.g.iota(x.shape[cut[0]], cut[0], x.rank).equals(starts[cut[0]])
+            self.sums.add(op.operands[0], self.g.where(is_here, d, 0.0))
+        else:
+            self.sums.add_window(op.operands[0], d, starts, ops.numbers(op, "steps"))
+
+    def update(self, op: ir.OpView, d: Value, target: Value, source: Value, *_: Value) -> None:
+        starts, steps, zeros = self.sizes(op.operands[2:]), ops.numbers(op, "steps"), _zero(source.widened())
+        if self.sums.needs(op.operands[1]):
+            part = d.slice(starts, source.shape, steps)
+            # The window is cleared in place only once nothing reads it. If more is to be added, it is copied out first.
+            if len(mlir.users(op.operands[0])) > 1:
+                part = zeros.update(part, [ZERO] * d.rank, [1] * d.rank)
+            self.sums.add(op.operands[1], part)
+        if self.sums.needs(op.operands[0]):
+            cleared = d.update(zeros, starts, steps)
+            self.replay.postpone(cleared.ir.owner)
+            self.sums.add(op.operands[0], cleared)
+
+    def gather(self, op: ir.OpView, d: Value, x: Value, *indices: Value) -> None:
+        rest = iter(indices)
+        places: list[int | Value] = [next(rest) if i < 0 else i for i in ops.numbers(op, "follows")]
+        source, in_place = op.operands[0], outlives_step(op.operands[0], op) and is_part(d.shape, x.shape)
+        # A view's own gradient would be as large as the view. Behind an outer one is a sum that this block lacks.
+        while (
+            in_place and (view := mlir.defining_op(source)) is not None and view.operation.block == op.operation.block
+        ):
+            if (before := places_before(view, d, places, self.replay.size)) is None:
+                break
+            source, places = view.operands[0], before
+        shape = self.sums.type(source).shape
+        self.sums.change(source, lambda total: gather_gradient(d, places, shape, total, in_place))
+
+    def scatter(self, op: ir.OpView, d: Value, target: Value, ids: Value, rows: Value) -> None:
+        self.sums.add(op.operands[0], d)
+        self.sums.add(op.operands[2], d.take(0, ids.align([0], 2)))
+
+    def scan(self, op: ir.OpView, d: Value, x: Value) -> None:
+        backwards = self.g.value(d.shape[1] - 1) - self.g.iota(d.shape[1], 1, 3)
+        flipped = d.take(1, backwards)
+        self.sums.add(op.operands[0], self.g.emit("ss.scan", flipped.type, [flipped]).take(1, backwards))

@@ -1,0 +1,1 @@
+"""Passes from an `ss` function to an `ss` function. Those for derivatives are in `autodiff`."""

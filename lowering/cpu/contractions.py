@@ -1,0 +1,83 @@
+"""Picks the code for a stage: loops, or for a matrix product a routine that all products of its shape share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from torch_mlir import ir
+
+from shapescript.dialect.sizes import ONE, ZERO, Size, estimate
+from shapescript.lowering.cpu.dots import FEW_ROWS, Dots
+from shapescript.lowering.cpu.frame import Frame
+from shapescript.lowering.cpu.loops import LoopNest
+from shapescript.lowering.cpu.panels import PairedPanels, Panels
+from shapescript.lowering.cpu.routines import Routine, Shape
+from shapescript.lowering.cpu.scope import call_shared
+from shapescript.lowering.kernel.stages import Loop, Stage
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int
+from shapescript.lowering.native.features import multiplies_bf16
+from shapescript.lowering.native.lanes import memory_type
+
+
+def _longest(loops: Sequence[Loop]) -> Loop:
+    return max(reversed(loops), key=lambda loop: estimate(loop.extent))
+
+
+def _call_routine(frame: Frame, shape: Shape, rows: Int, arguments: Sequence[ir.Value]) -> None:
+    def call(kind: type[Routine]) -> None:
+        def define(name: str) -> None:
+            with frame.unit.function(name, [x.type for x in arguments], features=kind.features) as parameters:
+                kind(frame.unit, frame.cpu, shape, parameters).emit()
+
+        frame.unit.call(frame.unit.once((kind, shape), kind.__name__, define), arguments)
+
+    def panels() -> None:
+        if frame.cpu.may_multiply_bf16 and shape.left == shape.right == ir.BF16Type.get():
+            return code.either(multiplies_bf16(frame.unit), partial(call, PairedPanels), partial(call, Panels))
+        return call(Panels)
+
+    *_, left_step, right_step, right_column, _ = shape.sizes
+    if not left_step == right_step == 1 or right_column == 1 or (rows.known or 0) > FEW_ROWS:
+        return panels()
+    # For so few rows, transposing the right operand would cost more than the dot products do.
+    return call(Dots) if rows.known is not None else code.either(rows > FEW_ROWS, panels, partial(call, Dots))
+
+
+def _emit_product(frame: Frame, stage: Stage, left: int, right: int) -> None:
+    """Calls a routine for one row loop, one column loop and one summed loop, from inside all the others."""
+    row, column, inner = _longest(stage.product_loops()[1]), stage.parallel[-1], _longest(stage.reductions)
+    strides = row.strides[left], inner.strides[left], inner.strides[right], column.strides[right], row.strides[-1]
+    types = [stage.operands[i].root.type.element_type for i in (left, right, -1)]
+    outer_sums = [loop for loop in stage.reductions if loop is not inner]
+    row_multiple = math.gcd(*(int(factor) for _, factor in row.extent.terms))
+
+    def call(offsets: Sequence[Int], depth: Size, adds: bool) -> None:
+        sizes = (row.extent, column.extent, depth, *strides)
+        shape = Shape(types[0], types[1], types[2], tuple(size.literal for size in sizes), row_multiple, adds)
+        passed = [frame.size(size).ir for size in sizes if size.literal is None]
+        operands = zip((left, right, -1), types, strict=True)
+        addresses = [code.advance(frame.address(stage.operands[i]), offsets[i], memory_type(t)) for i, t in operands]
+        _call_routine(frame, shape, frame.size(row.extent), [*addresses, *passed])
+
+    def nest(loops: Sequence[Loop], offsets: Sequence[Int]) -> None:
+        if outer_sums and len(loops) == len(outer_sums):
+            call(offsets, ZERO, adds=False)
+        if not loops:
+            return call(offsets, inner.extent, adds=bool(outer_sums))
+        steps = [frame.size(stride) for stride in loops[0].strides]
+
+        def step(at: Int) -> None:
+            nest(loops[1:], [offset + at * stride for offset, stride in zip(offsets, steps, strict=True)])
+
+        code.repeat(0, frame.size(loops[0].extent), 1, step)
+
+    nest([*(loop for loop in stage.parallel if loop not in (row, column)), *outer_sums], [Int(0)] * 3)
+
+
+def emit_stage(frame: Frame, stage: Stage) -> None:
+    if stage.factors is None or stage.parallel[-1].strides[-1] != ONE or not stage.product_loops()[1]:
+        return call_shared(frame, stage, lambda scope: LoopNest(scope, stage).emit())
+    return _emit_product(frame, stage, *stage.factors)

@@ -1,0 +1,332 @@
+"""The host program: native code that evaluates sizes, runs loops and checks, and launches kernels.
+
+It is the same for every target. It reaches the outside only through the table of services in
+`runtime.abi`, and never touches a tensor's memory, which may be on a device.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import llvm, scf
+
+from shapescript.dialect import mlir, scalars, sizes
+from shapescript.dialect.sizes import Size
+from shapescript.dialect.types import DTYPES, DType
+from shapescript.lowering.fusion.grouping import source_lines
+from shapescript.lowering.host.protocols import Backend, Device, RangeCheck
+from shapescript.lowering.kernel.reading import Primitive, read_kernel
+from shapescript.lowering.linalg import intrinsics
+from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel, root_of
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Unit, integer, pointer
+from shapescript.lowering.native.lanes import Lanes, Spread, held_type, memory_type
+from shapescript.lowering.native.target import Cpu
+from shapescript.runtime import abi
+
+_QUICK_STEPS = 1 << 16  # A loop on scalars alone looks for a signal only this seldom.
+
+
+def _carried_type(value: ir.Value) -> ir.Type:
+    return pointer() if is_tensor(value) else held_type(value.type)
+
+
+def _may_come_before_checks(op: ir.OpView) -> bool:
+    """Whether an op leaves the waiting range checks for later, or sees to them itself."""
+    if name := intrinsics.name_of(op):
+        return name in ("range_check", "claim", "release", "argument", "workers", "choose")
+    if op.name == "scf.forall":  # One that works in place may overwrite what is to be checked.
+        return all(mlir.defined_by(start, "tensor.empty") for start in op.outputs)
+    return op.name.startswith(("arith.", "math.")) or "ss.plans" in op.attributes
+
+
+@dataclass
+class _Waiting:
+    """Range checks that wait to be made by the next kernel, and the buffers that can be released only then."""
+
+    checks: list[RangeCheck] = field(default_factory=list)
+    roots: set[ir.Value] = field(default_factory=set)
+    releases: list[ir.Value] = field(default_factory=list)
+
+
+class HostProgram:
+    """Emits the program on construction. `device` is the back end again, if that is one.
+
+    `sites`, `externs` and `choices` describe the numbers that it passes to the runtime.
+    """
+
+    def __init__(self, function: ir.OpView, unit: Unit, cpu: Cpu, backend: Backend, device: Device | None) -> None:
+        self.backend, self.device, self.scalar, self.shapes = backend, device, Lanes(unit, cpu), Shapes()
+        self.waiting = _Waiting()
+        self.choices: list[Any] = []
+        self.values: dict[ir.Value, ir.Value] = {}  # each scalar, and the address of each tensor that is no view
+        self.sites: list[Any] = []
+        self.externs: list[Any] = []
+        self.dtypes = [abi.DTYPES.index(name.value) for name in function.attributes["ss.dtypes"]]
+        body = mlir.body(function)
+        self.returned = list(mlir.terminator(body).operands)
+        with unit.function(abi.HOST_SYMBOL, [pointer()] * 4, public=True) as (
+            self.call,
+            self.table,
+            self.settings,
+            self.leaves,
+        ):
+            flag, *generics = body.arguments
+            self.values[flag] = code.load_slot(self.settings, 0, flag.type)
+            self.values |= {
+                generic: code.load_slot(self.settings, i, integer()) for i, generic in enumerate(generics, 2)
+            }
+            for index, (value, result) in enumerate(zip(self.returned, self.block(body), strict=True)):
+                if not is_tensor(value):
+                    self.service("give", Int(index).ir, Int(self.dtypes[index]).ir, self.bits(result))
+
+    def service(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
+        function = code.load_slot(self.table, abi.SERVICES.index(name), pointer())
+        return llvm.call(result, [function, self.call, *operands], [], [])
+
+    def bits(self, value: ir.Value) -> ir.Value:
+        if value.type == integer():
+            return value
+        name = (
+            "llvm.ptrtoint"
+            if value.type == pointer()
+            else "arith.extui"
+            if value.type == integer(1)
+            else "arith.bitcast"
+        )
+        return scalars.op(name, value, to=integer())
+
+    def from_bits(self, bits: ir.Value, type_: ir.Type) -> ir.Value:
+        if type_ == integer(1):
+            return scalars.compare("ne", bits, 0)
+        return (
+            bits
+            if type_ == integer()
+            else scalars.op("llvm.inttoptr" if type_ == pointer() else "arith.bitcast", bits, to=type_)
+        )
+
+    def array(self, values: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value]:
+        memory = code.stack_memory(integer(), len(values))
+        for i, value in enumerate(values):
+            code.store(self.bits(value), code.advance(memory, i, integer()))
+        return memory, Int(len(values)).ir
+
+    def size(self, size: Size) -> ir.Value:
+        return code.evaluate(
+            size, {symbol: Int(self.values[self.shapes.values[symbol]]) for symbol in size.symbols()}
+        ).ir
+
+    def value(self, value: ir.Value) -> ir.Value:
+        """A scalar, or the address of a tensor's first element."""
+        if not is_tensor(value):
+            return self.values[value]
+        layout = self.shapes.layout(value)
+        return code.advance(
+            self.address(layout.root), Int(self.size(layout.offset)), memory_type(value.type.element_type)
+        )
+
+    def address(self, root: ir.Value) -> ir.Value:
+        # A `tensor.empty` that is read has no elements.
+        return llvm.mlir_zero(pointer()) if mlir.defined_by(root, "tensor.empty") else self.values[root]
+
+    def allocate(self, tensor: ir.Value) -> ir.Value:
+        if (mark := f"ss.result{list(tensor.owner.results).index(tensor)}") in tensor.owner.attributes:
+            (index,) = tensor.owner.attributes[mark]
+            shape = self.array([self.size(size) for size in self.shapes.of(self.returned[index])])
+            return self.service("result", Int(index).ir, Int(self.dtypes[index]).ir, *shape, result=pointer())
+        factors = [*map(self.size, self.shapes.of(tensor)), Int(element_bytes(tensor.type.element_type)).ir]
+        return self.service("allocate", *self.array(factors), result=pointer())
+
+    def read(self, address: ir.Value, type_: ir.Type) -> ir.Value:
+        return self.from_bits(self.service("read", address, Int(element_bytes(type_)).ir, result=integer()), type_)
+
+    @property
+    def workers(self) -> Int:
+        return Int(code.load_slot(self.settings, 1, integer()))
+
+    @contextlib.contextmanager
+    def temporary(self, *factors: Int | int) -> Iterator[ir.Value]:
+        memory = self.service("allocate", *self.array([Int(factor).ir for factor in factors]), result=pointer())
+        yield memory
+        self.service("release", memory)
+
+    def launch(
+        self,
+        handle: ir.Value,
+        arguments: Sequence[ir.Value],
+        tiles: Int | int,
+        scratch_bytes: Int | int = 0,
+        work: Int | int = 0,
+    ) -> None:
+        self.service("launch", handle, *self.array(arguments), *(Int(n).ir for n in (tiles, scratch_bytes, work)))
+
+    def slot(self, value: ir.Value) -> ir.Value:
+        return self.bits(self.address(value) if is_tensor(value) else self.value(value))
+
+    def choose(self, candidates: Sequence[str]) -> tuple[int, Int]:
+        number = len(self.choices)
+        self.choices.append({"lines": source_lines(ir.Location.current), "candidates": list(candidates)})
+        return number, Int(self.service("choose", Int(number).ir, result=integer()))
+
+    @contextlib.contextmanager
+    def taking_checks(self) -> Iterator[list[RangeCheck]]:
+        waiting, self.waiting = self.waiting, _Waiting()
+        yield waiting.checks
+        for address in waiting.releases:
+            self.service("release", address)
+
+    def make_checks(self) -> None:
+        with self.taking_checks() as checks:
+            if self.device and checks:
+                self.device.run_checks(self, checks)
+
+    def block(self, block: ir.Block) -> list[ir.Value]:
+        *ops, last = block.operations
+        for op in ops:
+            name = op.operation.name
+            if name not in (*VIEWS, "tensor.empty"):
+                if self.waiting.checks and not _may_come_before_checks(op):
+                    self.make_checks()
+                with op.location:
+                    emit = getattr(self, f"on_{intrinsics.name_of(op) or name.replace('.', '_')}", self.arithmetic)
+                    self.values.update(zip(op.results, emit(op) or [], strict=True))
+        self.make_checks()
+        return [self.value(value) for value in last.operands]
+
+    def arithmetic(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.scalar.apply(op, [Spread(self.values[value]) for value in op.operands]).value]
+
+    def on_arith_floordivsi(self, op: ir.OpView) -> list[ir.Value]:
+        return [scalars.divide(DType.I64, *map(self.value, op.operands))[0]]
+
+    def on_tensor_extract(self, op: ir.OpView) -> list[ir.Value]:
+        tensor, *place = op.operands
+        offset = ravel([self.shapes.read(at) for at in place], self.shapes.layout(tensor).strides)
+        return [
+            self.read(
+                code.advance(self.value(tensor), Int(self.size(offset)), memory_type(op.result.type)), op.result.type
+            )
+        ]
+
+    def on_scf_if(self, op: ir.OpView) -> list[ir.Value]:
+        branch = scf.IfOp(self.value(op.operands[0]), [_carried_type(result) for result in op.results], has_else=True)
+        waiting = self.waiting
+        for old, new in zip(mlir.blocks(op), mlir.blocks(branch), strict=True):
+            self.waiting = _Waiting(list(waiting.checks), set(waiting.roots), list(waiting.releases))
+            with ir.InsertionPoint(new):
+                scf.YieldOp(self.block(old))
+        return list(branch.results)
+
+    def on_scf_for(self, op: ir.OpView) -> list[ir.Value]:
+        start, stop, _, *initial = map(self.value, op.operands)
+        types = [integer(), *(value.type for value in initial)]
+        loop = scf.WhileOp(types, [start, *initial])
+        with ir.InsertionPoint(test := loop.before.blocks.append(*types)):
+            values = list(test.arguments)
+            goes_on = Int(values[0]) < Int(stop)
+            scf.ConditionOp(scalars.select(values[-1], 0, goes_on) if "breaks" in op.attributes else goes_on, values)
+        with ir.InsertionPoint(step := loop.after.blocks.append(*types)):
+            self.values.update(zip(op.body.arguments, step.arguments, strict=True))
+            is_quick = all(
+                inner.name.startswith(("arith.", "scf.yield")) or intrinsics.name_of(inner) == "claim"
+                for inner in op.body.operations
+            )
+            with code.when(Int(step.arguments[0]) % (_QUICK_STEPS if is_quick else 1) < 1):
+                self.service("poll")
+            scf.YieldOp([(Int(step.arguments[0]) + 1).ir, *self.block(op.body)])
+        return list(loop.results)[1:]
+
+    def on_scf_forall(self, op: ir.OpView) -> list[ir.Value]:
+        for start, result in zip(op.outputs, op.results, strict=True):
+            self.values[result] = self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
+        kernel = read_kernel(op, self.shapes, guards_gathers=self.device is not None)
+        with self.taking_checks() as checks:
+            self.backend.run_kernel(self, kernel, checks)
+        return [self.values[result] for result in op.results]
+
+    def on_workers(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.workers.ir]
+
+    def on_choose(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.choose([name.value for name in op.attributes["candidates"]])[1].ir]
+
+    def on_argument(self, op: ir.OpView) -> list[ir.Value]:
+        return [
+            code.load_slot(self.leaves, Int(self.value(op.operands[len(op.operands) - 1])), _carried_type(op.result))
+        ]
+
+    def on_release(self, op: ir.OpView) -> None:
+        if op.operands[0] in self.waiting.roots:
+            self.waiting.releases.append(self.value(op.operands[0]))
+        else:
+            self.service("release", self.value(op.operands[0]))
+
+    def on_store(self, op: ir.OpView) -> None:
+        """`plan_buffers` has put the value in place."""
+
+    def site(self, op: ir.OpView) -> int:
+        self.sites.append(json.loads(op.attributes["site"].value))
+        return len(self.sites) - 1
+
+    def on_claim(self, op: ir.OpView) -> None:
+        site, (condition, *values) = self.site(op), op.operands
+        if is_tensor(condition) and self.device:
+            self.make_checks()
+            return self.device.report(self, site, list(map(self.value, op.operands)), list(map(is_tensor, values)))
+
+        def fetch(value: ir.Value) -> ir.Value:
+            return self.read(self.value(value), value.type.element_type) if is_tensor(value) else self.value(value)
+
+        with code.when(scalars.compare("eq", fetch(condition), 0)):
+            if self.device and self.waiting.checks:  # They come first.
+                self.device.run_checks(self, self.waiting.checks)
+            self.service("fail", Int(site).ir, *self.array([fetch(value) for value in values]))
+
+    def on_range_check(self, op: ir.OpView) -> None:
+        is_on, address, low, high, *values = map(self.value, op.operands)
+        tensor, dtype = op.operands[1], DTYPES[op.attributes["dtype"].value]
+        count = Int(scalars.select(is_on, self.size(sizes.product(self.shapes.of(tensor))), Int(0).ir))
+        relations = op.attributes["above"].value, op.attributes["below"].value
+        self.waiting.checks.append(RangeCheck(self.site(op), dtype, relations, address, count, low, high, values))
+        self.waiting.roots.add(root_of(tensor))
+
+    def on_extern(self, op: ir.OpView) -> None:
+        """A tensor is passed as its address, then its sizes."""
+        self.externs.append(json.loads(op.attributes["described"].value))
+        slots = [
+            x
+            for v in op.operands
+            for x in (self.value(v), *(map(self.size, self.shapes.of(v)) if is_tensor(v) else ()))
+        ]
+        self.service("call_extern", Int(len(self.externs) - 1).ir, *self.array(slots))
+
+    def on_receive(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.from_bits(self.service("receive", result=integer()), _carried_type(op.result))]
+
+    def primitive(self, op: ir.OpView, extents: Sequence[Size], in_place: bool = False) -> list[ir.Value]:
+        buffers = [self.value(value) for value in intrinsics.operands_of(op) if is_tensor(value)] + (
+            [] if in_place else [self.allocate(op.result)]
+        )
+        primitive = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type)
+        self.backend.run_primitive(self, primitive, buffers, extents)
+        return [buffers[0 if in_place else -1]]
+
+    def on_scan(self, op: ir.OpView) -> list[ir.Value]:
+        return self.primitive(op, self.shapes.of(op.result))
+
+    def on_sort(self, op: ir.OpView) -> list[ir.Value]:
+        return self.primitive(op, (*self.shapes.of(op.result), self.shapes.read(intrinsics.operands_of(op)[1])))
+
+    def on_scatter(self, op: ir.OpView) -> list[ir.Value]:
+        (height, _), _, (count, width) = map(self.shapes.of, intrinsics.operands_of(op))
+        return self.primitive(op, (height, count, width), in_place=True)
+
+    def on_count(self, op: ir.OpView) -> list[ir.Value]:
+        return self.primitive(op, self.shapes.of(intrinsics.operands_of(op)[0]))
+
+    on_positions = on_count

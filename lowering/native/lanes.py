@@ -1,0 +1,236 @@
+"""Emits scalar ops on many lanes at once.
+
+A value that is the same in every lane stays a scalar, and an integer that rises evenly across the
+lanes stays a scalar and a step. So a gather at `i + k` is seen to be one contiguous load.
+Narrow floats are held as their bits, and `index` as i64.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.dialect.scalars import compare, op, select
+from shapescript.lowering.native import code, vector_math
+from shapescript.lowering.native.code import Int, Unit, integer, lanes_of, vector_of
+from shapescript.lowering.native.target import Cpu
+
+_IN_HARDWARE = ("math.sqrt", "math.absf", "math.floor", "math.ceil", "math.roundeven")
+
+
+def held_type(type_: ir.Type) -> ir.Type:
+    if isinstance(type_, ir.F16Type | ir.BF16Type):
+        return integer(16)
+    return integer() if isinstance(type_, ir.IndexType) else type_
+
+
+def memory_type(type_: ir.Type) -> ir.Type:
+    return integer(8) if type_ == integer(1) else held_type(type_)
+
+
+def calls_libm(inner: ir.OpView) -> bool:
+    """Whether an op is always a call for each lane."""
+    is_function = inner.name.startswith("math.") and inner.name not in _IN_HARDWARE
+    return bool(inner.name == "arith.remf" or (is_function and not isinstance(inner.result.type, ir.F32Type)))
+
+
+def extreme(function: str, a: ir.Value, b: ir.Value) -> ir.Value:
+    """The greater or lesser float, or NaN if either is. `arith.maximumf` also orders the zeros, at twice the cost."""
+    chosen = select(compare("ogt" if function == "max" else "olt", b, a), b, a)
+    return select(compare("uno", b, b), b, chosen)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A value in every lane: a vector, or a scalar for the first lane and a `step` to each next one."""
+
+    value: ir.Value
+    step: int = 0
+
+    @property
+    def is_uniform(self) -> bool:
+        return not self.step and lanes_of(self.value) is None
+
+
+@dataclass(frozen=True)
+class Memory:
+    address: ir.Value
+    strides: Sequence[Int]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`count` lanes, or None for plain scalars. Lanes that are off in `mask` touch no memory."""
+
+    unit: Unit
+    cpu: Cpu
+    count: int | None = None
+    mask: ir.Value | None = None
+
+    def vector(self, x: Spread) -> ir.Value:
+        value = code.splat(x.value, self.count)
+        if x.step and self.count:
+            return op("arith.addi", value, op("arith.muli", code.ramp(self.count), mlir.constant(x.step, value.type)))
+        return value
+
+    def _addresses(self, address: ir.Value, stride: Int, element: ir.Type) -> tuple[ir.Value, ir.Value | None]:
+        if stride.known == 1 or self.count is None:
+            return address, self.mask
+        offsets = op("arith.muli", code.ramp(self.count), code.splat(stride.ir, self.count))
+        return code.advance(address, offsets, element), self._full_mask()
+
+    def _full_mask(self) -> ir.Value:
+        return mlir.constant(1, vector_of(integer(1), self.count)) if self.mask is None else self.mask
+
+    def load(self, address: ir.Value, stride: Int, type_: ir.Type) -> Spread:
+        """Reads the lanes' elements, which are `stride` apart. The first lane must be on."""
+        element = memory_type(type_)
+        if stride.known == 0:
+            return Spread(_from_memory(code.load(address, element), type_))
+        address, mask = self._addresses(address, stride, element)
+        return Spread(_from_memory(code.load(address, vector_of(element, self.count), mask), type_))
+
+    def store(self, value: ir.Value, address: ir.Value, stride: Int) -> None:
+        if code.element_of(value) == integer(1):
+            value = op("arith.extui", value, to=vector_of(integer(8), self.count))
+        code.store(value, *self._addresses(address, stride, code.element_of(value)))
+
+    def gather(self, memory: Memory, place: Sequence[Spread], type_: ir.Type, guard: Spread | None) -> Spread:
+        element = memory_type(type_)
+        start, stride, scattered = Int(0), Int(0), []
+        for at, step in zip(place, memory.strides, strict=True):
+            if lanes_of(at.value):
+                scattered.append(op("arith.muli", at.value, code.splat(step.ir, self.count)))
+            else:
+                start, stride = start + Int(at.value) * step, stride + step * at.step
+        address = code.advance(memory.address, start, element)
+        if not scattered and (guard is None or guard.is_uniform):
+            lanes = None if stride.known == 0 else self.count
+            if guard is None:
+                return self.load(address, stride, type_)
+            zero = mlir.constant(0, vector_of(held_type(type_), lanes))
+            return Spread(code.choose(guard.value, lambda: [self.load(address, stride, type_).value], [zero])[0])
+        assert self.count is not None
+        mask = self._full_mask() if guard is None else op("arith.andi", self._full_mask(), self.vector(guard))
+        if scattered or stride.known != 1:
+            offsets = op("arith.muli", code.ramp(self.count), code.splat(stride.ir, self.count))
+            for part in scattered:
+                offsets = op("arith.addi", offsets, part)
+            address = code.advance(address, offsets, element)
+        return Spread(_from_memory(code.load(address, vector_of(element, self.count), mask), type_))
+
+    def constant(self, value: ir.Value) -> Spread:
+        number, type_ = mlir.constant_value(value), value.type
+        if isinstance(type_, ir.F16Type | ir.BF16Type):
+            number = int.from_bytes(struct.pack("<e" if isinstance(type_, ir.F16Type) else "<f", number)[-2:], "little")
+        return Spread(mlir.constant(number, held_type(type_)))
+
+    def widen(self, value: ir.Value, type_: ir.Type) -> ir.Value:
+        return vector_math.widen(value, type_, self.cpu.converts_f16)
+
+    def _step(self, inner: ir.OpView, operands: Sequence[Spread]) -> int | None:
+        """The result's step, if it too is a scalar and a step."""
+        if any(lanes_of(x.value) for x in operands):
+            return None
+        steps = [x.step for x in operands]
+        if not any(steps) or inner.name == "arith.index_cast":
+            return max(steps, key=abs)
+        if inner.name in ("arith.addi", "arith.subi"):
+            return steps[0] + (steps[1] if inner.name == "arith.addi" else -steps[1])
+        factors = [mlir.constant_value(x.value) for x in operands]
+        if (
+            inner.name == "arith.muli"
+            and (factor := factors[1] if steps[0] else factors[0]) is not None
+            and not all(steps)
+        ):
+            return int(factor) * sum(steps) if abs(factor * sum(steps)) < 2**31 else None
+        return None
+
+    def apply(self, inner: ir.OpView, operands: Sequence[Spread]) -> Spread:
+        """Emits one `arith` or `math` op."""
+        if inner.name == "arith.constant":
+            return self.constant(inner.result)
+        step = self._step(inner, operands)
+        values = [self.vector(x) if step is None else x.value for x in operands]
+        return Spread(self._emit(inner, values, self.count if step is None else None), step or 0)
+
+    def _emit(self, inner: ir.OpView, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
+        name, source, result = inner.name, inner.operands[0].type, inner.result.type
+        if name == "arith.index_cast":
+            return values[0]
+        if name == "arith.extf" and held_type(source) != source:
+            return self.widen(values[0], source)
+        if name == "arith.truncf" and held_type(result) != result:
+            return vector_math.narrow(values[0], result, self.cpu.converts_f16)
+        if name in ("arith.maximumf", "arith.minimumf"):
+            is_known = mlir.constant_value(inner.operands[0]) is not None  # LLVM drops the NaN test on a constant.
+            return extreme(name[6:9], *(values[::-1] if is_known else values))
+        if name == "arith.fptosi":  # After a failed check any value may come, and must not be poison.
+            return op("llvm.freeze", op(name, *values, to=vector_of(result, lanes)))
+        if name.startswith("math.") and name not in _IN_HARDWARE:
+            return self._function(name, values, lanes)
+        attributes = {"predicate": inner.attributes["predicate"]} if "predicate" in inner.attributes else {}
+        return mlir.create(name, [vector_of(held_type(result), lanes)], values, 0, **attributes).result
+
+    def _function(self, name: str, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
+        is_f32 = isinstance(code.element_of(values[0]), ir.F32Type)
+        in_libm = name.removeprefix("math.").replace("powf", "pow") + "f" * is_f32
+        if is_f32 and name == "math.exp":
+            return vector_math.exp(values[0], by_ldexp=self.cpu.scales_vectors)
+        if is_f32 and name in vector_math.F32_FUNCTIONS:
+            return vector_math.F32_FUNCTIONS[name](values[0])
+        if not is_f32 or lanes is None:
+            return self._each_lane(in_libm, values, lanes)
+        result, is_beyond = vector_math.PARTIAL_F32_FUNCTIONS[name](*values)
+        any_beyond = compare("ne", op("llvm.bitcast", is_beyond, to=integer(lanes)), 0)
+        return code.choose(
+            any_beyond, lambda: [select(is_beyond, self._each_lane(in_libm, values, lanes), result)], [result]
+        )[0]
+
+    def _each_lane(self, function: str, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
+        if lanes is None:
+            return self.unit.call_libm(function, values)
+        # A loop over the stack keeps the code small, and costs little beside the calls.
+        element = code.element_of(values[0])
+        copies = [code.stack_memory(element, lanes) for _ in values]
+        for value, copy in zip(values, copies, strict=True):
+            code.store(value, copy)
+
+        def call(i: Int) -> None:
+            places = [code.advance(copy, i, element) for copy in copies]
+            code.store(self.unit.call_libm(function, [code.load(place, element) for place in places]), places[0])
+
+        code.repeat(0, lanes, 1, call, unroll=False)
+        return code.load(copies[0], values[0].type)
+
+    def run(
+        self,
+        ops: Sequence[ir.OpView],
+        lookup: Callable[[ir.Value], Spread],
+        values: dict[ir.Value, Spread],
+        index: Callable[[int], Spread],
+        memory: Callable[[ir.Value], Memory],
+    ) -> None:
+        """Emits a generic's body into `values`. `lookup` gives any value that the body reads."""
+
+        def extract(inner: ir.OpView, guard: Spread | None) -> Spread:
+            tensor, *place = inner.operands
+            return self.gather(memory(tensor), [lookup(at) for at in place], inner.result.type, guard)
+
+        for inner in ops:
+            if inner.name == "linalg.index":
+                values[inner.result] = index(inner.attributes["dim"].value)
+            elif inner.name == "tensor.extract":
+                values[inner.result] = extract(inner, None)
+            elif inner.name == "scf.if":  # a padded gather: an extract if in bounds, and otherwise zero
+                values[inner.result] = extract(mlir.body(inner).operations[0], lookup(inner.operands[0]))
+            else:
+                values[inner.result] = self.apply(inner, [lookup(operand) for operand in inner.operands])
+
+
+def _from_memory(value: ir.Value, type_: ir.Type) -> ir.Value:
+    return compare("ne", value, 0) if type_ == integer(1) else value
