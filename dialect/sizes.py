@@ -13,8 +13,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property, lru_cache, partial
-from typing import cast
+from functools import cached_property, lru_cache, partial, reduce
+from typing import TypeVar, cast
+
+T = TypeVar("T")
 
 
 class Origin(enum.Enum):
@@ -193,6 +195,27 @@ class Size:
                     term *= value if power > 0 else _reciprocal(value)
             terms += term.terms
         return Size(terms)
+
+    def fold(self, number: Callable[[int], T], atom: Callable[[Atom], T | None], apply: Callable[[str, T, T], T]) -> T:
+        """Computes a size that has no dims in other arithmetic, such as IR or source text.
+
+        `atom` gives each symbol's value. For a `Call` it may give None, and the call is then folded too.
+        `apply` takes "+", "*", "//", "min" or "max", and that operator's two operands.
+        """
+
+        def value(item: Atom) -> T:
+            if (given := atom(item)) is not None:
+                return given
+            assert isinstance(item, Call)
+            return apply(item.function, item.left.fold(number, atom, apply), item.right.fold(number, atom, apply))
+
+        terms = []
+        for monomial, factor in self.terms or [((), 0)]:
+            factors = [value(item) for item, power in monomial for _ in range(power)]
+            if factor != 1 or not factors:
+                factors.append(number(int(factor)))
+            terms.append(reduce(partial(apply, "*"), factors))
+        return reduce(partial(apply, "+"), terms)
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
         return self.rewrite(lambda a: values[a] if isinstance(a, Symbol) and a in values else Size.of(a))

@@ -8,9 +8,7 @@ values, or that has a loop or a size of its own, stays a loop, which is slower a
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
@@ -174,28 +172,15 @@ class _Batcher:
     def each(self, size: Size, rank: int = 1) -> Value:
         """A size's value at every step."""
 
-        def atom(item: sizes.Atom) -> Value:
+        def atom(item: sizes.Atom) -> Value | None:
             if not self.varies(Size.of(item)):
                 return self.g.value(Size.of(item))
-            if isinstance(item, Symbol) and item in self.symbols:
-                return self.symbols[item].align([0], rank)
-            if not isinstance(item, sizes.Call):
-                return self.g.iota(self.count, 0, rank)
-            return self.g.map(
-                {"//": "floordiv"}.get(item.function, item.function),
-                self.each(item.left, rank),
-                self.each(item.right, rank),
-            )
+            if not isinstance(item, Symbol):
+                return None
+            return self.symbols[item].align([0], rank) if item in self.symbols else self.g.iota(self.count, 0, rank)
 
-        terms = [
-            functools.reduce(
-                operator.mul,
-                [atom(a) for a, power in monomial for _ in range(power)]
-                + [self.g.value(int(f))] * (f != 1 or not monomial),
-            )
-            for monomial, f in size.terms
-        ]
-        return functools.reduce(operator.add, terms or [self.g.value(0)])
+        names = {"+": "add", "*": "mul", "//": "floordiv"}
+        return size.fold(self.g.value, atom, lambda function, a, b: self.g.map(names.get(function, function), a, b))
 
     def branch(self, op: ir.OpView) -> list[Value]:
         """All steps take the same side."""

@@ -6,7 +6,6 @@ take their sizes as operands, so its shape can be read back into the algebra.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -132,19 +131,11 @@ class Shapes:
         return self.symbol(value)
 
     def emit(self, size: Size) -> ir.Value:
-        def atom(item: sizes.Atom) -> ir.Value:
-            if isinstance(item, sizes.Call):
-                return scalar_op(_OPS[item.function], self.emit(item.left), self.emit(item.right))
-            assert isinstance(item, Symbol)
-            return self.values[item]
-
-        terms = []
-        for monomial, factor in size.terms or [((), 0)]:
-            factors = [atom(item) for item, power in monomial for _ in range(power)]
-            if factor != 1 or not factors:
-                factors.append(mlir.constant(int(factor), ir.IndexType.get()))
-            terms.append(functools.reduce(functools.partial(scalar_op, _OPS["*"]), factors))
-        return functools.reduce(functools.partial(scalar_op, _OPS["+"]), terms)
+        return size.fold(
+            lambda number: mlir.constant(number, ir.IndexType.get()),
+            lambda atom: self.values[atom] if isinstance(atom, Symbol) else None,
+            lambda function, a, b: scalar_op(_OPS[function], a, b),
+        )
 
     def _mixed(self, static: Sequence[int], dynamic: Sequence[ir.Value]) -> list[Size]:
         rest, marker = iter(dynamic), ir.ShapedType.get_dynamic_size()
