@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shapescript.runtime import errors, externs, tensors
-from shapescript.runtime.arguments import Checker
+from shapescript.runtime import errors
+from shapescript.runtime.call import externs, tensors
+from shapescript.runtime.call.checker import Checker
+from shapescript.runtime.call.function import Call, Function, attribute
 from shapescript.runtime.errors import Json
-from shapescript.runtime.function import Call, Function, attribute
 from shapescript.runtime.settings import Checks
 from shapescript.runtime.values import Leaf, as_tuple, nest
 

@@ -17,11 +17,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from shapescript.runtime import errors
-from shapescript.runtime.arguments import BLOCK, Checker, is_tensor
-from shapescript.runtime.entries import Entries, Entry, Run, Variant, results_of
+from shapescript.runtime.call.checker import BLOCK, Checker, is_tensor
+from shapescript.runtime.call.entries import Entries, Entry, Run, Variant, results_of
+from shapescript.runtime.call.function import Call, Function
+from shapescript.runtime.call.shortcuts import Shortcut
 from shapescript.runtime.errors import Json
-from shapescript.runtime.function import Call, Function
-from shapescript.runtime.shortcuts import Shortcut
 from shapescript.runtime.values import Leaf, gatherer, leaf_places
 
 # Every living function, by its key and its `id`.
@@ -36,7 +36,7 @@ def _is_watched() -> object:
     """For a function that was loaded before PyTorch was imported."""
     if sys.modules.get("torch") is None:
         return False
-    from shapescript.runtime import tracing
+    from shapescript.runtime.pytorch import tracing
 
     return tracing.is_watched()
 
@@ -65,7 +65,7 @@ class NativeFunction(Function):
         self._is_watched = _is_watched
         FUNCTIONS[key, id(self)] = self
         if sys.modules.get("torch") is not None:
-            from shapescript.runtime import operators, tracing
+            from shapescript.runtime.pytorch import operators, tracing
 
             self._is_watched = tracing.is_watched
             operators.define_for(self)  # An exported graph that is loaded next needs them.
@@ -91,7 +91,7 @@ class NativeFunction(Function):
 
         if not torch.compiler.is_dynamo_compiling():
             return self._route(self._flatten(bound), is_watched=True)
-        from shapescript.runtime import dynamo
+        from shapescript.runtime.pytorch import dynamo
 
         return list(dynamo.call(self._key, *self._gather(bound, [])))
 
@@ -107,7 +107,7 @@ class NativeFunction(Function):
     def _route(self, call: Call, is_watched: bool) -> list[Any]:
         if not any(is_tensor(leaf.value) for leaf in call.leaves) and (call.wants_arrays or not is_watched):
             return self._checked_call(call, self._run)
-        from shapescript.runtime import operators
+        from shapescript.runtime.pytorch import operators
 
         return operators.route(self, call, is_watched)
 

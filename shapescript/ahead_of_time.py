@@ -15,10 +15,10 @@ from shapescript.frontend.diagnostics import count
 from shapescript.frontend.functions import Definition
 from shapescript.frontend.interface import describe_function, describe_module, show_signature
 from shapescript.frontend.program import Module
-from shapescript.runtime import artifact
-from shapescript.runtime.compiled import Compiled, Training, entry_name
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.ssx import artifact
+from shapescript.runtime.ssx.compiled import Compiled, Training, entry_name
 from shapescript.runtime.values import leaf_count, leaf_types
 from shapescript.samples import instances
 

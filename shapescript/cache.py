@@ -15,11 +15,12 @@ from pathlib import Path
 
 import platformdirs
 
-from shapescript.runtime import abi, artifact
+from shapescript.runtime import abi
 from shapescript.runtime.atomic import DRAFT
-from shapescript.runtime.compiled import Compiled
 from shapescript.runtime.errors import ArtifactError
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.ssx import artifact
+from shapescript.runtime.ssx.compiled import Compiled
 
 MOST_BYTES = 512 * 2**20
 _ENTRY = re.compile(r"[0-9a-f]{64}\.ssx")

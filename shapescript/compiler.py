@@ -21,9 +21,9 @@ from shapescript.lowering import pipeline
 from shapescript.lowering.cuda.cubins import compile_kernels
 from shapescript.lowering.errors import blamed
 from shapescript.lowering.native import library, target
-from shapescript.runtime.artifact import Key
-from shapescript.runtime.compiled import Compiled, CudaKernel, Training, entry_name
 from shapescript.runtime.errors import Json
+from shapescript.runtime.ssx.artifact import Key
+from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training, entry_name
 
 Instance = tuple[Definition, Sequence[str], Training | None]
 

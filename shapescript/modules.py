@@ -13,18 +13,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from shapescript.runtime import artifact, errors
-from shapescript.runtime.compiled import Compiled, CudaKernel, Training, entry_name
-from shapescript.runtime.entries import Entries, supported_cpus
+from shapescript.runtime import errors
+from shapescript.runtime.call.entries import Entries, supported_cpus
+from shapescript.runtime.call.function import Function, attribute
 from shapescript.runtime.errors import ArtifactError, Json
-from shapescript.runtime.function import Function, attribute
 from shapescript.runtime.native import NativeFunction
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.ssx import artifact
+from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training, entry_name
 
 if TYPE_CHECKING:
     from shapescript.frontend.source import Source
     from shapescript.runtime.abi import DeviceCode, TritonKernel
-    from shapescript.runtime.cuda import Assembler
+    from shapescript.runtime.cuda.gpu import Assembler
 
 # Opens a module again, in another process.
 Reopen = Callable[[], ModuleType]

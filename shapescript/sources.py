@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from shapescript import cache
 from shapescript.frontend.source import Source
-from shapescript.runtime.artifact import Artifact
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.ssx.artifact import Artifact
 
 if TYPE_CHECKING:
     from shapescript.frontend.program import Module

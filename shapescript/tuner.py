@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from shapescript import timing
-from shapescript.runtime.arguments import is_tensor
-from shapescript.runtime.compiled import Training
-from shapescript.runtime.entries import Entry
+from shapescript.runtime.call.checker import is_tensor
+from shapescript.runtime.call.entries import Entry
 from shapescript.runtime.errors import Json
 from shapescript.runtime.native import NativeFunction
+from shapescript.runtime.ssx.compiled import Training
 
 _WORTHWHILE = 0.97  # A smaller gain may be noise.
 _HOPELESS = 1.05

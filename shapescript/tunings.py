@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shapescript import cache
-from shapescript.runtime.artifact import Artifact, Key
-from shapescript.runtime.compiled import Compiled
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.ssx.artifact import Artifact, Key
+from shapescript.runtime.ssx.compiled import Compiled
 
 
 def _inputs(interface: Json, key: Key) -> object:

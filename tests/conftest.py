@@ -6,7 +6,7 @@ from cubin_checks import check_cubin
 from guarded import guard_new_tensors
 from hypothesis import HealthCheck, settings
 
-from shapescript.runtime import interpreter
+from shapescript.runtime.cuda import interpreter
 
 BACKENDS = ("native", "torch", "cuda-interpreter")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import triton
 
-from shapescript.runtime import interpreter
+from shapescript.runtime.cuda import interpreter
 
 CUDA_HEADERS = Path(triton.__file__).parent / "backends/nvidia/include"
 HOOK = ctypes.CFUNCTYPE(c_int, c_char_p, ctypes.POINTER(c_uint64), c_int)

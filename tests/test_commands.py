@@ -15,7 +15,7 @@ import shapescript
 from shapescript import commands
 from shapescript.dialect import mlir
 from shapescript.dialect.context import session
-from shapescript.runtime import artifact
+from shapescript.runtime.ssx import artifact
 
 ROOT = Path(__file__).parents[1]
 SPOTTER = str(ROOT / "examples/spotter/spotter.ss")

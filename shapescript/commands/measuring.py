@@ -20,7 +20,7 @@ from shapescript.runtime.settings import Checks
 if TYPE_CHECKING:
     from shapescript.frontend.functions import Definition
     from shapescript.frontend.program import Module
-    from shapescript.runtime.dry_run import Launch
+    from shapescript.runtime.call.dry_run import Launch
 
 _FAILURES = (*CHECK_ERRORS.values(), ImportError, MemoryError)
 
@@ -118,9 +118,9 @@ def launches(options: argparse.Namespace) -> None:
     import json
 
     from shapescript import ahead_of_time, modules, samples
-    from shapescript.runtime import dry_run
     from shapescript.runtime.abi import ARCHITECTURES
-    from shapescript.runtime.entries import Variant
+    from shapescript.runtime.call import dry_run
+    from shapescript.runtime.call.entries import Variant
 
     entries = ahead_of_time.training_entries(function, dtypes) if options.grad else []
     if options.grad and not entries:
@@ -160,7 +160,7 @@ def tune(options: argparse.Namespace) -> None:
 
     from shapescript import cache, samples, timing, tuner, tunings
     from shapescript.frontend.interface import describe_module
-    from shapescript.runtime.compiled import entry_name
+    from shapescript.runtime.ssx.compiled import entry_name
 
     device = options.device or ("cuda" if "cuda" in module.devices and torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():

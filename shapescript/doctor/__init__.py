@@ -18,10 +18,11 @@ def _version(package: str) -> str:
 
 def _driver() -> str | None:
     """The CUDA version that the NVIDIA driver supports, if there is a driver and it has a GPU."""
-    from shapescript.runtime import _core, cuda
+    from shapescript.runtime import _core
+    from shapescript.runtime.cuda import gpu
 
     try:
-        return cuda.show_version(_core.Driver.open(cuda.DRIVER).version())
+        return gpu.show_version(_core.Driver.open(gpu.DRIVER).version())
     except RuntimeError:
         return None
 
@@ -45,7 +46,7 @@ def examine() -> bool:
     import torch
 
     from shapescript.doctor.checks import checks_on
-    from shapescript.runtime.entries import supported_cpus
+    from shapescript.runtime.call.entries import supported_cpus
 
     driver, gpus = _driver(), torch.cuda.device_count() * torch.cuda.is_available()
     print(f"{'Driver':12} {f'NVIDIA, for CUDA {driver}' if driver else 'none for an NVIDIA GPU'}")

@@ -17,8 +17,8 @@ from shapescript import compiler
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
 from shapescript.lowering.cuda.cubins import compile_kernel
-from shapescript.runtime import artifact
 from shapescript.runtime.abi import ARCHITECTURES
+from shapescript.runtime.ssx import artifact
 
 FUNCTIONS = "sqrt exp expm1 log log1p sin cos tanh erf floor ceil round abs sign gelu"
 PROGRAMS = [

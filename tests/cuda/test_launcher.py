@@ -11,8 +11,11 @@ import torch
 
 import shapescript
 from shapescript import commands
-from shapescript.runtime import _core, artifact, cuda, entries
+from shapescript.runtime import _core
 from shapescript.runtime.abi import ARCHITECTURES
+from shapescript.runtime.call import entries
+from shapescript.runtime.cuda import gpu
+from shapescript.runtime.ssx import artifact
 
 SOURCE = """
 extern fn doubled(x: [n]) -> [n] = "test_launcher_externs.doubled"
@@ -35,19 +38,19 @@ def library(tmp_path_factory):
 def driver(library, monkeypatch):
     """CPU tensors count as being on a GPU, whose number is `driver.ordinal`."""
 
-    def image(self, number, real=cuda.Kernels.image):
+    def image(self, number, real=gpu.Kernels.image):
         found = real(self, number)
         library.offered = found and (self._kernels[number].triton, found.content)
         return found
 
     def card_of(device):
-        return cuda.Card(_core.Driver.open(library.path), library.ordinal, lambda: library.stream)
+        return gpu.Card(_core.Driver.open(library.path), library.ordinal, lambda: library.stream)
 
     library.reset()
     library.ordinal, library.stream = 0, 1 << 41
     monkeypatch.setattr(entries.Entries, "target", lambda self, device: "cuda")
-    monkeypatch.setattr(cuda, "card_of", card_of)
-    monkeypatch.setattr(cuda.Kernels, "image", image)
+    monkeypatch.setattr(gpu, "card_of", card_of)
+    monkeypatch.setattr(gpu.Kernels, "image", image)
     yield library
     assert (library.faults, library.contexts, library.capture_mode) == ([], [], 0)
     library.failing = None
@@ -222,11 +225,11 @@ def test_a_gpu_that_is_not_in_the_list_compiles_ptx(driver, model):
 
 def test_cubins_are_lent_only_as_pytorch_lends_them():
     numbers = [int(name.removeprefix("sm_")) for name in ARCHITECTURES]
-    for built, gpu in itertools.product(numbers, [*numbers, 88, 101, 110]):
-        if cuda.choose_architecture([f"sm_{built}"], gpu) == (f"sm_{built}", False):
-            assert gpu in torch.cuda.DEVICE_REQUIREMENT[built], (built, gpu)
-    assert cuda.choose_architecture(["sm_80"], 87) == ("sm_80", True)
-    assert cuda.choose_architecture(["sm_80", "sm_87"], 89) == ("sm_80", False)
+    for built, card in itertools.product(numbers, [*numbers, 88, 101, 110]):
+        if gpu.choose_architecture([f"sm_{built}"], card) == (f"sm_{built}", False):
+            assert card in torch.cuda.DEVICE_REQUIREMENT[built], (built, card)
+    assert gpu.choose_architecture(["sm_80"], 87) == ("sm_80", True)
+    assert gpu.choose_architecture(["sm_80", "sm_87"], 89) == ("sm_80", False)
 
 
 @pytest.mark.parametrize(("architecture", "capability"), [("sm_90", 90), ("sm_80", 90)])

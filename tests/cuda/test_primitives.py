@@ -17,7 +17,7 @@ from shapescript.frontend import program
 from shapescript.frontend.source import Source
 from shapescript.lowering.cuda.primitives import radix, scan, scatter, sort
 from shapescript.lowering.linalg.intrinsics import COMPACTION_BLOCK
-from shapescript.runtime import interpreter
+from shapescript.runtime.cuda import interpreter
 
 SHRUNK = {
     scan: {"STEP": 64, "MOST_STEPS": 2, "PART_BYTES": 256, "LINK": 4, "NARROW_STRIP": 2, "STRIP": 8, "WIDE_STRIP": 16},

@@ -17,7 +17,7 @@ import torch
 import shapescript
 from shapescript import ArtifactError
 from shapescript.commands import ssc
-from shapescript.runtime import artifact
+from shapescript.runtime.ssx import artifact
 
 SOURCE = "dim K = 2\nfn twice[T](x: T Unit[n]) -> T[n] = x * K\n"
 

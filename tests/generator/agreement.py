@@ -18,7 +18,7 @@ from shapescript import modules
 from shapescript.frontend import exits
 from shapescript.lowering import pipeline
 from shapescript.lowering.fusion import budget, fuse, tile_sizes
-from shapescript.runtime.entries import supported_cpus
+from shapescript.runtime.call.entries import supported_cpus
 
 # These make no new numbers. One may bring in the infinity that masks a score.
 _COPYING = ("empty", "new_empty", "masked_fill", "where", "scalar_tensor", "full", "clone", "_unsafe_view")

@@ -7,7 +7,7 @@ import shapescript
 from shapescript import DomainError, ShapeError
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size, Symbol
-from shapescript.runtime import interpreter
+from shapescript.runtime.cuda import interpreter
 
 CALLEES = """
 fn at(x: [n], place: int) -> [] = x[place]

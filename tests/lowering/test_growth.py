@@ -12,7 +12,7 @@ from shapescript.frontend.source import Source
 from shapescript.lowering import pipeline
 from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.shapes import Shapes
-from shapescript.runtime.compiled import Training
+from shapescript.runtime.ssx.compiled import Training
 
 MOVES = {
     "swap": "row = x[t]; x[t] = x[n - 1 - t]; x[n - 1 - t] = row",

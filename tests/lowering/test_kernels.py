@@ -13,7 +13,7 @@ from shapescript import compiler, modules
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
 from shapescript.lowering.native import target
-from shapescript.runtime.entries import supported_cpus
+from shapescript.runtime.call.entries import supported_cpus
 
 
 def attention(q, k, v):

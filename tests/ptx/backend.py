@@ -7,7 +7,7 @@ from unittest import mock
 from cubin_checks import check_cubin
 
 from ptx import grid
-from shapescript.runtime import interpreter
+from shapescript.runtime.cuda import interpreter
 
 
 @dataclass

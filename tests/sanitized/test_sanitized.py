@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nanobind
 
-from shapescript.runtime.entries import supported_cpus
+from shapescript.runtime.call.entries import supported_cpus
 
 HERE = Path(__file__).parent
 CORE = HERE.parents[1] / "runtime/core"

@@ -9,8 +9,9 @@ import torch
 import shapescript
 from shapescript import commands, modules, timing, tuner, tunings
 from shapescript.frontend.source import Source
-from shapescript.runtime import artifact, interpreter
+from shapescript.runtime.cuda import interpreter
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.ssx import artifact
 
 PRODUCT = "fn f(a: [m k], b: [k n]) -> [m n] = relu(a @ b)"
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from shapescript.runtime.call.tensors import TORCH_DTYPES
 from shapescript.runtime.errors import ArtifactError
-from shapescript.runtime.tensors import TORCH_DTYPES
 
 _DTYPES = {name.upper(): dtype for name, dtype in TORCH_DTYPES.items()} | {
     "U16": torch.uint16,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shapescript.runtime import operators
+from shapescript.runtime.pytorch import operators
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

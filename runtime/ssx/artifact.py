@@ -12,9 +12,9 @@ from pathlib import Path
 from shapescript.runtime import _core, abi
 from shapescript.runtime.abi import DeviceCode
 from shapescript.runtime.atomic import write_whole
-from shapescript.runtime.compiled import Compiled, CudaKernel
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.settings import Checks
+from shapescript.runtime.ssx.compiled import Compiled, CudaKernel
 
 FORMAT = 2
 _MANIFEST = "manifest.json"

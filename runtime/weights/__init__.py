@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 import torch
 
 from shapescript.runtime import errors
-from shapescript.runtime.arguments import Checker, evaluate
 from shapescript.runtime.atomic import replacing
-from shapescript.runtime.checkpoints import open_checkpoint
+from shapescript.runtime.call.checker import Checker, evaluate
 from shapescript.runtime.errors import CHECK_ERRORS, DTypeError, Json, ShapeError
 from shapescript.runtime.values import Leaf, StructType, Subject, fields, flatten, members
-from shapescript.runtime.weight_files import NUMBER_DTYPES, Entry
-from shapescript.runtime.weight_keys import Lookup, Renaming
+from shapescript.runtime.weights.checkpoints import open_checkpoint
+from shapescript.runtime.weights.files import NUMBER_DTYPES, Entry
+from shapescript.runtime.weights.keys import Lookup, Renaming
 
 _METADATA_KEY = "shapescript"
 

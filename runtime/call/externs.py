@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from shapescript.runtime import tensors
 from shapescript.runtime.abi import as_bits, as_float
-from shapescript.runtime.arguments import Checker
+from shapescript.runtime.call import tensors
+from shapescript.runtime.call.checker import Checker
 from shapescript.runtime.errors import Json, raise_at
 from shapescript.runtime.values import Leaf, Subject, as_object, flatten, leaf_types, nest
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from shapescript.runtime.arguments import BLOCK, is_tensor
-from shapescript.runtime.entries import Run, results_of
+from shapescript.runtime.call.checker import BLOCK, is_tensor
+from shapescript.runtime.call.entries import Run, results_of
+from shapescript.runtime.call.function import with_block
 from shapescript.runtime.errors import Json
-from shapescript.runtime.function import with_block
 
 
 class Shortcut:

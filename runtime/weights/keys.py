@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shapescript.runtime.errors import Json
 from shapescript.runtime.values import members
-from shapescript.runtime.weight_files import Entry
+from shapescript.runtime.weights.files import Entry
 
 Renaming = Callable[[str], str] | Mapping[str, str]
 _WIDEST_GAP = 256  # A renaming can only be probed. Elements after a gap must be seen, for the gap to be reported.

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shapescript.runtime import abi
-from shapescript.runtime.compiled import Compiled, CudaKernel, Training
-from shapescript.runtime.entries import Entries, Provider, Variant, results_of
+from shapescript.runtime.call.entries import Entries, Provider, Variant, results_of
 from shapescript.runtime.errors import Json
+from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training
 from shapescript.runtime.values import leaf_types
 
 if TYPE_CHECKING:
-    from shapescript.runtime.cuda import Assembler
+    from shapescript.runtime.cuda.gpu import Assembler
 
 _ANY_ADDRESS = 1 << 40
 MOST_LAUNCHES = 100_000

@@ -12,8 +12,8 @@ import torch
 
 from shapescript.runtime import _core
 from shapescript.runtime.abi import ARCHITECTURES, FAST_TENSOR_CORES, DeviceCode, TritonKernel
-from shapescript.runtime.compiled import CudaKernel
 from shapescript.runtime.errors import DeviceError, raise_at
+from shapescript.runtime.ssx.compiled import CudaKernel
 
 # Compiles a kernel for an architecture. It gives nothing for a plan that does not fit.
 Assembler = Callable[[TritonKernel, str], DeviceCode | None]

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from shapescript.runtime import arrays
+from shapescript.runtime.call import arrays
 from shapescript.runtime.errors import DeviceError, DomainError, DTypeError, Json, ShapeError
 from shapescript.runtime.values import Leaf
 
@@ -32,7 +32,7 @@ def is_tensor(value: object) -> bool:
 
 @functools.cache
 def _tensors() -> ModuleType:
-    from shapescript.runtime import tensors
+    from shapescript.runtime.call import tensors
 
     return tensors
 

@@ -21,9 +21,9 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter, jit
 
-from shapescript.runtime import arrays
 from shapescript.runtime.abi import STATUS_SLOTS, TritonKernel
-from shapescript.runtime.compiled import CudaKernel
+from shapescript.runtime.call import arrays
+from shapescript.runtime.ssx.compiled import CudaKernel
 
 _lock = threading.RLock()
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle

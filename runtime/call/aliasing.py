@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from shapescript.runtime import arrays
-from shapescript.runtime.arguments import is_tensor, library_of
+from shapescript.runtime.call import arrays
+from shapescript.runtime.call.checker import is_tensor, library_of
 from shapescript.runtime.errors import DTypeError, ShapeError
 from shapescript.runtime.values import Leaf
 

@@ -22,11 +22,13 @@ from typing import Any
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from shapescript.runtime import aliasing, autograd, errors, tensors, tracing
-from shapescript.runtime.arguments import BLOCK, evaluate
+from shapescript.runtime import errors
+from shapescript.runtime.call import aliasing, tensors
+from shapescript.runtime.call.checker import BLOCK, evaluate
+from shapescript.runtime.call.function import Call
 from shapescript.runtime.errors import ArtifactError, DTypeError
-from shapescript.runtime.function import Call
 from shapescript.runtime.native import FUNCTIONS, NativeFunction
+from shapescript.runtime.pytorch import autograd, tracing
 
 Tensor = torch.Tensor
 _LETTERS = {"tensor": "t", "int": "i", "size": "i", "bool": "b", "float": "f"}

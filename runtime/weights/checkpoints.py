@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from shapescript.runtime.errors import ArtifactError
-from shapescript.runtime.weight_files import Contents, Entry, open_file
+from shapescript.runtime.weights.files import Contents, Entry, open_file
 
 # The first row that matches anything in a folder decides. The usual names come first, as other files lie beside them.
 _NAMES = (

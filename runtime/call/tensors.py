@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from shapescript.runtime import arrays
 from shapescript.runtime.abi import DTYPES
+from shapescript.runtime.call import arrays
 from shapescript.runtime.errors import DeviceError, DTypeError
 from shapescript.runtime.values import Leaf
 

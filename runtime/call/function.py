@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shapescript.runtime import aliasing, arrays
-from shapescript.runtime.arguments import BLOCK, Checker, is_tensor, library_of
+from shapescript.runtime.call import aliasing, arrays
+from shapescript.runtime.call.checker import BLOCK, Checker, is_tensor, library_of
 from shapescript.runtime.errors import Json
 from shapescript.runtime.values import Leaf, StructType, Subject, assembler, flatten, leaf_types, nest
 
@@ -173,6 +173,6 @@ def attribute(described: Any) -> Any:
         return described
     if described["kind"] == "struct":
         return StructType(described)
-    from shapescript.runtime.tensors import TORCH_DTYPES
+    from shapescript.runtime.call.tensors import TORCH_DTYPES
 
     return TORCH_DTYPES[described["dtype"]]

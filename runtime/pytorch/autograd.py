@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
-from shapescript.runtime import errors, externs, tensors
-from shapescript.runtime.arguments import Checker
-from shapescript.runtime.compiled import Training
-from shapescript.runtime.entries import Entry, results_of
+from shapescript.runtime import errors
+from shapescript.runtime.call import externs, tensors
+from shapescript.runtime.call.checker import Checker
+from shapescript.runtime.call.entries import Entry, results_of
+from shapescript.runtime.call.function import Call
 from shapescript.runtime.errors import ArtifactError, DeviceError
-from shapescript.runtime.function import Call
+from shapescript.runtime.ssx.compiled import Training
 
 if TYPE_CHECKING:
     from shapescript.runtime.native import NativeFunction

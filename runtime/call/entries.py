@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from shapescript.runtime import _core, errors
 from shapescript.runtime.abi import as_float
-from shapescript.runtime.arguments import BLOCK
-from shapescript.runtime.compiled import Compiled, Training
+from shapescript.runtime.call.checker import BLOCK
 from shapescript.runtime.errors import Json
+from shapescript.runtime.ssx.compiled import Compiled, Training
 
 if TYPE_CHECKING:
-    from shapescript.runtime.cuda import Assembler
+    from shapescript.runtime.cuda.gpu import Assembler
 
 # Gives a function's code, for its dtype variables' dtypes and a device. Only code for training can be missing.
 Provider = Callable[[tuple[str, ...], str, Training | None], Compiled | None]
@@ -60,7 +60,7 @@ def _fail(sites: Sequence[Json], number: int, values: Sequence[int]) -> NoReturn
 
 
 def _call_extern(*arguments: Any) -> tuple[list[int], object]:
-    from shapescript.runtime import externs
+    from shapescript.runtime.call import externs
 
     return externs.call_from_core(*arguments)
 
@@ -93,15 +93,15 @@ class Entries:
     def launcher(self, device: str, code: Compiled, fail: Callable[..., NoReturn]) -> tuple[Any, str | None]:
         """Also gives the GPU architecture whose code it runs."""
         if self.interpreted:
-            from shapescript.runtime.interpreter import Interpreter
+            from shapescript.runtime.cuda.interpreter import Interpreter
 
             return Interpreter(code.kernels, fail), None
         if self.target(device) == "cpu":
             return None, None
-        from shapescript.runtime import cuda
+        from shapescript.runtime.cuda import gpu
 
-        card = cuda.card_of(device)
-        kernels = cuda.Kernels(code.kernels, card, self._assemble, self._described["where"])
+        card = gpu.card_of(device)
+        kernels = gpu.Kernels(code.kernels, card, self._assemble, self._described["where"])
         return _core.Gpu(card.driver, card.ordinal, kernels, fail), kernels.architecture
 
     def caller(self, device: str, code: Compiled, launcher: Any) -> Callable[..., tuple[list[int], object]]:

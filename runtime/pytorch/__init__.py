@@ -1,0 +1,1 @@
+"""What autograd, `torch.compile` and `torch.export` see of a call."""

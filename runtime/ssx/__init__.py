@@ -1,0 +1,1 @@
+"""The `.ssx` file, and the types that its manifest is read into."""
