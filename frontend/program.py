@@ -11,17 +11,16 @@ from pathlib import Path
 from shapescript.dialect.recursion import deep_recursion
 from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DTYPES, RANGES, DType, Range
-from shapescript.frontend import limits
-from shapescript.frontend import syntax as s
-from shapescript.frontend.annotations import Annotations, ShapeAlias, Struct, check_not_reserved
-from shapescript.frontend.call_graph import CallGraph
-from shapescript.frontend.constants import evaluate_constant
-from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure, error, unknown
-from shapescript.frontend.functions import Definition
-from shapescript.frontend.parser import parse
-from shapescript.frontend.reading import import_folders, read_source
+from shapescript.frontend.check.call_graph import CallGraph
+from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure, error, limits, unknown
+from shapescript.frontend.items.annotations import Annotations, ShapeAlias, Struct, check_not_reserved
+from shapescript.frontend.items.constants import evaluate_constant
+from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.source import Source, Span
-from shapescript.frontend.types import Type
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.syntax.parser import parse
+from shapescript.frontend.syntax.reading import import_folders, read_source
+from shapescript.frontend.typed.types import Type
 
 _MODULE_ATTRIBUTES = ("__class__", "__dict__", "__getattr__", "__spec__")
 _OBJECT_ATTRIBUTES = ("__class__", "__dict__", "__weakref__")

@@ -12,8 +12,8 @@ from pathlib import Path
 from shapescript import compiler, tunings
 from shapescript.dialect.types import DTYPES
 from shapescript.frontend.diagnostics import count
-from shapescript.frontend.functions import Definition
-from shapescript.frontend.interface import describe_function, describe_module, show_signature
+from shapescript.frontend.emit.interface import describe_function, describe_module, show_signature
+from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.program import Module
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks

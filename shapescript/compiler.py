@@ -13,10 +13,10 @@ from shapescript.dialect import mlir
 from shapescript.dialect.autodiff import passes
 from shapescript.dialect.context import session
 from shapescript.dialect.types import DTYPES
-from shapescript.frontend import to_ss
 from shapescript.frontend.diagnostics import count
-from shapescript.frontend.functions import Definition
-from shapescript.frontend.interface import describe_extras
+from shapescript.frontend.emit import to_ss
+from shapescript.frontend.emit.interface import describe_extras
+from shapescript.frontend.items.functions import Definition
 from shapescript.lowering import pipeline
 from shapescript.lowering.cuda.cubins import compile_kernels
 from shapescript.lowering.errors import blamed

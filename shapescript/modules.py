@@ -131,7 +131,7 @@ def fill_from_source(
     digest = _digest(interface, overrides, vars(checks), backend)
     reopen = functools.partial(_reopen, fill_from_source, module.__name__, source, define, checks, backend)
     if backend == "torch":
-        from shapescript.frontend import to_torch
+        from shapescript.frontend.emit import to_torch
 
         namespace: dict[str, Any] = {}
         exec(compile(to_torch.write(checked(), **vars(checks)), f"<{module.__name__} as PyTorch>", "exec"), namespace)

@@ -9,9 +9,9 @@ from typing import Any
 
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.types import BLOCK, DTYPES, Kind, ScalarType, TensorType, as_range
-from shapescript.frontend import types
-from shapescript.frontend.functions import Definition
+from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.program import DefineError, parse_dtype
+from shapescript.frontend.typed import types
 
 _READERS: dict[Kind, Callable[[str], object]] = {
     Kind.BOOL: lambda text: bool(["false", "true"].index(text)),

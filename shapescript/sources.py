@@ -54,8 +54,9 @@ def open_program(source: Source | Path, define: Mapping[str, object]) -> tuple[J
         if all(_is_unchanged(path, file["digest"]) for path, file in files.items()):
             return found.interface["module"], functools.cache(lambda: _check_again(source, define, files))
 
-    from shapescript.frontend import program, reading
-    from shapescript.frontend.interface import describe_module
+    from shapescript.frontend import program
+    from shapescript.frontend.emit.interface import describe_module
+    from shapescript.frontend.syntax import reading
 
     def read(path: str | Path) -> Source:
         asked.add(str(path))

@@ -3,7 +3,7 @@
 The spelling uses PyTorch's own function wherever there is one, which keeps that back end an independent oracle.
 """
 
-from shapescript.frontend.builtins import choosing, elementwise, making, patterns, products, reductions
+from shapescript.frontend.builtins import choosing, contractions, elementwise, making, patterns, reductions
 from shapescript.frontend.builtins.registry import BUILTINS, call_builtin, call_operator
 
 __all__ = [
@@ -11,9 +11,9 @@ __all__ = [
     "call_builtin",
     "call_operator",
     "choosing",
+    "contractions",
     "elementwise",
     "making",
     "patterns",
-    "products",
     "reductions",
 ]

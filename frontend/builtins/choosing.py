@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING
 
 from shapescript.dialect.sizes import ZERO, Size
 from shapescript.dialect.types import Axis, DType, Index, Kind, TensorType
-from shapescript.frontend import expressions, indexing, tree
-from shapescript.frontend import operations as ops
-from shapescript.frontend.axes import describe
 from shapescript.frontend.builtins import making
 from shapescript.frontend.builtins.registry import Use, builtin, composite
+from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import error
-from shapescript.frontend.promotion import stored_as
-from shapescript.frontend.tree import Expr, Operation
-from shapescript.frontend.types import TupleType, show_shape
+from shapescript.frontend.rules import indexing
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.axes import describe
+from shapescript.frontend.rules.promotion import stored_as
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.tree import Expr, Operation
+from shapescript.frontend.typed.types import TupleType, show_shape
 
 if TYPE_CHECKING:
     from shapescript.dialect.builder import Builder, Value

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ONE, ZERO
 from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
-from shapescript.frontend import operations as ops
-from shapescript.frontend import tree
-from shapescript.frontend.axes import broadcast, warn_of_half_mask
 from shapescript.frontend.builtins.registry import BUILTINS, Rule, Use, builtin, composite
 from shapescript.frontend.diagnostics import error
-from shapescript.frontend.promotion import as_dtype, common_dtype, expect_kind, stored_as
-from shapescript.frontend.tree import Expr, Operation
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.axes import broadcast, warn_of_half_mask
+from shapescript.frontend.rules.promotion import as_dtype, common_dtype, expect_kind, stored_as
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.tree import Expr, Operation
 
 if TYPE_CHECKING:
     from shapescript.dialect.builder import Builder, Operand, Value

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 from shapescript.dialect.sizes import ZERO, Size
 from shapescript.dialect.types import Axis, DType, Index, TensorType
-from shapescript.frontend import axes, expressions
-from shapescript.frontend import operations as ops
-from shapescript.frontend import syntax as s
 from shapescript.frontend.builtins.registry import Use, builtin, composite
+from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import Failure, error
-from shapescript.frontend.promotion import common_dtype, expect_tensor, stored_as
-from shapescript.frontend.tree import Expr
+from shapescript.frontend.rules import axes
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.promotion import common_dtype, expect_tensor, stored_as
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.typed.tree import Expr
 
 if TYPE_CHECKING:
     from shapescript.dialect.builder import Builder, Value

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ONE, Size
 from shapescript.dialect.types import Axis, TensorType
-from shapescript.frontend import expressions, tree
-from shapescript.frontend import operations as ops
-from shapescript.frontend import syntax as s
-from shapescript.frontend.axes import describe, with_value
-from shapescript.frontend.builtins import products, reductions
+from shapescript.frontend.builtins import contractions, reductions
 from shapescript.frontend.builtins.registry import Use, composite
+from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import count, error, unknown
-from shapescript.frontend.promotion import expect_tensor
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.axes import describe, with_value
+from shapescript.frontend.rules.promotion import expect_tensor
 from shapescript.frontend.source import Span
-from shapescript.frontend.tree import Expr
-from shapescript.frontend.types import TupleType
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.tree import Expr
+from shapescript.frontend.typed.types import TupleType
 
 Side = list[list[str]]  # each axis, as the labels of its factors
 _REDUCTIONS = ("sum", "mean", "max", "min", "prod", "any", "all")
@@ -291,7 +292,7 @@ def einsum(use: Use) -> Expr:
     p = _Pattern(use)
     p.added(allowed=False)
     order, operands = list(p.factors), []
-    for value, side in zip(products.promoted(use, p.operands), p.inputs, strict=True):
+    for value, side in zip(contractions.promoted(use, p.operands), p.inputs, strict=True):
         # A diagonal repeats a label, so the factors are told apart by position here.
         positions = iter(range(len(_flat(side))))
         source = [[next(positions) for _ in group] for group in side]
@@ -299,5 +300,5 @@ def einsum(use: Use) -> Expr:
         operands.append(ops.rearrange(value, source, [[i] for i in factors], factors, use.span))
     *inputs, output = (tuple(order.index(label) for label in _flat(side)) for side in (*p.inputs, p.output))
     type_ = TensorType(operands[0].tensor.dtype, tuple(p.factors[label] for label in _flat(p.output)))
-    result = ops.apply(products.EINSUM, type_, use.span, *operands, inputs=tuple(inputs), output=output)
+    result = ops.apply(contractions.EINSUM, type_, use.span, *operands, inputs=tuple(inputs), output=output)
     return p.arrange(result, _apart(_flat(p.output)), p.output)

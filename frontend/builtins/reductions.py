@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from shapescript.dialect.sizes import ZERO, product
 from shapescript.dialect.types import DType, Index, Kind, TensorType
-from shapescript.frontend import operations as ops
-from shapescript.frontend import tree
-from shapescript.frontend.axes import describe
 from shapescript.frontend.builtins.registry import BUILTINS, Use, builtin
 from shapescript.frontend.diagnostics import error
-from shapescript.frontend.promotion import expect_kind
-from shapescript.frontend.tree import Expr
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.axes import describe
+from shapescript.frontend.rules.promotion import expect_kind
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.tree import Expr
 
 if TYPE_CHECKING:
     from shapescript.dialect.builder import Builder, Value

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shapescript.dialect.types import DType, Kind, ScalarType
-from shapescript.frontend import axes, calls, expressions
-from shapescript.frontend import operations as ops
-from shapescript.frontend import syntax as s
+from shapescript.frontend.check import calls, expressions
 from shapescript.frontend.diagnostics import error, unknown
-from shapescript.frontend.promotion import expect_kind, expect_tensor
-from shapescript.frontend.scope import Scope
+from shapescript.frontend.rules import axes
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.promotion import expect_kind, expect_tensor
+from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.source import Span
-from shapescript.frontend.tree import Expr, Operation
-from shapescript.frontend.types import Type, show
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.typed.tree import Expr, Operation
+from shapescript.frontend.typed.types import Type, show
 
 if TYPE_CHECKING:
     from shapescript.dialect.builder import Value

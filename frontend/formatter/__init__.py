@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shapescript.dialect.recursion import deep_recursion
-from shapescript.frontend import syntax as s
 from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure
 from shapescript.frontend.formatter.words import Word, Words
 from shapescript.frontend.formatter.wrapping import INDENT, wrap
-from shapescript.frontend.lexer import Line, indent_of, lex
-from shapescript.frontend.parser import parse
 from shapescript.frontend.source import Source, Span
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.syntax.lexer import Line, indent_of, lex
+from shapescript.frontend.syntax.parser import parse
 
 
 def _parsed(source: Source) -> list[s.Node]:

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shapescript.frontend import syntax as s
-from shapescript.frontend.lexer import Token
-from shapescript.frontend.parse_expressions import LEVELS, SIZE_CALLS
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.syntax.lexer import Token
+from shapescript.frontend.syntax.parse_expressions import LEVELS, SIZE_CALLS
 
 OPENERS, CLOSERS = ("(", "["), (")", "]")
 # Where a line is cut, from the first choice to the last. The binary operators follow, the loosest first.

@@ -18,7 +18,7 @@ from shapescript.runtime.errors import CHECK_ERRORS, Json
 from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
-    from shapescript.frontend.functions import Definition
+    from shapescript.frontend.items.functions import Definition
     from shapescript.frontend.program import Module
     from shapescript.runtime.call.dry_run import Launch
 
@@ -159,7 +159,7 @@ def tune(options: argparse.Namespace) -> None:
     import torch
 
     from shapescript import cache, samples, timing, tuner, tunings
-    from shapescript.frontend.interface import describe_module
+    from shapescript.frontend.emit.interface import describe_module
     from shapescript.runtime.ssx.compiled import entry_name
 
     device = options.device or ("cuda" if "cuda" in module.devices and torch.cuda.is_available() else "cpu")

@@ -25,8 +25,8 @@ from shapescript.commands.options import (
 )
 from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError, Failure
-from shapescript.frontend.explain import explanations
-from shapescript.frontend.reading import read_stream
+from shapescript.frontend.diagnostics.explain import explanations
+from shapescript.frontend.syntax.reading import read_stream
 from shapescript.runtime.abi import ARCHITECTURES
 
 
@@ -66,7 +66,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _build(options: argparse.Namespace) -> None:
-    from shapescript.frontend import to_torch
+    from shapescript.frontend.emit import to_torch
 
     module = checked(options)
     text = to_torch.write(module, checks=options.checks, value_checks=options.value_checks)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from shapescript.dialect.types import DType, TensorType
 from shapescript.frontend import program
-from shapescript.frontend import syntax as s
 from shapescript.frontend.source import Source, Span
-from shapescript.frontend.types import Type, show
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.typed.types import Type, show
 
 
 class Analysis:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from shapescript.editor.names import Meaning, Place, items
 from shapescript.frontend import program
-from shapescript.frontend.lexer import ITEM_KEYWORDS, KEYWORDS
-from shapescript.frontend.reading import import_folders
+from shapescript.frontend.syntax.lexer import ITEM_KEYWORDS, KEYWORDS
+from shapescript.frontend.syntax.reading import import_folders
 
 
 def _keywords(*words: str) -> list[Meaning]:

@@ -9,7 +9,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 from shapescript.dialect.types import DTYPES, RANGES
 from shapescript.frontend.builtins import BUILTINS
-from shapescript.frontend.lexer import KEYWORDS
+from shapescript.frontend.syntax.lexer import KEYWORDS
 
 CONSTANTS = ("None", "false", "inf", "nan", "pi", "true")
 TYPES = (*DTYPES, *RANGES, "Index", "int", "float")

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DTYPES, RANGES, TensorType
 from shapescript.editor.analysis import Analysis
-from shapescript.frontend import syntax as s
 from shapescript.frontend.builtins import BUILTINS
-from shapescript.frontend.parse_expressions import SIZE_CALLS
 from shapescript.frontend.program import Module
 from shapescript.frontend.source import Source, Span
-from shapescript.frontend.types import ListType, StructType, Type, show
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.syntax.parse_expressions import SIZE_CALLS
+from shapescript.frontend.typed.types import ListType, StructType, Type, show
 
 _PLACE = re.compile(r"(?<![\w.])([^\W\d]\w*)((?:\.\w+|\[[^][]*\])*)$")  # such as `model.h[0].attn`
 

@@ -20,11 +20,11 @@ from shapescript.editor.analysis import Analysis
 from shapescript.editor.completion import completions
 from shapescript.editor.lifecycle import Lifecycle
 from shapescript.editor.names import Meaning, Place
-from shapescript.frontend import syntax as s
 from shapescript.frontend.diagnostics import CompileError, Diagnostic
 from shapescript.frontend.formatter import format_source
-from shapescript.frontend.reading import read_source
 from shapescript.frontend.source import Source, Span
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.syntax.reading import read_source
 
 _KINDS = {
     "variable": lsp.CompletionItemKind.Variable,

@@ -8,7 +8,7 @@ import pytest
 
 from shapescript import frontend
 from shapescript.frontend.diagnostics import render
-from shapescript.frontend.explain import explanations
+from shapescript.frontend.diagnostics.explain import explanations
 from shapescript.frontend.program import analyse
 from shapescript.frontend.source import Source
 

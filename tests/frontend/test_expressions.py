@@ -4,7 +4,7 @@ import pytest
 
 from shapescript.frontend.program import analyse
 from shapescript.frontend.source import Source
-from shapescript.frontend.types import show
+from shapescript.frontend.typed.types import show
 
 PROGRAM = """
 dim D = 32

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shapescript
-from shapescript.frontend import limits
+from shapescript.frontend.diagnostics import limits
 from shapescript.frontend.program import analyse
 from shapescript.frontend.source import Source
 

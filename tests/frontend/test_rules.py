@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from shapescript.frontend import tree
 from shapescript.frontend.program import analyse
 from shapescript.frontend.source import Source
+from shapescript.frontend.typed import tree
 
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).with_name("rules").glob("*.ss")), ids=lambda path: path.stem)

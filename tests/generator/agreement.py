@@ -15,7 +15,7 @@ import shapescript
 from generator.programs import PATH, Program
 from generator.writer import generate
 from shapescript import modules
-from shapescript.frontend import exits
+from shapescript.frontend.emit import exits
 from shapescript.lowering import pipeline
 from shapescript.lowering.fusion import budget, fuse, tile_sizes
 from shapescript.runtime.call.entries import supported_cpus

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 from generator.programs import DIMS, GENERICS, Function, Parameter, Program, Result, Statement
 from shapescript.dialect.types import Kind, TensorType
-from shapescript.frontend import tree
-from shapescript.frontend.types import ListType, StructType
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.types import ListType, StructType
 
 KINKS = re.compile(r"\b(max|min|maximum|minimum|relu|abs|clamp)\b")
 FLOAT, INT, BOOL = Kind.FLOAT, Kind.INT, Kind.BOOL

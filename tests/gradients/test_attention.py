@@ -10,7 +10,8 @@ import shapescript
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.autodiff import passes
 from shapescript.dialect.context import session
-from shapescript.frontend import program, to_ss
+from shapescript.frontend import program
+from shapescript.frontend.emit import to_ss
 from shapescript.frontend.source import Source
 from shapescript.lowering import pipeline
 from shapescript.lowering.kernel.reading import read_kernel

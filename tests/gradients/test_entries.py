@@ -9,7 +9,8 @@ from shapescript.dialect import mlir, ops
 from shapescript.dialect.autodiff import passes
 from shapescript.dialect.context import session
 from shapescript.dialect.types import TensorType
-from shapescript.frontend import program, to_ss
+from shapescript.frontend import program
+from shapescript.frontend.emit import to_ss
 from shapescript.frontend.source import Source
 
 SOURCE = """devices cpu

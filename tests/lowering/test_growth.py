@@ -7,7 +7,8 @@ import shapescript
 from shapescript import compiler
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.context import session
-from shapescript.frontend import exits, program
+from shapescript.frontend import program
+from shapescript.frontend.emit import exits
 from shapescript.frontend.source import Source
 from shapescript.lowering import pipeline
 from shapescript.lowering.linalg.generics import Generic

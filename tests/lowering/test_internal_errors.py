@@ -6,7 +6,7 @@ import torch
 import shapescript
 from shapescript.dialect import mlir
 from shapescript.dialect.autodiff import passes
-from shapescript.frontend import to_ss
+from shapescript.frontend.emit import to_ss
 from shapescript.lowering import pipeline
 from shapescript.lowering.errors import InternalError
 

@@ -13,14 +13,14 @@ from shapescript.dialect.types import DTYPES
 from shapescript.editor.analysis import Analysis
 from shapescript.editor.completion import completions
 from shapescript.editor.names import Place
-from shapescript.frontend import to_torch
 from shapescript.frontend.builtins import BUILTINS
 from shapescript.frontend.diagnostics import CompileError, render
+from shapescript.frontend.emit import to_torch
 from shapescript.frontend.formatter import format_source
-from shapescript.frontend.lexer import KEYWORDS
 from shapescript.frontend.program import analyse
-from shapescript.frontend.reading import read_source
 from shapescript.frontend.source import Source
+from shapescript.frontend.syntax.lexer import KEYWORDS
+from shapescript.frontend.syntax.reading import read_source
 
 CORPUS = Path(__file__).with_name("corpus.ss").read_text(encoding="utf-8").split("# ---\n")
 LAYERS = "dim D = 4\ndim Rows = [b D]\nstruct Gain:\n    g: [D]\nfn norm(x: Rows, p: Gain) -> Rows = x * p.g\n"

@@ -10,9 +10,10 @@ from generator.agreement import Case
 from generator.programs import PATH
 from generator.shrinking import shrink
 
-from shapescript.frontend import lexer, parser, syntax
 from shapescript.frontend.builtins import BUILTINS
 from shapescript.frontend.source import Source
+from shapescript.frontend.syntax import lexer, parser
+from shapescript.frontend.syntax import nodes as syntax
 
 SAMPLE = {("native", False): 28, ("cuda-interpreter", False): 12, ("native", True): 7, ("cuda-interpreter", True): 3}
 

@@ -11,11 +11,11 @@ import pytest
 from generator import generate
 
 from shapescript import CompileError, commands
-from shapescript.frontend import to_torch
+from shapescript.frontend.emit import to_torch
 from shapescript.frontend.formatter import format_source, wrapping
-from shapescript.frontend.lexer import lex
 from shapescript.frontend.program import analyse
 from shapescript.frontend.source import Source
+from shapescript.frontend.syntax.lexer import lex
 
 ROOT = Path(__file__).parents[2]
 FILES = [path for folder in ("examples", "bench", "tests") for path in sorted(ROOT.glob(f"{folder}/**/*.ss"))]

@@ -8,7 +8,7 @@ import pytest
 from pygments import lexers, token
 
 from shapescript.editor.highlighting import CONSTANTS, TYPES
-from shapescript.frontend.lexer import KEYWORDS
+from shapescript.frontend.syntax.lexer import KEYWORDS
 
 ROOT = Path(__file__).parents[2]
 EXTENSION = ROOT / "editors/vscode"

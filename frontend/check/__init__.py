@@ -1,0 +1,1 @@
+"""Checks each function's body, and turns it into the typed tree."""

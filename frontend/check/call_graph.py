@@ -1,0 +1,90 @@
+"""Checks what inlining rests on: that no function calls itself, and that none grows too large."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from shapescript.frontend.diagnostics import Diagnostic, limits
+from shapescript.frontend.items.functions import Definition
+from shapescript.frontend.typed import tree
+
+if TYPE_CHECKING:
+    from shapescript.frontend.program import Program
+
+
+class _Extent(NamedTuple):
+    operations: int = 0
+    nesting: int = 0
+
+
+def _operations(*roots: tree.Expr) -> int:
+    pending, found = list(roots), 0
+    while pending:
+        match pending.pop():
+            case tree.Apply(operands=operands):
+                found += 1
+                pending += operands
+            case tree.Group(members=members):
+                pending += members
+            case tree.Member(value=value) | tree.Element(value=value):
+                pending.append(value)
+    return found
+
+
+class CallGraph:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.extents: dict[Definition, _Extent] = {}
+        self.path: dict[Definition, None] = {}
+
+    def check(self) -> None:
+        for module in self.program.modules.values():
+            for function in module.functions.values():
+                self.visit(function)
+
+    def visit(self, function: Definition) -> None:
+        if function in self.extents:
+            return
+        self.extents[function] = _Extent()  # It stays so if the function is refused, which spares its callers.
+        self.path[function], name = None, function.syntax.name
+        with self.program.recovering(name.span):
+            for callee, span in function.callees.items():
+                if callee in self.path:
+                    names = [f.name for f in self.path][list(self.path).index(callee) :]
+                    message, chain = f"`{callee.name}` calls itself", " -> ".join([*names, callee.name])
+                    self.program.report(Diagnostic("E0203", message, span, note=chain, help="use a `for` loop"))
+                self.visit(callee)
+            extent = self.extent(function.instance(function.default_dtypes).body, _Extent())
+            limits.INLINED.check(extent.operations, name.span)
+            limits.INLINED_NESTING.check(extent.nesting, name.span)
+            self.extents[function] = extent
+        del self.path[function]
+
+    def extent(self, statements: Sequence[tree.Statement], rest: _Extent) -> _Extent:
+        """Of the statements and then `rest`, as `to_ss` emits them: what follows an early exit is in both branches."""
+        for statement in reversed(statements):
+            own = _Extent()
+            match statement:
+                case tree.Assign(value=value) | tree.Define(value=value):
+                    own = _Extent(_operations(value))
+                case tree.Require(condition=value) | tree.CheckValues(value=value):
+                    own = _Extent(1 + _operations(value))
+                case tree.Call(callee=callee, arguments=arguments):
+                    inner = self.extents.get(callee, _Extent())
+                    own = _Extent(1 + _operations(*arguments) + inner.operations, 1 + inner.nesting)
+                case tree.For(body=body):
+                    inner = self.extent(body, _Extent())
+                    own = _Extent(1 + inner.operations, 1 + inner.nesting)
+                case tree.If(condition, _, then, otherwise):
+                    moved, rest = (rest, _Extent()) if tree.exits([statement]) else (_Extent(), rest)
+                    a, b = self.extent(then, moved), self.extent(otherwise, moved)
+                    own = _Extent(
+                        1 + _operations(condition) + a.operations + b.operations, 1 + max(a.nesting, b.nesting)
+                    )
+                case tree.Return(value):
+                    rest = _Extent(_operations(value))
+                case tree.Break():
+                    rest = _Extent()
+            rest = _Extent(own.operations + rest.operations, max(own.nesting, rest.nesting))
+        return rest

@@ -1,0 +1,273 @@
+"""Checks an expression, and hands each form to the module that knows it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shapescript.dialect.sizes import ONE, Size, Symbol
+from shapescript.dialect.types import DTYPES, Axis, Index, ScalarType, TensorType
+from shapescript.frontend import builtins
+from shapescript.frontend.check import calls, claims
+from shapescript.frontend.diagnostics import Failure, error, limits, unknown
+from shapescript.frontend.items import functions
+from shapescript.frontend.items.annotations import Struct, check_distinct
+from shapescript.frontend.rules import indexing
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.axes import describe
+from shapescript.frontend.rules.promotion import TENSOR_DTYPES, dtype_of
+from shapescript.frontend.rules.scope import Checked, Scope, unwrapped
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.tree import Expr
+from shapescript.frontend.typed.types import StructType, TupleType, show, symbols_in
+
+
+def check(scope: Scope, node: s.Node) -> Expr:
+    value = _check(scope, node)
+    if not isinstance(node, s.Name | s.Field | s.Pipe | Checked):  # Those have types that were checked before.
+        limits.check_type(value.type, node.span)
+    scope.observe(node.span, value.type)
+    return value if isinstance(node, s.Pipe | Checked) else replace(value, span=node.span)
+
+
+def _check(scope: Scope, node: s.Node) -> Expr:
+    match node:
+        case Checked(_, value):
+            return value
+        case s.Literal(span, number):
+            return ops.literal(number, span)
+        case s.Unary(span, "-", s.Literal(_, number)) if not isinstance(number, bool):
+            return ops.literal(-number, span)
+        case s.Name():
+            return _name(scope, node)
+        case s.Unary(span, operator, operand):
+            return builtins.call_operator(scope, f"unary {operator}", span, [operand])
+        case s.Binary(span, operator, left, right):
+            return builtins.call_operator(scope, operator, span, [left, right])
+        case s.Call():
+            return _call(scope, node)
+        case s.Pipe(_, source, stage):
+            return check(scope, with_piped(stage, Checked(source.span, check(scope, source), source)))
+        case s.Cast(_, operator, source):
+            return (claims.check_claim if operator == "as" else claims.check_conversion)(
+                scope, node, check(scope, source)
+            )
+        case s.Subscript(_, s.Field(_, source, s.Name(_, "shape")) as field, (index,)):
+            whole = check(scope, source)
+            if isinstance(whole.type, TensorType):
+                raise _no_shape(whole, node, ops.known_size(check(scope, index)))
+            return indexing.check_subscript(scope, node, _field(field, whole))
+        case s.Subscript(_, source):
+            return indexing.check_subscript(scope, node, check(scope, source))
+        case s.Field(_, source):
+            return _field(node, check(scope, source))
+        case s.Tuple(span, items):
+            members = scope.each(lambda item: check(scope, item), items)
+            return tree.Group(
+                TupleType(limits.members((member.type for member in members), span)), span, tuple(members)
+            )
+        case s.Comprehension():
+            check_distinct((name for name, _ in node.ranges), "variable")
+            return _comprehension(scope, node, node.ranges)
+    raise error("E0302", f"expected a value, found `{node.span.text}`", node.span)
+
+
+def with_piped(stage: s.Call, value: s.Node) -> s.Call:
+    """The call that a pipe stage stands for."""
+    slot = next((a for a in stage.arguments if isinstance(a.value, s.Name) and a.value.text == "_"), None)
+    arguments = [replace(a, value=value) if a is slot else a for a in stage.arguments]
+    return replace(stage, arguments=tuple(arguments if slot else [s.Argument(None, value), *arguments]))
+
+
+def _name(scope: Scope, name: s.Name) -> Expr:
+    local = scope.local(name)
+    if local is not None and not isinstance(local, ScalarType):
+        scope.pending_reads.append(name)
+        return tree.Local(local, name.span, name.text)
+    axis = scope.annotations().axis_named(name)
+    if local and axis and local.size != axis.size:
+        raise error("E0206", f"`{name.text}` is both a number and an axis here", name.span, help="rename the variable")
+    if local:
+        return tree.Local(local, name.span, name.text) if local.size is None else ops.size_value(local.size, name.span)
+    if axis:
+        return ops.size_value(axis.size, name.span)
+    entity = scope.module.lookup(name)
+    if isinstance(entity, int | float):
+        return ops.literal(entity, name.span)
+    if isinstance(entity, functions.Definition) or (entity is None and name.text in builtins.BUILTINS):
+        raise error(
+            "E0206", f"`{name.text}` is a function, not a value", name.span, help=f"call it: `{name.text}(...)`"
+        )
+    if entity is not None:
+        raise error("E0206", f"`{name.text}` is a type, not a value", name.span)
+    if name.text in DTYPES:
+        raise error(
+            "E0206", f"`{name.text}` is a type, not a value", name.span, help=f"convert with `x to {name.text}`"
+        )
+    help = "`_` can stand once in a pipe stage, as a whole argument" if name.text == "_" else None
+    raise unknown(
+        "E0201", f"there is no `{name.text}` here", name.span, [*scope.locals, *scope.axes, *scope.module.items], help
+    )
+
+
+def _call(scope: Scope, call: s.Call) -> Expr:
+    name = call.callee
+    check_distinct((a.keyword for a in call.arguments if a.keyword), "argument")
+    entity = scope.module.lookup(name)
+    if name.text in scope.locals or name.text in scope.function.size_parameters:
+        scope.local(name)
+        raise error(
+            "E0206", f"`{name.text}` is a variable here, and cannot be called", name.span, help="rename the variable"
+        )
+    if isinstance(entity, functions.Definition):
+        return calls.call_function(scope, call, entity)
+    if isinstance(entity, Struct):
+        return calls.make_struct(scope, call, entity)
+    if entity is not None:
+        raise error("E0206", f"`{name.text}` is not a function", name.span)
+    if name.text == "cdiv":
+        return _size_call(scope, call)
+    if name.text in ("min", "max") and [a.keyword for a in call.arguments] == [None, None]:
+        return _extreme(scope, call)
+    return builtins.call_builtin(scope, call)
+
+
+def _size_call(scope: Scope, call: s.Call) -> Expr:
+    arguments = tuple(replace(a, value=unwrapped(a.value)) for a in call.arguments)
+    size = check_size(scope, replace(call, arguments=arguments))
+    ops.require_divisors(scope, size, call.span)
+    return ops.size_value(size, call.span)
+
+
+def _extreme(scope: Scope, call: s.Call) -> Expr:
+    """Tells the size `max(n, 1)` from the reduction `max(x, n)`, and both from `max(x, 0)`, which is neither."""
+    (first, second), name = call.arguments, call.callee.text
+    value, help = check(scope, first.value), f"write `{name}imum` to compare values"
+    if isinstance(value.type, ScalarType):
+        try:
+            return _size_call(scope, call)
+        except Failure as failure:
+            if not failure.diagnostic or failure.diagnostic.code != "E0402":
+                raise
+    else:
+        own = [axis.name for axis in value.type.axes] if isinstance(value.type, TensorType) else []
+        values = [x for x in _names_in(second.value) if isinstance(scope.locals.get(x.text), TensorType)]
+        if not isinstance(second.value, s.Literal | s.Unary) and all(x.text in own for x in values):
+            checked = s.Argument(None, Checked(first.value.span, value, unwrapped(first.value)))
+            return builtins.call_builtin(scope, replace(call, arguments=(checked, second)))
+        help += f", or `{name}(x, over=n)` to reduce an axis"
+    raise error("E0104", f"`{name}` reduces a tensor, or compares two sizes", call.callee.span, help=help)
+
+
+def _field(node: s.Field, whole: Expr) -> Expr:
+    position = field_position(whole, node.name)
+    assert isinstance(whole.type, StructType)
+    return tree.Member(whole.type.members[position], node.span, whole, position)
+
+
+def _no_shape(value: Expr, node: s.Node, index: Size | None) -> Failure:
+    axes, at, size = value.tensor.axes, None if index is None else index.constant, None
+    if at is not None and -len(axes) <= at < len(axes):
+        passed = axes[at:] if at < 0 else axes[: at + 1]
+        size = None if any(axis.is_block for axis in passed) else axes[at].name or f"({axes[at].size})"
+    help = f"a size is written as in a type: `{size}`" if size else "an axis's name is its size"
+    return error("E0104", "a tensor has no `.shape`", node.span, describe(value), help=help, replacement=size)
+
+
+def field_position(value: Expr, name: s.Name) -> int:
+    if isinstance(value.type, TensorType):
+        if name.text == "shape":
+            raise _no_shape(value, name, None)
+        help = "transpose with `rearrange(x, i j -> j i)`" if name.text in ("T", "mT") else None
+        raise error("E0104", f"a tensor has no `.{name.text}`", name.span, describe(value), help=help)
+    fields = value.type.fields if isinstance(value.type, StructType) else ()
+    if name.text not in fields:
+        help = f"its fields are {', '.join(fields)}" if fields else None
+        raise unknown("E0207", f"`{show(value.type)}` has no field `{name.text}`", name.span, fields, help)
+    return fields.index(name.text)
+
+
+def _names_in(node: s.Node) -> list[s.Name]:
+    match node:
+        case s.Name():
+            return [node]
+        case s.Unary(_, _, operand):
+            return _names_in(operand)
+        case s.Binary(_, _, left, right):
+            return _names_in(left) + _names_in(right)
+        case s.Call(_, _, arguments):
+            return [name for argument in arguments for name in _names_in(argument.value)]
+    return []
+
+
+def check_size(scope: Scope, node: s.Node) -> Size:
+    """A size among values. `/` is exact here, as in a type."""
+    node = unwrapped(node)
+    if isinstance(node, s.Call) and node.callee.text == "range":
+        raise error("E0104", "a loop runs over a size, with no `range`", node.span, help="write `for t in n:`")
+    for name in _names_in(node):
+        if scope.local(name) is not None and ops.known_size(value := _name(scope, name)) is None:
+            help = (
+                "a parameter that is used as a size is declared `n: size`"
+                if isinstance(value.type, ScalarType)
+                else None
+            )
+            raise error("E0402", f"`{name.text}` is `{show(value.type)}` here, not a size", name.span, help=help)
+    return scope.annotations().size(node)
+
+
+def check_axis(scope: Scope, node: s.Node) -> Axis:
+    """A size that an axis will have. If it is written as an axis's name, the new axis has that name."""
+    size = check_size(scope, node)
+    ops.require_size(scope, size, node.span)
+    return Axis(size, node.text if isinstance(node, s.Name) and node.text not in scope.locals else None)
+
+
+def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s.Name, s.Node]]) -> Expr:
+    """A loop that fills a new tensor. Each further range is a comprehension inside it."""
+    (variable, bound), span = ranges[0], node.span
+    axis, name = check_axis(scope, bound), scope.temporary()
+    counter = scope.counter(variable, axis.size)
+    with scope.block("comprehension") as body:
+        scope.locals[variable.text] = ops.size_value(Size.of(counter), variable.span).type
+        scope.axes.pop(variable.text, None)
+        element = _comprehension(scope, node, ranges[1:]) if ranges[1:] else check(scope, node.element)
+        dtype = dtype_of(element, "a comprehension")
+        if isinstance(element.type, ScalarType):
+            counted = element.type.size.atom if element.type.size is not None else None
+            steps = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
+            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), steps), span)
+        if inner := [x for x in symbols_in(element.type) if x == counter or x in defined_symbols(body)]:
+            message = f"every element must have one shape, but `{show(element.type)}` depends on `{Size.of(inner[0])}`"
+            raise error("E0413", message, node.element.span)
+        type_ = TensorType(element.tensor.dtype, (axis, *element.tensor.axes))
+        windows = [ops.Window(Size.of(counter), ONE, point=True), *[None] * element.tensor.rank]
+        scope.emit(tree.Assign(name, ops.update(tree.Local(type_, span, name), windows, element, span, copy=False)))
+    # A check on outer sizes alone is made once, as it would be for whole tensors, even if there are no elements.
+    own = {counter, *defined_symbols(body)}
+    once = [x for x in body if isinstance(x, tree.Require) and not _depends_on((x.condition, *x.values), own)]
+    scope.statements += once
+    body[:] = [statement for statement in body if not any(statement is check for check in once)]
+    ops.require_shape(scope, type_, span)
+    scope.emit(tree.Assign(name, ops.fill(ops.literal(0, span), type_, span)))
+    scope.emit(tree.For(span, counter, axis.size, {name: type_}, tuple(body), independent=True))
+    domain = element.tensor.domain
+    is_outer = not isinstance(domain, Index) or not _depends_on(domain.size, own)
+    return tree.Local(replace(type_, domain=domain if is_outer else None), span, name)
+
+
+def _depends_on(item: object, symbols: set[object]) -> bool:
+    """Whether an expression reads a variable, or one of the symbols."""
+    match item:
+        case tuple():
+            return any(_depends_on(part, symbols) for part in item)
+        case tree.Apply():
+            return _depends_on((*item.operands, *item.options.values()), symbols)
+        case tree.SizeValue(size=size) | (Size() as size):
+            return not symbols.isdisjoint(size.symbols())
+    return isinstance(item, Expr) and not isinstance(item, tree.Literal)
+
+
+def defined_symbols(statements: Sequence[tree.Statement]) -> set[object]:
+    return {statement.symbol for statement in statements if isinstance(statement, tree.Define)}

@@ -1,0 +1,291 @@
+"""Checks statements. An error spoils the names that its statement assigns, and checking goes on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from shapescript.dialect.sizes import ZERO, Origin, Size
+from shapescript.dialect.types import Kind, ScalarType, TensorType
+from shapescript.frontend.check import assignments, expressions
+from shapescript.frontend.diagnostics import Failure, error
+from shapescript.frontend.items import functions
+from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.axes import describe
+from shapescript.frontend.rules.matching import prove
+from shapescript.frontend.rules.promotion import dtype_of
+from shapescript.frontend.rules.scope import Scope, Unusable
+from shapescript.frontend.source import Span
+from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.types import NOTHING, ListType, Type, forget, holds_list, show, symbols_in
+
+
+def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
+    """The names that statements may give new values, through `mut` arguments too."""
+    names: list[str] = []
+    nodes = list(s.walk(statements))
+    stages = {id(node.stage) for node in nodes if isinstance(node, s.Pipe)}
+    for node in nodes:
+        if isinstance(node, s.Assign):
+            names += assignments.assigned_names(node.target)
+        elif isinstance(node, s.Unparsed):
+            names += node.names
+        elif isinstance(node, s.Pipe) or (isinstance(node, s.Call) and id(node) not in stages):
+            call = expressions.with_piped(node.stage, node.value) if isinstance(node, s.Pipe) else node
+            callee = None
+            with contextlib.suppress(Failure):  # It is reported where the call is checked.
+                callee = scope.module.lookup(call.callee)
+            if isinstance(callee, functions.Definition):
+                for i, argument in enumerate(call.arguments):
+                    for j, p in enumerate(callee.syntax.parameters):
+                        if p.mutable and (argument.keyword.text == p.name.text if argument.keyword else i == j):
+                            names += assignments.assigned_names(argument.value)
+    return list(dict.fromkeys(names))
+
+
+def _new_axes(scope: Scope, statement: s.Node) -> list[str]:
+    """The names that a statement's patterns and claims would have been the first to bind."""
+    names: list[str] = []
+    for node in s.walk(statement):
+        match node:
+            case s.Group(_, factors):
+                names += [factor.text for factor in factors if isinstance(factor, s.Name)]
+            case s.Fresh(_, name) | s.NamedAxis(_, s.Name(_, name)):
+                names.append(name)
+    return [
+        name for name in names if not any(name in known for known in (scope.locals, scope.axes, scope.module.items))
+    ]
+
+
+class StatementChecker:
+    def __init__(self, scope: Scope, result: Type | None) -> None:
+        """`result` is None if the signature's is wrong."""
+        self.scope, self.result = scope, result
+        self.is_spoilt = False  # whether a statement failed, after which a missing `return` may only follow from that
+        self.loops: list[tuple[Span, dict[str, Type]]] = []
+
+    def block(self, statements: Sequence[s.Node]) -> bool:
+        """Returns whether the end of the block can be reached."""
+        for i, statement in enumerate(statements):
+            try:
+                goes_on = self.statement(statement)
+            except Failure as failure:
+                self.scope.report(failure.diagnostic)
+                spoilt = [*_assigned(self.scope, [statement]), *_new_axes(self.scope, statement)]
+                self.scope.locals |= dict.fromkeys(spoilt, Unusable())
+                goes_on, self.is_spoilt = not isinstance(statement, s.Return), True
+            if not goes_on:
+                if statements[i + 1 :]:
+                    self.scope.report(error("E0502", "this is never reached", statements[i + 1].span).diagnostic)
+                return False
+        return True
+
+    def statement(self, node: s.Node) -> bool:
+        scope = self.scope
+        scope.pending_reads = []
+        match node:
+            case s.Assign(_, target, annotation, source):
+                value = expressions.check(scope, source)
+                assignments.assign(scope, target, self.annotated(value, annotation, target) if annotation else value)
+            case s.Evaluate(span, source):
+                before = len(scope.statements)
+                expressions.check(scope, source)
+                calls = any(isinstance(statement, tree.Call) for statement in scope.statements[before:])
+                if not (isinstance(source, s.Call | s.Pipe) and calls) and not (
+                    isinstance(source, s.Cast) and source.operator == "as"
+                ):
+                    raise error("E0502", "this value is not used", span, help="assign it to a name, or `return` it")
+            case s.Return():
+                self.return_(node)
+                return False
+            case s.Break(span):
+                if not self.loops:
+                    raise error("E0502", "`break` is outside any loop", span)
+                self.go_round()
+                scope.emit(tree.Break())
+                return False
+            case s.For():
+                self.loop(node)
+            case s.If():
+                return self.branch(node)
+            case _:
+                raise Failure
+        return True
+
+    def annotated(self, value: tree.Expr, annotation: s.Node, target: s.Node) -> tree.Expr:
+        annotations = self.scope.annotations()
+        if annotations.is_tensor(annotation) and isinstance(have := value.type, TensorType):
+            written = annotations.written(annotation)
+            axes = have.axes if written.axes is None else written.axes
+            wanted: Type = TensorType(written.dtype or have.dtype, axes, written.domain)
+            kept: Type = TensorType(have.dtype, axes, written.domain or have.domain)
+        else:
+            wanted = kept = annotations.type(annotation)
+        return ops.retype(
+            prove(self.scope, value, wanted, f"`{target.span.text}`", (annotation.span, "declared here")), kept
+        )
+
+    def return_(self, node: s.Return) -> None:
+        scope, declared = self.scope, self.scope.function.syntax.result
+        value = expressions.check(scope, node.value) if node.value else tree.Group(NOTHING, node.span, ())
+        if self.loops:
+            raise error(
+                "E0502",
+                "`return` cannot stand inside a loop",
+                node.span,
+                help="keep the value in a variable, and `break`",
+            )
+        if self.result is None:
+            return
+        if declared is None and value.type != NOTHING:
+            name = scope.function.syntax.name
+            raise error(
+                "E0401",
+                f"`{name.text}` declares no result",
+                value.span,
+                help=f"write `-> {show(forget(value.type))}` after its parameters",
+            )
+        fresh = [symbol for symbol in symbols_in(self.result) if symbol.origin is Origin.FRESH]
+        if fresh and scope.enclosing:
+            raise error(
+                "E0413",
+                f"`?{fresh[0].name}` cannot come out of a branch",
+                node.span,
+                help="return once, after the `if`",
+            )
+        labels = [(declared.span, "declared here")] if declared else []
+        scope.emit(tree.Return(prove(scope, value, self.result, "the result", *labels, unknown=fresh)))
+
+    def go_round(self) -> None:
+        """Checks that the innermost loop's variables have the types that they came in with."""
+        span, carried = self.loops[-1]
+        for name, type_ in carried.items():
+            now = self.scope.locals[name]
+            if isinstance(now, Unusable):
+                self.scope.report(error(now.code, now.reason, span).diagnostic if now.reason else None)
+            elif not self.agree(now, type_, span):
+                help = None
+                if isinstance(type_, ScalarType) and isinstance(now, TensorType):
+                    help = f"start it as a tensor, like `{name} = zeros({show(forget(now))})`"
+                elif type_ == ScalarType(Kind.INT) and now == ScalarType(Kind.FLOAT):
+                    help = f"start it as a float, like `{name} = 0.0`"
+                message = f"`{name}` enters this loop as `{show(type_)}`, but goes round as `{show(forget(now))}`"
+                self.scope.report(error("E0501", message, span, help=help).diagnostic)
+
+    def agree(self, a: Type, b: Type, span: Span) -> bool:
+        try:
+            with self.scope.block("trial"):
+                return forget(prove(self.scope, tree.Local(a, span, "%"), b, "").type) == forget(a)
+        except Failure:
+            return False
+
+    def range_(self, node: s.Node) -> tuple[Size, tree.Expr | None]:
+        """A loop's number of steps, and its list if it has one."""
+        scope = self.scope
+        is_value = node.text in scope.locals if isinstance(node, s.Name) else isinstance(node, s.Field | s.Subscript)
+        over = expressions.check(scope, node) if is_value else None
+        if over and isinstance(over.type, TensorType):
+            help = "loop over its axis, and index it"
+            raise error("E0302", "a loop runs over a size or a list", over.span, describe(over), help=help)
+        if over and isinstance(over.type, ListType):
+            return over.type.length, scope.named(over)
+        return expressions.check_axis(scope, node).size, None
+
+    def loop(self, node: s.For) -> None:
+        scope, variable, is_spoilt = self.scope, node.variable, False
+        try:
+            count, items = self.range_(node.over)
+        except Failure as failure:  # The body may have errors of its own.
+            scope.report(failure.diagnostic)
+            count, items, is_spoilt = ZERO, None, True
+        assigned = _assigned(scope, node.body)
+        known = {name: scope.locals.get(name) for name in assigned if name != variable.text}
+        carried = {name: forget(t) for name, t in known.items() if t is not None and not isinstance(t, Unusable)}
+        for name in (name for name, type_ in carried.items() if holds_list(type_)):
+            raise error("E0501", f"`{name}` holds a list, and cannot change in a loop", node.span)
+        counter = scope.counter(variable, count, is_element=items is not None)
+        with scope.block("for") as body:
+            scope.locals |= carried
+            step = ops.size_value(Size.of(counter), variable.span)
+            if items and isinstance(items.type, ListType):
+                step = tree.Element(items.type.element, variable.span, items, Size.of(counter))
+            else:
+                scope.axes.pop(variable.text, None)
+            if items or variable.text in assigned:
+                scope.emit(tree.Assign(variable.text, step))
+            scope.locals[variable.text] = Unusable() if is_spoilt else step.type
+            if not is_spoilt:
+                scope.observe(variable.span, step.type)
+            scope.is_conditional |= any(isinstance(inner, s.Break) for inner in s.walk(node.body))
+            self.loops.append((node.span, carried))
+            if self.block(node.body):
+                self.go_round()
+            self.loops.pop()
+        for name in (*assigned, variable.text):
+            before = scope.locals.get(name)
+            gone = Unusable(f"`{name}` is set only inside a loop; give it a value before the loop", "E0201")
+            if name == variable.text:
+                gone = Unusable(f"`{name}` was a loop's variable, and has no value after the loop", "E0201")
+            scope.locals[name] = carried.get(name) or (before if isinstance(before, Unusable) else gone)
+        scope.emit(tree.For(node.span, counter, count, carried, tuple(body)))
+
+    def branch(self, node: s.If) -> bool:
+        scope = self.scope
+        condition = ops.literal(True, node.span)
+        try:
+            condition = self.condition(node.condition)
+        except Failure as failure:
+            scope.report(failure.diagnostic)
+        bodies, ends = [], []
+        for statements in (node.then, node.otherwise):
+            with scope.block("if") as body:
+                scope.is_conditional = True
+                if self.block(statements):
+                    ends.append((scope.locals, expressions.defined_symbols(body)))
+            bodies.append(tuple(body))
+        scope.is_conditional |= len(ends) < 2
+        merged: dict[str, Type] = {}
+        for name in _assigned(scope, [node]) if ends else ():
+            scope.locals[name] = outcome = self.merge(name, ends, node.span)
+            if not isinstance(outcome, Unusable):
+                merged[name] = outcome
+        scope.emit(tree.If(condition, merged, bodies[0], bodies[1]))
+        return bool(ends)
+
+    def condition(self, node: s.Node) -> tree.Expr:
+        value = expressions.check(self.scope, node)
+        dtype = dtype_of(value, "`if`")
+        if isinstance(value.type, TensorType) and (value.type.rank or dtype.kind is not Kind.BOOL):
+            help = (
+                "choose element by element with `where`, or reduce with `any` or `all`"
+                if value.type.rank
+                else "compare it, as in `x != 0`"
+            )
+            raise error(
+                "E0302", f"`if` needs a scalar or a rank-0 `bool`, not `{show(value.type)}`", value.span, help=help
+            )
+        return ops.convert(value, ops.BOOL.dtype)
+
+    def merge(
+        self, name: str, ends: Sequence[tuple[dict[str, Type | Unusable], set[object]]], span: Span
+    ) -> Type | Unusable:
+        types = []
+        for variables, made in ends:
+            found = variables.get(name, Unusable(f"`{name}` is set in only one branch of an `if`", "E0201"))
+            if isinstance(found, Unusable):
+                return found
+            if inner := [symbol for symbol in symbols_in(forget(found)) if symbol in made]:
+                return Unusable(
+                    f"`{name}` has the size `{Size.of(inner[0])}`, which cannot leave the branch that made it", "E0413"
+                )
+            types.append(found)
+        first = forget(types[0])
+        if holds_list(first):
+            return Unusable(f"`{name}` holds a list, and cannot be chosen by an `if`")
+        if not self.agree(types[-1], first, span):
+            return Unusable(
+                f"`{name}` is `{show(first)}` after one branch of an `if`, and `{show(forget(types[-1]))}` after the other"
+            )
+        # Two branches that each make a size give it different names, so a shared domain is an outer one.
+        return types[0] if isinstance(first, TensorType) and types[1:] == types[:1] else first

@@ -1,0 +1,174 @@
+"""Describes a module's interface as JSON, for the runtime, which checks calls without the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from shapescript.dialect.sizes import Call, Origin, Size, Symbol
+from shapescript.dialect.types import DType, Range, ScalarType, TensorType
+from shapescript.frontend.items.annotations import Struct
+from shapescript.frontend.items.functions import Definition
+from shapescript.frontend.program import Module
+from shapescript.frontend.rules.matching import solvable
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.types import (
+    ListType,
+    StructType,
+    TupleType,
+    Type,
+    map_sizes,
+    show,
+    show_shape,
+    symbols_in,
+)
+
+Json = dict[str, Any]
+
+
+def _postfix(size: Size) -> list[int | str | list[str]]:
+    """Numbers, symbols (each in a list) and binary operators, in reverse Polish notation."""
+    tokens: list[int | str | list[str]] = []
+    for i, (monomial, factor) in enumerate(size.terms):
+        tokens.append(int(factor))
+        for atom, power in monomial:
+            operand = (
+                [*_postfix(atom.left), *_postfix(atom.right), atom.function]
+                if isinstance(atom, Call)
+                else [[atom.name]]
+            )
+            tokens += [*operand, "*"] * power
+        tokens += ["+"] * (i > 0)
+    return tokens or [0]
+
+
+def _size(size: Size) -> Json:
+    size = size.concrete()
+    described: Json = {"value": _postfix(size)}
+    if found := solvable(size, size.symbols()):
+        described["solves"] = [found[0].name, found[1].literal, found[2].literal]
+    return described
+
+
+def describe_type(type_: Type) -> Json:
+    match type_:
+        case TensorType(dtype, axes):
+            described = ["..." if axis.is_block else _size(axis.size) for axis in axes]
+            return {
+                "kind": "tensor",
+                "dtype": str(dtype),
+                "axes": described,
+                "shape": show_shape(axes),
+                "text": show(type_),
+            }
+        case ScalarType(_, Size() as size):
+            return {"kind": "size", "size": _size(size), "text": "size"}
+        case StructType(name, _, _, fields, members):
+            return {
+                "kind": "struct",
+                "name": name,
+                "fields": dict(zip(fields, map(describe_type, members), strict=True)),
+                "text": show(type_),
+            }
+        case TupleType(members):
+            return {"kind": "tuple", "members": [describe_type(member) for member in members], "text": show(type_)}
+        case ListType(element, length):
+            return {"kind": "list", "element": describe_type(element), "length": _size(length), "text": show(type_)}
+    return {"kind": str(type_), "text": str(type_)}
+
+
+def _parameter(parameter: tree.Parameter) -> Json:
+    described = {"name": parameter.name, "where": str(parameter.span), "type": describe_type(parameter.type)}
+    optional = {"default": parameter.default, "mutable": parameter.mutable or None, "variable": parameter.variable}
+    return described | {key: value for key, value in optional.items() if value is not None}
+
+
+def _leaf_dtypes(type_: Type) -> list[DType | None]:
+    if isinstance(type_, TupleType | StructType):
+        return [dtype for member in type_.members for dtype in _leaf_dtypes(member)]
+    return [type_.dtype if isinstance(type_, TensorType) else None]
+
+
+def _result_variables(function: Definition) -> dict[str, str]:
+    """The dtype variable of each leaf of the result that has one, by the leaf's position."""
+    first, found = {name: dtypes[0] for name, dtypes in function.variables.items()}, dict[str, str]()
+    for name, dtypes in function.variables.items():
+        results = [function.signature(tuple((first | {name: dtype}).values())).result for dtype in dtypes[:2]]
+        found |= {
+            str(i): name for i, each in enumerate(zip(*map(_leaf_dtypes, results), strict=True)) if len(set(each)) > 1
+        }
+    return found
+
+
+def describe_function(function: Definition, dtypes: tuple[DType, ...] | None = None) -> Json:
+    signature, syntax = function.signature(dtypes), function.syntax
+    return {
+        "name": function.name,
+        "doc": syntax.doc,
+        "where": str(syntax.name.span),
+        "parameters": [_parameter(parameter) for parameter in signature.parameters],
+        "generics": [symbol.name for symbol in signature.generics],
+        "variables": {name: [str(dtype) for dtype in dtypes] for name, dtypes in function.variables.items()},
+        "result": describe_type(signature.result),
+        "result_variables": _result_variables(function),
+    }
+
+
+def show_signature(function: Definition, dtypes: tuple[DType, ...]) -> str:
+    signature = function.signature(dtypes)
+    parameters = [
+        f"{'mut ' * p.mutable}{p.name}: {describe_type(p.type)['text']}"
+        + ("" if p.default is None else f" = {p.default}")
+        for p in signature.parameters
+    ]
+    return f"{function.name}({', '.join(parameters)})" + (
+        f" -> {show(signature.result)}" if function.syntax.result else ""
+    )
+
+
+def describe_extern(function: Definition, dtypes: tuple[DType, ...]) -> Json:
+    fresh = [symbol.name for symbol in symbols_in(function.signature(dtypes).result) if symbol.origin is Origin.FRESH]
+    return describe_function(function, dtypes) | {"extern": function.syntax.extern, "fresh": fresh}
+
+
+def describe_extras(
+    function: Definition, dtypes: tuple[DType, ...], symbols: Sequence[Symbol], types: Sequence[Type]
+) -> Json:
+    """The further arguments of a backward entry. Their `symbols` begin with those of the function's generics."""
+    own = [symbol.name for symbol in function.signature(dtypes).generics]
+    names = [*own, *(f"%{symbol.name}" for symbol in symbols[len(own) :])]
+    renamed = {symbol: Size.of(Symbol(name)) for symbol, name in zip(symbols, names, strict=True)}
+    arguments = [describe_type(map_sizes(type_, lambda size: size.substitute(renamed))) for type_ in types]
+    return {"arguments": arguments, "generics": names}
+
+
+def describe_values(module: Module) -> Json:
+    """The dims, constants, dtypes and structs that become attributes of the module."""
+    values: Json = {}
+    for name, entity in module.own().items():
+        match entity:
+            case Size():
+                values[name] = entity.constant
+            case bool() | int() | float():
+                values[name] = entity
+            case DType():
+                values[name] = {"kind": "dtype", "dtype": str(entity)}
+            case Struct(_, syntax):
+                generic = entity.instantiate([Size.of(Symbol(p.text)) for p in syntax.parameters])
+                values[name] = describe_type(generic) | {"doc": syntax.doc, "where": str(syntax.name.span)}
+    return values
+
+
+def describe_module(module: Module) -> Json:
+    return {
+        "path": module.source.path,
+        "devices": list(module.devices),
+        "sources": {each.source.path: each.source.text for each in module.program.modules.values()},
+        "values": describe_values(module),
+        "functions": {name: describe_function(function) for name, function in module.functions.items()},
+    }
+
+
+def describe_site(site: tree.Site, bounds: Range | tuple[Size, Size] | None = None) -> Json:
+    """A range goes along so that a value just outside it can be shown with enough digits."""
+    return site.to_json() | ({"bounds": [bounds.low, bounds.high]} if isinstance(bounds, Range) else {})

@@ -1,0 +1,327 @@
+"""Typed tree to the `ss` dialect. Calls are inlined, and structs fall apart into their leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir
+from shapescript.dialect.builder import Builder, Operand, Value
+from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol
+from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
+from shapescript.frontend.emit.exits import flatten_exits
+from shapescript.frontend.emit.interface import describe_extern, describe_site
+from shapescript.frontend.items.functions import Definition, read_schedule
+from shapescript.frontend.source import Span
+from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.types import Leaf, ListType, StructType, TupleType, Type, forget, map_sizes, symbols_in
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A struct, tuple or list that still lies among the call's arguments, from `slot` on."""
+
+    type: Type
+    slot: Size
+    leaf: int = 0  # the number of its first leaf, where a list counts as one element
+    lists: tuple[tuple[Size, Size], ...] = ()  # its position in each list around it, and that list's length
+
+
+Item = Value | Stored | list[Any]
+Finish = Callable[["Frame", tree.Statement | None], list[Value]]
+
+
+def _slots(type_: Type) -> Size:
+    """How many argument slots a value takes. A list's first holds its length."""
+    if isinstance(type_, ListType):
+        return ONE + type_.length * _slots(type_.element)
+    return sum(map(_slots, type_.members), ZERO) if isinstance(type_, TupleType | StructType) else ONE
+
+
+def _leaf_count(type_: Type) -> int:
+    if isinstance(type_, ListType):
+        return _leaf_count(type_.element)
+    return sum(map(_leaf_count, type_.members)) if isinstance(type_, TupleType | StructType) else 1
+
+
+def _location(span: Span) -> ir.Location:
+    return ir.Location.file(span.source.path, *span.position)
+
+
+@dataclass
+class Frame:
+    """One inlined call: the values of its variables and of its symbols."""
+
+    g: Builder
+    value_checks: Value
+    variables: dict[str, Item]
+    sizes: dict[Symbol, Size]
+
+    def fork(self) -> Frame:
+        return replace(self, variables=dict(self.variables), sizes=dict(self.sizes))
+
+    def size(self, size: Size) -> Size:
+        return size.substitute(self.sizes).concrete()
+
+    def type(self, type_: Type) -> Type:
+        return map_sizes(forget(type_), self.size)
+
+    def option(self, value: Any) -> Any:
+        return (
+            tuple(map(self.option, value))
+            if isinstance(value, tuple)
+            else self.size(value)
+            if isinstance(value, Size)
+            else value
+        )
+
+    def load(self, item: Stored) -> Item:
+        if not isinstance(item.type, Leaf):
+            return item
+        positions, lengths = ([str(pair[i]) for pair in item.lists] for i in (0, 1))
+        return self.g.argument(
+            item.slot, item.type, leaf={"number": item.leaf, "positions": positions, "lengths": lengths}
+        )
+
+    def member(self, item: Item, position: int) -> Item:
+        if isinstance(item, list):
+            member: Item = item[position]
+            return member
+        assert isinstance(item, Stored) and isinstance(item.type, TupleType | StructType)
+        before = item.type.members[:position]
+        slot, leaf = sum(map(_slots, before), item.slot), sum(map(_leaf_count, before), item.leaf)
+        return self.load(Stored(item.type.members[position], slot, leaf, item.lists))
+
+    def flatten(self, item: Item, type_: Type) -> list[Value]:
+        """The leaves of a value, with the sizes that the checker gave them."""
+        if isinstance(item, Value):
+            return [item.cast([self.size(size) for size in type_.shape]) if isinstance(type_, TensorType) else item]
+        assert isinstance(type_, TupleType | StructType)
+        return [leaf for i, member in enumerate(type_.members) for leaf in self.flatten(self.member(item, i), member)]
+
+    def unflatten(self, leaves: Iterator[Value], type_: Type) -> Item:
+        return (
+            [self.unflatten(leaves, member) for member in type_.members]
+            if isinstance(type_, TupleType | StructType)
+            else next(leaves)
+        )
+
+    def pack(self, types: Mapping[str, Type]) -> list[Value]:
+        return [leaf for name, type_ in types.items() for leaf in self.flatten(self.variables[name], type_)]
+
+    def unpack(self, types: Mapping[str, Type], values: Sequence[Value]) -> None:
+        leaves = iter(values)
+        self.variables |= {name: self.unflatten(leaves, type_) for name, type_ in types.items()}
+
+    def value(self, expr: tree.Expr) -> Value:
+        item = self.evaluate(expr)
+        assert isinstance(item, Value)
+        return item
+
+    def evaluate(self, expr: tree.Expr) -> Item:
+        match expr:
+            case tree.Literal():
+                return self.g.value(expr.value)
+            case tree.SizeValue():
+                return self.g.value(self.size(expr.size))
+            case tree.Local():
+                return self.variables[expr.name]
+            case tree.Group():
+                return [self.evaluate(member) for member in expr.members]
+            case tree.Member():
+                return self.member(self.evaluate(expr.value), expr.position)
+            case tree.Element():
+                items = self.evaluate(expr.value)
+                assert isinstance(items, Stored) and isinstance(items.type, ListType)
+                element, position = items.type.element, self.size(expr.position)
+                slot, lists = items.slot + 1 + position * _slots(element), (*items.lists, (position, items.type.length))
+                return self.load(Stored(element, slot, items.leaf, lists))
+        assert isinstance(expr, tree.Apply)
+        if not isinstance(expr.type, Leaf):  # Only an annotation applies to a whole struct, and it changes nothing.
+            return self.evaluate(expr.operands[0])
+        operands = [self.value(operand) for operand in expr.operands]
+        with _location(expr.span):
+            result = expr.operation.expand(
+                self.g, *operands, **{key: self.option(v) for key, v in expr.options.items()}
+            )
+            # A fresh size is not known until the `Define` that follows.
+            return (
+                result
+                if any(x not in self.sizes for x in symbols_in(expr.type))
+                else self.flatten(result, expr.type)[0]
+            )
+
+    def run(self, statements: Sequence[tree.Statement], finish: Finish) -> list[Value]:
+        """Emits a block. `finish` is told how it ended, and gives what the enclosing op yields."""
+        for i, statement in enumerate(statements):
+            if isinstance(statement, tree.Break | tree.Return):
+                return finish(self, statement)
+            if isinstance(statement, tree.If) and tree.exits([statement]):
+                # `scf` has no early exit, so what follows the `if` moves into its branches.
+                return self.branch(statement, tuple(statements[i + 1 :]), finish)
+            self.statement(statement)
+        return finish(self, None)
+
+    def branch(self, node: tree.If, rest: tuple[tree.Statement, ...], finish: Finish) -> list[Value]:
+        condition = self.value(node.condition)
+        with _location(node.condition.span):
+            return self.g.branch(
+                condition,
+                lambda: self.fork().run(node.then + rest, finish),
+                lambda: self.fork().run(node.otherwise + rest, finish),
+            )
+
+    def statement(self, node: tree.Statement) -> None:
+        match node:
+            case tree.Assign(name, expr):
+                self.variables[name] = self.evaluate(expr)
+            case tree.Define(symbol, expr):
+                value = self.value(expr)
+                assert isinstance(value.type, ScalarType)
+                self.sizes[symbol] = (
+                    self.g.symbol(symbol.name, value.ir) if value.type.size is None else value.type.size
+                )
+            case tree.Require(condition, site, values):
+                with _location(site.span):
+                    self.g.claim(self.value(condition), [self.value(v) for v in values], describe_site(site))
+            case tree.CheckValues(site=site, optional=optional):
+                checked = self.value(node.value)
+                with _location(site.span):
+                    if optional:
+                        self.g.branch(self.value_checks, lambda: self.check_values(checked, node), list)
+                    else:
+                        self.check_values(checked, node)
+            case tree.Call():
+                self.call(node)
+            case tree.If(merged=merged):
+                self.unpack(merged, self.branch(node, (), lambda frame, _: frame.pack(merged)))
+            case tree.For():
+                self.loop(node)
+
+    def check_values(self, x: Value, node: tree.CheckValues) -> list[Value]:
+        wide = DType.F64 if x.dtype.is_float else DType.I64
+        least, greatest = (x.reduce(f, range(x.rank)).squeeze(range(x.rank)).to(wide) for f in ("min", "max"))
+        if isinstance(bounds := node.bounds, Range):
+            above = least > bounds.low if bounds.low_open else least >= bounds.low
+            within = above & (greatest < bounds.high if bounds.high_open else greatest <= bounds.high)
+        else:
+            within = (least >= self.size(bounds[0])) & (greatest <= self.size(bounds[1]))
+        values: list[Operand] = [least, greatest, *map(self.size, node.values)]
+        # The least is above the greatest only if there are no elements.
+        self.g.claim(within | (least > greatest), values, describe_site(node.site, bounds) | {"found": str(wide)})
+        return []
+
+    def loop(self, node: tree.For) -> None:
+        breaks = tree.exits(node.body)
+
+        def finish(frame: Frame, end: tree.Statement | None) -> list[Value]:
+            return frame.pack(node.carried) + [self.g.value(end is not None)] * breaks
+
+        def step(counter: Size, values: list[Value]) -> list[Value]:
+            frame = self.fork()
+            frame.sizes[node.counter] = counter
+            frame.unpack(node.carried, values)
+            return frame.run(node.body, finish)
+
+        with _location(node.span):
+            count, start = self.size(node.count), finish(self, None)
+            self.unpack(
+                node.carried,
+                self.g.loop(node.counter.name, count, start, step, breaks=breaks, independent=node.independent),
+            )
+
+    def call(self, node: tree.Call) -> None:
+        arguments = [self.evaluate(argument) for argument in node.arguments]
+        sizes = {symbol: self.size(size) for symbol, size in node.sizes.items()}
+        with _location(node.span):
+            results = Frame(self.g, self.value_checks, {}, sizes).enter(node.callee, node.dtypes, arguments)
+        self.variables |= dict(zip(node.targets, results, strict=True))
+
+    def enter(
+        self, callee: Definition, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False
+    ) -> list[Item]:
+        """Inlines a function into this new frame. Gives its result, then each `mut` parameter's new value."""
+        function = callee.instance(dtypes)
+        signature = function.signature
+        for p, item in zip(signature.parameters, arguments, strict=True):
+            self.variables[p.name] = self.flatten(item, p.type)[0] if isinstance(item, Value) else item
+        if from_python:
+            self.run(function.entry, lambda frame, _: [])
+        if callee.syntax.extern is not None:
+            self.call_python(callee, dtypes)
+        changed = {p.name: p.type for p in signature.parameters if p.mutable}
+        is_fresh = any(symbol.origin is Origin.FRESH for symbol in symbols_in(signature.result))
+
+        def finish(frame: Frame, end: tree.Statement | None) -> list[Value]:
+            assert isinstance(end, tree.Return)
+            return frame.flatten(
+                frame.evaluate(end.value), end.value.type if is_fresh else signature.result
+            ) + frame.pack(changed)
+
+        leaves = iter(self.run(flatten_exits(function, callee.syntax.name.span), finish))
+        return [self.unflatten(leaves, type_) for type_ in (signature.result, *changed.values())]
+
+    def call_python(self, callee: Definition, dtypes: tuple[DType, ...]) -> None:
+        signature = callee.signature(dtypes)
+        operands = self.pack({p.name: p.type for p in signature.parameters})
+        self.g.create("ss.extern", [], operands, callee=describe_extern(callee, dtypes))
+        for symbol in symbols_in(signature.result):
+            if symbol.origin is Origin.FRESH:
+                self.sizes[symbol] = self.g.symbol(symbol.name, self.g.emit("ss.receive", ScalarType(Kind.INT), []).ir)
+
+        def receive(type_: Type) -> Item:
+            if isinstance(type_, Leaf):
+                return self.g.emit("ss.receive", type_, type_.shape if isinstance(type_, TensorType) else [])
+            assert isinstance(type_, TupleType | StructType)
+            return [receive(member) for member in type_.members]
+
+        self.variables["%result"] = receive(self.type(signature.result))
+
+
+def build(function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu: bool = False) -> ir.Module:
+    """A module with one function, as Python calls it."""
+    g, signature, module = Builder(is_for_gpu), function.signature(dtypes), ir.Module.create()
+    slots: list[Size] = []
+
+    def body(value_checks: Value, generics: list[Size]) -> list[Value]:
+        frame = Frame(g, value_checks, {}, dict(zip(signature.generics, generics, strict=True)))
+        stored = Stored(frame.type(TupleType(tuple(p.type for p in signature.parameters))), ZERO)
+        slots.append(_slots(stored.type))
+        arguments = [frame.member(stored, i) for i in range(len(signature.parameters))]
+        changed = [(p, item) for p, item in zip(signature.parameters, arguments, strict=True) if p.mutable]
+        targets = [leaf for p, item in changed for leaf in frame.flatten(item, p.type)]
+        result, *updates = frame.enter(function, dtypes, arguments, from_python=True)
+        sources = [leaf for (p, _), item in zip(changed, updates, strict=True) for leaf in frame.flatten(item, p.type)]
+        for source, target in zip(sources, targets, strict=True):
+            g.create("ss.store", [], [source, target])
+        return list(_leaves(result))
+
+    with ir.InsertionPoint(module.body), _location(function.syntax.name.span):
+        op = g.function(name, [symbol.name for symbol in signature.generics], body)
+        op.attributes["ss.slots"] = ir.StringAttr.get(str(slots[0]))
+        if function.syntax.schedule:
+            op.attributes["ss.schedule"] = _schedule(function)
+    mlir.clean(module)
+    return module
+
+
+def _leaves(item: Item) -> Iterator[Value]:
+    if isinstance(item, Value):
+        yield item
+    else:
+        assert isinstance(item, list)
+        for member in item:
+            yield from _leaves(member)
+
+
+def _schedule(function: Definition) -> ir.Attribute:
+    """The tile size asked of each axis, by name; 0 where the axis is only to be run in parallel."""
+    assert function.syntax.schedule is not None
+    parallel, tiles = read_schedule(function.syntax.schedule)
+    wanted = dict.fromkeys((name.text for name in parallel), 0) | {
+        name.text: function.tile_size(node) for name, node in tiles
+    }
+    return ir.DictAttr.get({name: ir.IntegerAttr.get(ir.IndexType.get(), size) for name, size in wanted.items()})

@@ -1,0 +1,1 @@
+"""What the checker produces: the types of the language, and the typed tree."""

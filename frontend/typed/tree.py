@@ -1,0 +1,204 @@
+"""The typed tree: what the checker proves, and what `to_ss` and `to_torch` both read.
+
+Expressions are pure and cannot fail. Every check, call and new size is a statement, so both back
+ends make the same checks in the same order. Axes are positions, and every conversion and
+broadcast is explicit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from shapescript.dialect.sizes import Size, Symbol
+from shapescript.dialect.types import DType, Range, TensorType
+from shapescript.frontend.source import Span
+from shapescript.frontend.typed.types import Type
+
+if TYPE_CHECKING:
+    from shapescript.dialect.builder import Value
+    from shapescript.frontend.items.functions import Definition
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What an `Apply` does, on each back end.
+
+    `torch` is a format string or a function, over the operands' and the options' Python text.
+    `expand` takes the builder, the operands, and the options by keyword.
+    """
+
+    torch: str | Callable[..., str]
+    expand: Callable[..., Value]
+    on_numbers: str | None = None  # Python's own spelling, for when every operand is a scalar
+
+
+@dataclass(frozen=True)
+class Expr:
+    type: Type
+    span: Span
+
+    @property
+    def tensor(self) -> TensorType:
+        assert isinstance(self.type, TensorType)
+        return self.type
+
+
+@dataclass(frozen=True)
+class Literal(Expr):
+    value: bool | int | float
+
+
+@dataclass(frozen=True)
+class SizeValue(Expr):
+    size: Size
+
+
+@dataclass(frozen=True)
+class Local(Expr):
+    name: str  # A temporary's starts with `%`.
+
+
+@dataclass(frozen=True)
+class Apply(Expr):
+    operation: Operation
+    operands: tuple[Expr, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Group(Expr):
+    """Makes a tuple or a struct."""
+
+    members: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Member(Expr):
+    value: Expr
+    position: int
+
+
+@dataclass(frozen=True)
+class Element(Expr):
+    value: Expr
+    position: Size
+
+
+@dataclass(frozen=True)
+class Site:
+    """A run-time check's error. `message` is a format string over the values that come with it."""
+
+    error: str
+    span: Span
+    message: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"error": self.error, "where": str(self.span), "message": self.message}
+
+
+@dataclass(frozen=True)
+class Assign:
+    name: str
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Define:
+    """A size that only now becomes known."""
+
+    symbol: Symbol
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Require:
+    condition: Expr
+    site: Site
+    values: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class CheckValues:
+    """Requires a tensor's values to be in a range. The message's `{found}` is the range that they have."""
+
+    value: Expr
+    bounds: Range | tuple[Size, Size]
+    site: Site
+    values: tuple[Size, ...] = ()
+    optional: bool = False  # whether `value_checks` can turn it off
+
+
+@dataclass(frozen=True)
+class Call:
+    """Assigns the result to the first target, and each `mut` argument's new value to a further one."""
+
+    span: Span
+    targets: tuple[str, ...]
+    callee: Definition
+    dtypes: tuple[DType, ...]
+    arguments: tuple[Expr, ...]
+    sizes: Mapping[Symbol, Size]
+
+
+@dataclass(frozen=True)
+class For:
+    span: Span
+    counter: Symbol
+    count: Size
+    carried: Mapping[str, Type]
+    body: tuple[Statement, ...]
+    independent: bool = False  # Each step fills its own part of the one carried tensor.
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    merged: Mapping[str, Type]
+    then: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Break:
+    pass
+
+
+@dataclass(frozen=True)
+class Return:
+    value: Expr
+
+
+Statement = Assign | Define | Require | CheckValues | Call | For | If | Break | Return
+
+
+def exits(statements: Sequence[Statement]) -> bool:
+    """Whether a block may be left early. A `break` inside an inner loop leaves only that."""
+    return any(isinstance(s, Break | Return) or (isinstance(s, If) and exits(s.then + s.otherwise)) for s in statements)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    span: Span
+    type: Type
+    default: bool | int | float | None
+    mutable: bool
+    variable: str | None  # the dtype variable that its dtype is
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Parameter, ...]
+    generics: tuple[Symbol, ...]
+    result: Type
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function at one choice of its dtype variables. `entry` checks the domains of a call from Python."""
+
+    signature: Signature
+    entry: tuple[Statement, ...]
+    body: tuple[Statement, ...]
