@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import func, scf
 
 from shapescript.dialect import mlir, ops
 from shapescript.dialect.scalars import FUNCTIONS
@@ -211,14 +210,14 @@ class Builder:
         """A builder for adding to a function that is already built."""
         g = Builder()
         g.symbols = {
-            Symbol(ops.text(op, "symbol")): op.results[0] for op in mlir.walk(function) if "symbol" in op.attributes
+            Symbol(mlir.text(op, "symbol")): op.results[0] for op in mlir.walk(function) if "symbol" in op.attributes
         }
         return g
 
     @property
     def position(self) -> str:
         """The `file:line:column` of the ops that are being emitted."""
-        location = ir.Location.current
+        location = ir.FileLineColLoc(mlir.current_location())
         return f"{location.filename}:{location.start_line}:{location.start_col}"
 
     def wrap(self, value: ir.Value) -> Value:
@@ -229,13 +228,12 @@ class Builder:
     ) -> ir.OpView:
         """Builds `name(value_checks, *generics)`. Its other arguments are read by `argument`."""
         inputs = [mlir.element_type(DType.BOOL), *[ir.IndexType.get()] * len(generics)]
-        function = func.FuncOp(name, (inputs, []))
-        with ir.InsertionPoint(function.add_entry_block()):
-            flag, *values = function.arguments
+        function = mlir.new_function(name, inputs)
+        with ir.InsertionPoint(mlir.body(function)):
+            flag, *values = mlir.body(function).arguments
             symbols = [self.symbol(generic, value) for generic, value in zip(generics, values, strict=True)]
             results = [value.ir for value in run(Value(self, flag, ScalarType(Kind.BOOL)), symbols)]
-            func.ReturnOp(results)
-        function.function_type = ir.TypeAttr.get(ir.FunctionType.get(inputs, [value.type for value in results]))
+        mlir.finish_function(function, results)
         return function
 
     def create(self, name: str, results: Sequence[ir.Type], operands: Sequence[Any], **options: object) -> ir.OpView:
@@ -356,12 +354,12 @@ class Builder:
         types = [_carried(value.type) for value in initial]
         start = [self.conform(value, type_).ir for value, type_ in zip(initial, types, strict=True)]
         zero, one = (mlir.constant(n, ir.IndexType.get()) for n in (0, 1))
-        loop = scf.ForOp(zero, self.value(count).ir, one, start)
+        loop = mlir.new_for(zero, self.value(count).ir, one, start)
         for flag in (flag for flag, on in flags.items() if on):
             loop.attributes[flag] = ir.UnitAttr.get()
-        with ir.InsertionPoint(loop.body):
-            values = step(self.symbol(hint, loop.induction_variable), list(map(self.wrap, loop.inner_iter_args)))
-            scf.YieldOp([self.conform(value, type_).ir for value, type_ in zip(values, types, strict=True)])
+        with ir.InsertionPoint(mlir.body(loop)):
+            values = step(self.symbol(hint, mlir.counter(loop)), list(map(self.wrap, mlir.carried(loop))))
+            mlir.yield_([self.conform(value, type_).ir for value, type_ in zip(values, types, strict=True)])
         return list(map(self.wrap, loop.results))
 
     def branch(
@@ -370,13 +368,13 @@ class Builder:
         if isinstance(condition.type, TensorType):
             condition = self.emit("ss.read", ScalarType(Kind.BOOL), [condition])
         # The result types are known only once a branch is built, so the blocks start in a draft.
-        draft = scf.IfOp(condition.ir, has_else=True)
+        draft = mlir.new_if(condition.ir)
         types: list[TensorType | ScalarType] | None = None
-        for block, build in ((draft.then_block, then), (draft.else_block, otherwise)):
+        for block, build in zip(mlir.blocks(draft), (then, otherwise), strict=True):
             with ir.InsertionPoint(block):
                 values = build()
                 types = [_carried(value.type) for value in values] if types is None else types
-                scf.YieldOp([self.conform(value, type_).ir for value, type_ in zip(values, types, strict=True)])
+                mlir.yield_([self.conform(value, type_).ir for value, type_ in zip(values, types, strict=True)])
         assert types is not None
         final = mlir.create("scf.if", [ops.to_mlir(type_) for type_ in types], [condition.ir], regions=2)
         for block, region in zip(mlir.blocks(draft), final.regions, strict=True):

@@ -140,8 +140,8 @@ def current_location() -> ir.Location:
 def element_type(dtype: DType) -> ir.Type:
     """Integers are signless, as `arith` wants: the choice of op carries the sign."""
     if dtype.is_float:
-        floats = {DType.F64: ir.F64Type, DType.F32: ir.F32Type, DType.F16: ir.F16Type}
-        return floats.get(dtype, ir.BF16Type).get()
+        floats = {DType.F64: ir.F64Type.get, DType.F32: ir.F32Type.get, DType.F16: ir.F16Type.get}
+        return floats.get(dtype, ir.BF16Type.get)()
     return ir.IntegerType.get_signless(1 if dtype is DType.BOOL else 8 * dtype.bytes)
 
 
@@ -199,7 +199,8 @@ def constant_value(value: ir.Value) -> Any:
 
 
 def body(op: AnyOp, region: int = 0) -> ir.Block:
-    return op.regions[region].blocks[0]
+    block: ir.Block = op.regions[region].blocks[0]
+    return block
 
 
 def terminator(block: ir.Block) -> ir.OpView:

@@ -13,8 +13,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
-from shapescript.dialect import sizes
-from shapescript.dialect.mlir import element_type
+from shapescript.dialect import mlir, sizes
 from shapescript.dialect.scalars import FUNCTIONS, REDUCTIONS
 from shapescript.dialect.types import DTYPES, Axis, DType, Kind, ScalarType, TensorType
 
@@ -26,7 +25,11 @@ class SS(ext.Dialect, name="ss"):
     pass
 
 
-class Tensor(SS.Type, name="tensor"):
+class Op(ext.Operation, dialect=SS):
+    """The base of the dialect's ops."""
+
+
+class Tensor(ext.Type, dialect=SS, name="tensor"):
     """`!ss.tensor<"f32", ["b", "D=32"], "Unit">`: the dtype, each axis, and the domain if any."""
 
     dtype: ir.StringAttr
@@ -36,7 +39,7 @@ class Tensor(SS.Type, name="tensor"):
 
 def to_mlir(type_: TensorType | ScalarType) -> ir.Type:
     if isinstance(type_, ScalarType):
-        return element_type(type_.dtype)
+        return mlir.element_type(type_.dtype)
     axes = [f"{a.name}={a.size}" if a.name and a.name != str(a.size) else str(a.size) for a in type_.axes]
     text = ir.StringAttr.get
     return Tensor.get(text(str(type_.dtype)), ir.ArrayAttr.get([text(a) for a in axes]), text(str(type_.domain or "")))
@@ -59,14 +62,6 @@ def tensor_type(value: ir.Value) -> TensorType:
     if not isinstance(type_, TensorType):
         raise ValueError(f"expected a tensor, got {type_}")
     return type_
-
-
-def text(op: ir.OpView, name: str) -> str:
-    return str(op.attributes[name].value)
-
-
-def numbers(op: ir.OpView, name: str) -> list[int]:
-    return list(op.attributes[name])
 
 
 def runs(items: Sequence[Any], lengths: Sequence[int]) -> list[list[Any]]:
@@ -105,13 +100,13 @@ def _shape_problem(op: ir.OpView, shape: Sequence[sizes.Size]) -> str | None:
     return None if tuple(shape) == found else f"should give {list(shape)}, not {list(found)}"
 
 
-class Variadic(SS.Operation):
+class Variadic(Op):
     """The base of ops whose operands differ in type, which one variadic operand cannot."""
 
     __annotations__ = {f"operand{i}": ext.Operand[Any] | None for i in range(MAX_OPERANDS)}
 
 
-class SymbolOp(SS.Operation, name="symbol"):
+class SymbolOp(Op, name="symbol"):
     """Gives a run-time size the name that types know it by."""
 
     symbol: ir.StringAttr
@@ -119,7 +114,7 @@ class SymbolOp(SS.Operation, name="symbol"):
     size: ext.Result[ir.IndexType]
 
 
-class SizeOp(SS.Operation, name="size", traits=[ext.Pure]):
+class SizeOp(Op, name="size", traits=[ext.Pure]):
     """The value of a size expression. The operands are the symbols in it."""
 
     expression: ir.StringAttr
@@ -128,11 +123,11 @@ class SizeOp(SS.Operation, name="size", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
-        count = len(sizes.parse(text(op, "expression")).symbols())
+        count = len(sizes.parse(mlir.text(op, "expression")).symbols())
         return None if count == len(op.operands) else f"needs {count} symbols"
 
 
-class ArgumentOp(SS.Operation, name="argument", traits=[ext.Pure]):
+class ArgumentOp(Op, name="argument", traits=[ext.Pure]):
     """A leaf of the call's arguments. Structs and lists lie flat, so a list is indexed by `slot`.
 
     A `leaf` attribute says which leaf of the parameters' types it is, and where in the lists around it.
@@ -151,7 +146,7 @@ class MapOp(Variadic, name="map", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
-        function, result = FUNCTIONS[text(op, "function")], from_mlir(op.result.type)
+        function, result = FUNCTIONS[mlir.text(op, "function")], from_mlir(op.result.type)
         if len(op.operands) != function.arity:
             return f"needs {function.arity} operands"
         tensors = [t for t in (from_mlir(v.type) for v in op.operands) if isinstance(t, TensorType)]
@@ -160,7 +155,7 @@ class MapOp(Variadic, name="map", traits=[ext.Pure]):
         return _broadcast_problem(op.operands, result)
 
 
-class BroadcastOp(SS.Operation, name="broadcast", traits=[ext.Pure]):
+class BroadcastOp(Op, name="broadcast", traits=[ext.Pure]):
     """Repeats a scalar, or a tensor along its axes of size 1."""
 
     source: ext.Operand[Any]
@@ -172,7 +167,7 @@ class BroadcastOp(SS.Operation, name="broadcast", traits=[ext.Pure]):
         return _broadcast_problem(op.operands[:1], tensor_type(op.result))
 
 
-class IotaOp(SS.Operation, name="iota", traits=[ext.Pure]):
+class IotaOp(Op, name="iota", traits=[ext.Pure]):
     """0, 1, 2 and so on."""
 
     size: ext.Operand[ir.IndexType]
@@ -184,7 +179,7 @@ class IotaOp(SS.Operation, name="iota", traits=[ext.Pure]):
         return None if (result.dtype, result.rank) == (DType.I64, 1) else "gives one axis of i64"
 
 
-class ReduceOp(SS.Operation, name="reduce", traits=[ext.Pure]):
+class ReduceOp(Op, name="reduce", traits=[ext.Pure]):
     """Combines the elements along `axes`, which stay, with size 1."""
 
     function: ir.StringAttr
@@ -194,13 +189,13 @@ class ReduceOp(SS.Operation, name="reduce", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
-        if text(op, "function") not in REDUCTIONS:
-            return f"has no function {text(op, 'function')}"
-        axes, shape = numbers(op, "axes"), tensor_type(op.operands[0]).shape
+        if mlir.text(op, "function") not in REDUCTIONS:
+            return f"has no function {mlir.text(op, 'function')}"
+        axes, shape = mlir.numbers(op, "axes"), tensor_type(op.operands[0]).shape
         return _shape_problem(op, [sizes.ONE if i in axes else size for i, size in enumerate(shape)])
 
 
-class ContractOp(SS.Operation, name="contract", traits=[ext.Pure]):
+class ContractOp(Op, name="contract", traits=[ext.Pure]):
     """An einsum of two tensors. Result axis `i` has label `i`; greater labels are summed."""
 
     left_labels: Numbers
@@ -213,13 +208,13 @@ class ContractOp(SS.Operation, name="contract", traits=[ext.Pure]):
     def verify_invariants(op: Any) -> str | None:
         extents: dict[int, sizes.Size] = {}
         for operand, name in zip(op.operands, ("left_labels", "right_labels"), strict=True):
-            for label, size in zip(numbers(op, name), tensor_type(operand).shape, strict=True):
+            for label, size in zip(mlir.numbers(op, name), tensor_type(operand).shape, strict=True):
                 if extents.setdefault(label, size) != size:
                     return f"pairs an axis of {extents[label]} with one of {size}"
         return _shape_problem(op, [extents[i] for i in range(tensor_type(op.result).rank)])
 
 
-class RearrangeOp(SS.Operation, name="rearrange", traits=[ext.Pure]):
+class RearrangeOp(Op, name="rearrange", traits=[ext.Pure]):
     """Splits axis `i` into `splits[i]` factors, puts them in `order`, and joins runs of `merges[j]`."""
 
     splits: Numbers
@@ -231,16 +226,18 @@ class RearrangeOp(SS.Operation, name="rearrange", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
-        factors, order = [size_of(v) for v in op.operands[1:]], numbers(op, "order")
+        factors, order = [size_of(v) for v in op.operands[1:]], mlir.numbers(op, "order")
         if sorted(order) != list(range(len(factors))):
             return "must use each factor once"
-        split = tuple(sizes.product(run) for run in runs(factors, numbers(op, "splits")))
+        split = tuple(sizes.product(run) for run in runs(factors, mlir.numbers(op, "splits")))
         if split != tensor_type(op.operands[0]).shape:
             return f"has factors that give {list(split)}"
-        return _shape_problem(op, [sizes.product(r) for r in runs([factors[i] for i in order], numbers(op, "merges"))])
+        return _shape_problem(
+            op, [sizes.product(r) for r in runs([factors[i] for i in order], mlir.numbers(op, "merges"))]
+        )
 
 
-class SliceOp(SS.Operation, name="slice", traits=[ext.Pure]):
+class SliceOp(Op, name="slice", traits=[ext.Pure]):
     """A strided window. `bounds` holds each axis's start, then each axis's length."""
 
     steps: Numbers
@@ -253,7 +250,7 @@ class SliceOp(SS.Operation, name="slice", traits=[ext.Pure]):
         return _shape_problem(op, [size_of(v) for v in op.operands[1 + tensor_type(op.operands[0]).rank :]])
 
 
-class UpdateOp(SS.Operation, name="update", traits=[ext.Pure]):
+class UpdateOp(Op, name="update", traits=[ext.Pure]):
     """`target`, with a strided window replaced by `source`."""
 
     steps: Numbers
@@ -283,13 +280,13 @@ class GatherOp(Variadic, name="gather", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
-        follows = numbers(op, "follows")
+        follows = mlir.numbers(op, "follows")
         if len(follows) != tensor_type(op.operands[0]).rank or follows.count(-1) != len(op.operands) - 1:
             return "needs a result axis or an index for each source axis"
         return _broadcast_problem(op.operands[1:], tensor_type(op.result))
 
 
-class ScatterOp(SS.Operation, name="scatter", traits=[ext.Pure]):
+class ScatterOp(Op, name="scatter", traits=[ext.Pure]):
     """`target [n d]`, with each of `rows [k d]` added, in a fixed order, to the row that `ids [k]` names, if any."""
 
     target: ext.Operand[Tensor]
@@ -303,7 +300,7 @@ class ScatterOp(SS.Operation, name="scatter", traits=[ext.Pure]):
         return _shape_problem(op, target) if rows == (*ids, target[1]) else "needs one row for each id"
 
 
-class ScanOp(SS.Operation, name="scan", traits=[ext.Pure]):
+class ScanOp(Op, name="scan", traits=[ext.Pure]):
     """Running sums along the middle one of three axes."""
 
     source: ext.Operand[Tensor]
@@ -315,7 +312,7 @@ class ScanOp(SS.Operation, name="scan", traits=[ext.Pure]):
         return _shape_problem(op, source.shape) if source.rank == 3 else "needs three axes"
 
 
-class SortOp(SS.Operation, name="sort", traits=[ext.Pure]):
+class SortOp(Op, name="sort", traits=[ext.Pure]):
     """For each row of i32 or i64 keys, the positions that put it in rising order. Ties keep their order.
 
     The positions have the keys' dtype, which only on a GPU may be i32. Only the first `needed` of them are defined.
@@ -333,7 +330,7 @@ class SortOp(SS.Operation, name="sort", traits=[ext.Pure]):
         return _shape_problem(op, keys.shape) if tensor_type(op.result).dtype is keys.dtype else "must keep the dtype"
 
 
-class CompactOp(SS.Operation, name="compact"):
+class CompactOp(Op, name="compact"):
     """The positions at which a mask is true, and how many there are: the source of every `?k`."""
 
     symbol: ir.StringAttr
@@ -347,7 +344,7 @@ class CompactOp(SS.Operation, name="compact"):
         return None if (mask.dtype, mask.rank) == (DType.BOOL, 1) else "needs one axis of bool"
 
 
-class CoordinateOp(SS.Operation, name="coordinate", traits=[ext.Pure]):
+class CoordinateOp(Op, name="coordinate", traits=[ext.Pure]):
     """Where along one axis each of `positions` lies, which count through `shape` in row-major order."""
 
     axis: ir.IntegerAttr
@@ -357,11 +354,11 @@ class CoordinateOp(SS.Operation, name="coordinate", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
-        has_axis = 0 <= op.attributes["axis"].value < len(op.operands) - 1
+        has_axis = 0 <= mlir.number(op, "axis") < len(op.operands) - 1
         return _shape_problem(op, tensor_type(op.operands[0]).shape) if has_axis else "has no such axis"
 
 
-class CastOp(SS.Operation, name="cast"):
+class CastOp(Op, name="cast"):
     """The same tensor under sizes that were proved equal to its own, or that a claim has checked."""
 
     source: ext.Operand[Tensor]
@@ -402,17 +399,19 @@ class RangeCheckOp(Variadic, name="range_check"):
     @verifier
     def verify_invariants(op: Any) -> str | None:
         wide = DType.F64 if tensor_type(op.operands[1]).dtype.is_float else DType.I64
-        return None if all(op.operands[i].type == element_type(wide) for i in (2, 3)) else f"needs bounds of {wide}"
+        return (
+            None if all(op.operands[i].type == mlir.element_type(wide) for i in (2, 3)) else f"needs bounds of {wide}"
+        )
 
 
-class ReadOp(SS.Operation, name="read", traits=[ext.Pure]):
+class ReadOp(Op, name="read", traits=[ext.Pure]):
     """The scalar in a rank-0 bool, i64 or f64 tensor. This waits for the device."""
 
     source: ext.Operand[Tensor]
     value: ext.Result[Any]
 
 
-class StoreOp(SS.Operation, name="store"):
+class StoreOp(Op, name="store"):
     """Makes `source` the new content of the `mut` argument `target`."""
 
     source: ext.Operand[Tensor]
@@ -430,7 +429,7 @@ class ExternOp(Variadic, name="extern"):
     callee: ir.StringAttr
 
 
-class ReceiveOp(SS.Operation, name="receive"):
+class ReceiveOp(Op, name="receive"):
     """The next value that the last `ss.extern` returned: its fresh sizes first, then its results."""
 
     sizes: Sequence[ext.Operand[ir.IndexType]]
@@ -439,10 +438,14 @@ class ReceiveOp(SS.Operation, name="receive"):
 
 def size_of(value: ir.Value) -> sizes.Size:
     """The size that an `ss.size` op gives."""
-    return sizes.parse(text(value.owner, "expression"))
+    return sizes.parse(mlir.text(mlir.owner(value), "expression"))
 
 
 def pattern_of(op: ir.OpView) -> tuple[list[list[int]], list[list[int]], dict[int, sizes.Size]]:
     """An `ss.rearrange` as `Value.rearrange` takes it: the labels of each axis before and after, and their sizes."""
     factors = dict(enumerate(size_of(value) for value in op.operands[1:]))
-    return runs(list(factors), numbers(op, "splits")), runs(numbers(op, "order"), numbers(op, "merges")), factors
+    return (
+        runs(list(factors), mlir.numbers(op, "splits")),
+        runs(mlir.numbers(op, "order"), mlir.numbers(op, "merges")),
+        factors,
+    )

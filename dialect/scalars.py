@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from shapescript.dialect.mlir import constant, constant_value, create, element_type
+from shapescript.dialect.mlir import constant, constant_value, create, element_type, width
 from shapescript.dialect.types import DType
 
 
@@ -57,7 +57,7 @@ def convert(value: ir.Value, source: DType, target: DType) -> ir.Value:
         return op("arith.sitofp" if source.is_signed else "arith.uitofp", value, to=type_)
     if value.type == type_:
         return value
-    if type_.width < value.type.width:
+    if width(type_) < width(value.type):
         return op("arith.trunci", value, to=type_)
     return op("arith.extsi" if source.is_signed else "arith.extui", value, to=type_)
 

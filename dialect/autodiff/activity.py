@@ -33,7 +33,7 @@ def is_differentiable(value: ir.Value) -> bool:
 
 def leaf_of(argument: ir.OpView) -> tuple[Leaf, list[Size]]:
     """Also gives the argument's position in each list around it."""
-    described, type_ = json.loads(ops.text(argument, "leaf")), ops.tensor_type(argument.result)
+    described, type_ = json.loads(mlir.text(argument, "leaf")), ops.tensor_type(argument.result)
     lengths, positions = ([sizes.parse(text) for text in described[key]] for key in ("lengths", "positions"))
     return Leaf(described["number"], TensorType.of(type_.dtype, [*lengths, *type_.shape])), positions
 
@@ -41,12 +41,12 @@ def leaf_of(argument: ir.OpView) -> tuple[Leaf, list[Size]]:
 def received(extern: ir.OpView) -> list[ir.Value]:
     """The leaves of an extern's result."""
     following = list(extern.operation.block.operations)
-    values = []
+    values: list[ir.Value] = []
     for op in following[following.index(extern) + 1 :]:
         if op.name == "ss.extern":
             break
         values += [op.result] if op.name == "ss.receive" else []
-    return values[len(json.loads(ops.text(extern, "callee"))["fresh"]) :]
+    return values[len(json.loads(mlir.text(extern, "callee"))["fresh"]) :]
 
 
 def _edges(op: ir.OpView) -> Iterable[tuple[Node, Node]]:
@@ -56,17 +56,17 @@ def _edges(op: ir.OpView) -> Iterable[tuple[Node, Node]]:
     if op.name == "ss.argument":
         return [(leaf_of(op)[0], op.result)] if is_differentiable(op.result) else []
     if op.name == "scf.for":
-        carried, yielded = op.inner_iter_args, mlir.terminator(op.body).operands
+        carried, yielded = mlir.carried(op), mlir.terminator(mlir.body(op)).operands
         return [
             edge
-            for pair in ((op.initArgs, carried), (yielded, carried), (carried, op.results))
+            for pair in ((mlir.initial(op), carried), (yielded, carried), (carried, op.results))
             for edge in zip(*pair, strict=True)
         ]
     if op.name == "scf.if":
         return [
             edge for block in mlir.blocks(op) for edge in zip(mlir.terminator(block).operands, op.results, strict=True)
         ]
-    function = ops.text(op, "function") if op.name == "ss.map" else None
+    function = mlir.text(op, "function") if op.name == "ss.map" else None
     sources = list(op.operands)[: {"detach": 0, "sloped": 2}.get(str(function))]
     return [(source, result) for source in sources for result in op.results]
 

@@ -31,7 +31,7 @@ def _pair(rank: int, is_transposed: bool) -> Pair:
 
 
 def _is_map(op: ir.OpView | None, *functions: str) -> bool:
-    return op is not None and op.name == "ss.map" and ops.text(op, "function") in functions
+    return op is not None and op.name == "ss.map" and mlir.text(op, "function") in functions
 
 
 @dataclass
@@ -62,7 +62,7 @@ class ChainRules:
         if span_of(mlir.defining_op(node)) == self.span:
             self.sums.add(node, emit(Copies(self.g))())
         else:
-            self.waiting.append(_Waiting(node, is_transposed, emit, ir.Location.current))
+            self.waiting.append(_Waiting(node, is_transposed, emit, mlir.current_location()))
 
     def add(self, node: ir.Value, part: Value) -> None:
         """As `Sums.add`, for a part that has the chain's shape."""
@@ -90,7 +90,7 @@ class ChainRules:
 
     def of_statistic(self, op: ir.OpView, i: int) -> Value | None:
         """The gradient of a map's operand that normalises each row, if it can be had without a pass along the rows."""
-        operand, function = op.operands[i], ops.text(op, "function")
+        operand, function = op.operands[i], mlir.text(op, "function")
         if ops.tensor_type(operand).shape[-1] != 1 or span_of(mlir.defining_op(operand)) != self.span:
             return None
         statistic = self.sums.replay[operand].widened()
@@ -138,7 +138,7 @@ class ChainRules:
         if op.name == "ss.reduce":
             return d * result
         # The gradient is rounded as it is for the product that gives the chain's, so that the two cancel.
-        terms, labels = d.to(ops.tensor_type(op.operands[0]).dtype).widened() * result, ops.numbers(op, "left_labels")
+        terms, labels = d.to(ops.tensor_type(op.operands[0]).dtype).widened() * result, mlir.numbers(op, "left_labels")
         own = [label for label in range(terms.rank) if label not in labels]
         total = terms.reduce("add", own) if own else terms
         return total.align([labels.index(k) if k in labels else -1 for k in range(terms.rank)], len(labels))

@@ -34,7 +34,7 @@ def ends_chain(op: ir.OpView) -> bool:
 
 
 def span_of(op: ir.OpView | None) -> int | None:
-    return op.attributes[_SPAN][0] if op is not None and _SPAN in op.attributes else None
+    return mlir.numbers(op, _SPAN)[0] if op is not None and _SPAN in op.attributes else None
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class _Chain:
 
 
 def _labels(op: ir.OpView) -> tuple[list[int], list[int]]:
-    return ops.numbers(op, "left_labels"), ops.numbers(op, "right_labels")
+    return mlir.numbers(op, "left_labels"), mlir.numbers(op, "right_labels")
 
 
 def _long_axes(op: ir.OpView, has_softmax: bool) -> Pair | None:
@@ -72,7 +72,7 @@ def _long_axes(op: ir.OpView, has_softmax: bool) -> Pair | None:
 def _summed(op: ir.OpView, i: int) -> list[int]:
     """The axes of an operand that a reduction or a product sums away."""
     if op.name == "ss.reduce":
-        return ops.numbers(op, "axes")
+        return mlir.numbers(op, "axes")
     return [k for k, label in enumerate(_labels(op)[i]) if label >= ops.tensor_type(op.result).rank]
 
 
@@ -116,7 +116,7 @@ def _find(block: ir.Block) -> list[_Chain]:
 
 
 def _function(op: ir.OpView) -> str | None:
-    return ops.text(op, "function") if "function" in op.attributes else None
+    return mlir.text(op, "function") if "function" in op.attributes else None
 
 
 def _shifts(value: ir.Value, chain: _Chain) -> list[ir.Value] | None:
@@ -151,7 +151,7 @@ def _stops(chain: _Chain, block: ir.Block) -> list[ir.Value] | None:
     """The gradients to stop so that the chain can be computed again, or nothing if it must be kept."""
     reductions = [op for op in chain.ends if op.name == "ss.reduce"]
     peaks = [op for op in reductions if _function(op) != "add"]
-    has_softmax = any(_function(op.operands[0].owner) == "exp" for op in reductions)
+    has_softmax = any(_function(mlir.owner(op.operands[0])) == "exp" for op in reductions)
     if not all(_long_axes(op, has_softmax) for op in chain.products) or "mul" in map(_function, peaks):
         return None
     last = max(chain.ends, key=list(block.operations).index)
@@ -161,16 +161,16 @@ def _stops(chain: _Chain, block: ir.Block) -> list[ir.Value] | None:
         return None
     # A product that is computed again may round differently, and then no element would equal the maximum.
     for op in _downstream(block, peaks, last):
-        if op.name == "ss.map" and op.result in chain.pairs and FUNCTIONS[ops.text(op, "function")].gives_bool:
+        if op.name == "ss.map" and op.result in chain.pairs and FUNCTIONS[mlir.text(op, "function")].gives_bool:
             return None
     stops = [_shifts(op.result, chain) for op in peaks]
     return None if None in stops else list(dict.fromkeys(value for found in stops for value in found or ()))
 
 
 def _stop_gradient(g: Builder, value: ir.Value) -> None:
-    with ir.InsertionPoint.after(value.owner), value.location:
+    with ir.InsertionPoint.after(mlir.owner(value)), value.location:
         stopped = g.wrap(value).with_slopes().ir
-    value.replace_all_uses_except(stopped, stopped.owner.operation)
+    value.replace_all_uses_except(stopped, mlir.owner(stopped).operation)
 
 
 def _rewrite(g: Builder, chain: _Chain, block: ir.Block, number: int) -> None:
@@ -182,7 +182,7 @@ def _rewrite(g: Builder, chain: _Chain, block: ir.Block, number: int) -> None:
         with ir.InsertionPoint(op), op.location:
             type_ = ops.tensor_type(op.result)
             if op.name == "ss.reduce":
-                rest = copies.reduce(x, (kept, along), ops.text(op, "function"), summed)
+                rest = copies.reduce(x, (kept, along), mlir.text(op, "function"), summed)
             else:
                 labels, y = _labels(op), g.wrap(op.operands[1 - i])
                 rest = copies.contract(x, (kept, along), labels[i], y, labels[1 - i], range(type_.rank))

@@ -74,7 +74,7 @@ class Copies:
         return rest
 
     def _noted(self, value: Value) -> Value:
-        self.made.append(value.ir.owner)
+        self.made.append(mlir.owner(value.ir))
         return value
 
     def _whole(self, x: Value, order: Order) -> Value:
@@ -107,7 +107,7 @@ class Copies:
                 first = next(i for i, x in enumerate(copies) if x.rank)
                 copies[first] = self._widened(copies[first], axes)
             type_ = TensorType(ops.tensor_type(op.result).dtype, axes)
-            return self._noted(self.g.emit("ss.map", type_, copies, function=ops.text(op, "function")))
+            return self._noted(self.g.emit("ss.map", type_, copies, function=mlir.text(op, "function")))
         if op.name == "ss.cast" or (op.name == "ss.broadcast" and operands[0].rank):
             return self._copy(operands[0], order, axes)
         if op.name == "ss.broadcast":
@@ -135,7 +135,7 @@ class Copies:
         spelt = {i: axis.size for i, axis in zip(order, axes, strict=True)}
         sides = [
             (x.cast([spelt.get(label, size) for label, size in zip(labels, x.shape, strict=True)]), labels)
-            for x, labels in zip(operands, (ops.numbers(op, f"{s}_labels") for s in ("left", "right")), strict=True)
+            for x, labels in zip(operands, (mlir.numbers(op, f"{s}_labels") for s in ("left", "right")), strict=True)
         ]
         a, b = sorted(sides, key=lambda side: (order[-1] in side[1]) != self.swaps)
         product = self._noted(self.g.contract(*a, *b, [i for i in order if i >= 0]))

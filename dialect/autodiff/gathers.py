@@ -57,7 +57,7 @@ def places_before(view: ir.OpView, d: Value, places: Places, size: Callable[[Siz
             return None
         return [moved.get(i, g.broadcast(0, [sizes.ONE] * d.rank, DType.I64)) for i in range(len(source))]
     found = list(places)
-    for i, (place, step) in enumerate(zip(places, ops.numbers(view, "steps"), strict=True)):
+    for i, (place, step) in enumerate(zip(places, mlir.numbers(view, "steps"), strict=True)):
         if (start := size(ops.size_of(view.operands[1 + i]))) != 0 or shape[i] != source[i] or step != 1:
             index = g.iota(shape[i], place, d.rank) if isinstance(place, int) else place
             found[i] = g.where((index >= 0) & (index < shape[i]), index * step + start, -1)
@@ -107,7 +107,7 @@ def _line(g: Builder, value: ir.Value) -> _Line | None:
         return None
     if op.name == "ss.iota":
         return _Line({0: 1} if index.shape[0] != 1 else {}, g.value(0))
-    function = ops.text(op, "function") if op.name == "ss.map" else op.name
+    function = mlir.text(op, "function") if op.name == "ss.map" else op.name
     if function not in ("ss.cast", "ss.broadcast", "ss.rearrange", "neg", "add", "sub", "mul"):
         return None
     if (first := _line(g, op.operands[0])) is None or function in ("ss.cast", "ss.broadcast"):

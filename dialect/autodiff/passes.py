@@ -67,7 +67,9 @@ def _build(
         return run(replay, value_checks)
 
     with ir.InsertionPoint(module.body), function.location:
-        new = replay.g.function(f"{function.name.value}_{role}", [ops.text(op, "symbol")[0] for op in symbols], body)
+        new = replay.g.function(
+            f"{mlir.function_name(function)}_{role}", [mlir.text(op, "symbol")[0] for op in symbols], body
+        )
     if "ss.schedule" in function.attributes:
         new.attributes["ss.schedule"] = function.attributes["ss.schedule"]
     prune(new)
@@ -77,7 +79,7 @@ def _build(
 
 def _rounded_at_once(total: Value, dtype: DType) -> Value:
     """Right after the op that makes it, the rounding joins that op's kernel."""
-    with ir.InsertionPoint.after(total.ir.owner):
+    with ir.InsertionPoint.after(mlir.owner(total.ir)):
         return total.to(dtype)
 
 
@@ -87,7 +89,7 @@ def _apart_from(value: Value, results: Sequence[Value]) -> Value:
         while result != value.ir and (view := mlir.defined_by(result, "ss.cast", "ss.rearrange")) is not None:
             result = view.operands[0]
         if result == value.ir:
-            with ir.InsertionPoint.after(value.ir.owner):
+            with ir.InsertionPoint.after(mlir.owner(value.ir)):
                 return value.map("convert")
     return value
 
@@ -101,7 +103,7 @@ def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[in
     extras: list[TensorType | ScalarType] = []
 
     def run(replay: Replay, value_checks: Value) -> list[Value]:
-        g, first = replay.g, replay.size(sizes.parse(ops.text(function, "ss.slots")))
+        g, first = replay.g, replay.size(sizes.parse(mlir.text(function, "ss.slots")))
         names.extend(g.symbols)
         extras.extend(ScalarType(Kind.INT, Size.of(symbol)) for symbol in names)
 
@@ -112,7 +114,7 @@ def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[in
         for number, key in enumerate(keepable(function)):
             # What is not kept is not read either, so any slot will do.
             replay.values[key] = take(key) if key in kept else g.argument(first, replay.type(key))
-            replay.values[key].ir.owner.attributes["kept"] = mlir.integers([number])
+            mlir.owner(replay.values[key].ir).attributes["kept"] = mlir.integers([number])
         gradients = [(value, take(value).widened()) for value in seeds.values()]
         replay.run(op for op in block.operations if not mlir.blocks(op))
         sums = Sums(replay, needed)
@@ -127,7 +129,7 @@ def _kept(function: ir.OpView, wanted: Collection[int]) -> list[Key]:
     keys, trial = keepable(function), _backward(function, wanted, range(len(_results(function))), []).module
     return [
         keys[n]
-        for n in sorted(op.attributes["kept"][0] for op in mlir.walk(trial.operation) if "kept" in op.attributes)
+        for n in sorted(mlir.numbers(op, "kept")[0] for op in mlir.walk(trial.operation) if "kept" in op.attributes)
     ]
 
 
@@ -158,6 +160,6 @@ def erase_marks(module: ir.Module) -> None:
     for function in mlir.functions(module):
         g = Builder.resume(function)
         for op in list(mlir.walk(function))[1:]:
-            if op.name == "ss.map" and ops.text(op, "function") in ("detach", "sloped"):
+            if op.name == "ss.map" and mlir.text(op, "function") in ("detach", "sloped"):
                 with ir.InsertionPoint(op), op.location:
                     op.result.replace_all_uses_with(g.conform(g.wrap(op.operands[0]), ops.from_mlir(op.result.type)).ir)

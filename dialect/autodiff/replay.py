@@ -47,7 +47,7 @@ def _is_dear(op: ir.OpView) -> bool:
         return op.name in ("ss.sort", "ss.read") or ends_chain(op)
     if is_transient(op.result):
         return False
-    labelled = zip(ops.numbers(op, "left_labels"), ops.tensor_type(op.operands[0]).shape, strict=True)
+    labelled = zip(mlir.numbers(op, "left_labels"), ops.tensor_type(op.operands[0]).shape, strict=True)
     rank = ops.tensor_type(op.result).rank
     return sizes.estimate(sizes.product(size for label, size in labelled if label >= rank)) > _CHEAP_SUM
 
@@ -59,27 +59,27 @@ def _reads_carried(op: ir.OpView, loop: ir.OpView) -> bool:
     source = op.operands[0]
     while (view := mlir.defined_by(source, *_PASSES_ON)) is not None:
         source = view.operands[0]
-    return source in list(loop.inner_iter_args)
+    return source in mlir.carried(loop)
 
 
 def outlives_step(value: ir.Value, reader: ir.OpView) -> bool:
     """Whether `reader` is in a loop, whose step does not compute all of `value`."""
-    loop = reader.operation
-    while loop.name not in ("scf.for", "func.func"):
-        loop = loop.parent
+    loop = reader
+    while loop.operation.name not in ("scf.for", "func.func"):
+        loop = mlir.parent(loop)
     while (view := mlir.defined_by(value, *_PASSES_ON)) is not None:
         value = view.operands[0]
     maker = mlir.defining_op(value)
     is_computed = maker is not None and maker.name != "ss.argument" and not mlir.blocks(maker)
-    return loop.name == "scf.for" and not (is_computed and any(op == maker for op in mlir.walk(loop.opview)))
+    return loop.operation.name == "scf.for" and not (is_computed and any(op == maker for op in mlir.walk(loop)))
 
 
 def stacked(loop: ir.OpView) -> list[ir.Value]:
     """A value whose shape changes from step to step cannot be stacked, and is recomputed."""
-    body = list(loop.body.operations)
-    own = {Symbol(ops.text(op, "symbol")) for op in body if "symbol" in op.attributes}
+    body = list(mlir.body(loop).operations)
+    own = {Symbol(mlir.text(op, "symbol")) for op in body if "symbol" in op.attributes}
     chosen = [op.result for op in body if _is_dear(op) or _reads_carried(op, loop)]
-    return [v for v in (*loop.inner_iter_args, *chosen) if not any(own & set(s.symbols()) for s in _shape(v))]
+    return [v for v in (*mlir.carried(loop), *chosen) if not any(own & set(s.symbols()) for s in _shape(v))]
 
 
 def pushed(stack: Value, value: Value, counter: Size) -> Value:
@@ -97,7 +97,7 @@ def _shape(value: ir.Value) -> tuple[Size, ...]:
 
 
 def _loop_keys(loop: ir.OpView) -> list[Key]:
-    return [Steps(loop.induction_variable)] if "breaks" in loop.attributes else list(map(Stack, stacked(loop)))
+    return [Steps(mlir.counter(loop))] if "breaks" in loop.attributes else list(map(Stack, stacked(loop)))
 
 
 def keepable(function: ir.OpView) -> list[Key]:
@@ -137,12 +137,9 @@ class Replay:
         if isinstance(of, Steps):
             return ScalarType(Kind.INT)
         if isinstance(of, Stack):
-            owner = of.value.owner
-            loop, own = (
-                (owner if isinstance(owner, ir.Block) else owner.operation.block).owner,
-                ops.from_mlir(of.value.type),
-            )
-            of = TensorType.of(own.dtype, [ops.size_of(loop.upperBound), *_shape(of.value)])
+            maker, own = mlir.defining_op(of.value), ops.from_mlir(of.value.type)
+            loop = mlir.owner(of.value) if maker is None else mlir.parent(maker)
+            of = TensorType.of(own.dtype, [ops.size_of(mlir.upper_bound(loop)), *_shape(of.value)])
         type_ = of if isinstance(of, TensorType) else ops.from_mlir(of.type)
         if isinstance(type_, ScalarType):
             return type_
@@ -150,7 +147,7 @@ class Replay:
 
     def name(self, op: ir.OpView, size: Size) -> None:
         """Gives the symbol that `op` defines its new size."""
-        self.symbols[Symbol(ops.text(op, "symbol"))], self.values[op.results[0]] = size, self.g.value(size)
+        self.symbols[Symbol(mlir.text(op, "symbol"))], self.values[op.results[0]] = size, self.g.value(size)
 
     def postpone(self, op: ir.OpView) -> None:
         op.attributes["postponed"] = ir.UnitAttr.get()
@@ -178,7 +175,7 @@ class Replay:
         self.values[op.result] = self.g.value(self.size(ops.size_of(op.result)))
 
     def on_symbol(self, op: ir.OpView) -> None:
-        self.name(op, self.g.symbol(ops.text(op, "symbol")[0], self[op.operands[0]].ir))
+        self.name(op, self.g.symbol(mlir.text(op, "symbol")[0], self[op.operands[0]].ir))
 
     def on_compact(self, op: ir.OpView) -> None:
         self.values[op.results[1]] = positions = self.g.compact(self[op.operands[0]])
@@ -206,7 +203,7 @@ class Replay:
             for v in values
         ]
         tape = request | {"site": self.externs.index(op.operation), "depth": len(self.counters)}
-        callee = json.loads(ops.text(op, "callee"))
+        callee = json.loads(mlir.text(op, "callee"))
         described = {"tape": tape, "callee": callee, "parameters": [{"type": type_} for type_ in passed]}
         self.g.create("ss.extern", [], values, callee=described)
 
@@ -220,16 +217,16 @@ class Replay:
 
     def step(self, loop: ir.OpView, counter: Size) -> Replay:
         inner = replace(self.inner(), counters=(*self.counters, counter))
-        inner.name(loop.body.operations[0], counter)
+        inner.name(mlir.body(loop).operations[0], counter)
         return inner
 
     def on_for(self, op: ir.OpView) -> None:
         kept = [] if "breaks" in op.attributes else stacked(op)
-        self.values |= self.loop(op, self.size(ops.size_of(op.upperBound)), kept)
+        self.values |= self.loop(op, self.size(ops.size_of(mlir.upper_bound(op))), kept)
 
     def count_steps(self, op: ir.OpView) -> Size:
         """Of a loop that has run. Afterwards its stacks are there."""
-        count, steps = self.size(ops.size_of(op.upperBound)), Steps(op.induction_variable)
+        count, steps = self.size(ops.size_of(mlir.upper_bound(op))), Steps(mlir.counter(op))
         if "breaks" not in op.attributes:
             return count
         again = self.loop(op, self.g.symbol("n", self[steps].ir), stacked(op))
@@ -238,19 +235,19 @@ class Replay:
 
     def loop(self, op: ir.OpView, count: Size, kept: Sequence[ir.Value]) -> dict[Key, Value]:
         breaks = "breaks" in op.attributes
-        keys = [*map(Stack, kept), *[Steps(op.induction_variable)] * breaks]
+        keys = [*map(Stack, kept), *[Steps(mlir.counter(op))] * breaks]
 
         def step(counter: Size, carried: list[Value]) -> list[Value]:
             inner, stacks = self.step(op, counter), dict(zip(kept, carried, strict=False))
-            inner.values |= zip(op.inner_iter_args, carried[len(keys) :], strict=True)
+            inner.values |= zip(mlir.carried(op), carried[len(keys) :], strict=True)
             # What is carried is stacked before it is overwritten, and a sum after the ops that fuse with it.
             early = {v for v in kept if mlir.defined_by(v, "ss.contract", "ss.reduce") is None}
-            stacks |= {v: pushed(stacks[v], inner[v], counter) for v in op.inner_iter_args if v in stacks}
-            for each in op.body.operations:
+            stacks |= {v: pushed(stacks[v], inner[v], counter) for v in mlir.carried(op) if v in stacks}
+            for each in mlir.body(op).operations:
                 inner.run([each])
                 stacks |= {v: pushed(stacks[v], inner[v], counter) for v in each.results if v in early}
             stacks |= {v: pushed(stacks[v], inner[v], counter) for v in kept if v not in early}
-            yielded = [inner[value] for value in mlir.terminator(op.body).operands]
+            yielded = [inner[value] for value in mlir.terminator(mlir.body(op)).operands]
             return [*stacks.values(), *[self.g.value(counter + 1)] * breaks, *yielded]
 
         def empty(key: Key) -> Value:
@@ -259,7 +256,7 @@ class Replay:
                 return self.g.value(0)
             return self.g.broadcast(0, [count, *type_.shape[1:]], type_.dtype)
 
-        initial = [*map(empty, keys), *(self[value] for value in op.initArgs)]
+        initial = [*map(empty, keys), *(self[value] for value in mlir.initial(op))]
         results = self.g.loop("t", count, initial, step, breaks=breaks)
         return dict(zip([*keys, *op.results], results, strict=True))
 
@@ -269,7 +266,7 @@ class Replay:
         for value in stacked(loop):
             row, type_ = self[Stack(value)].narrow(0, counter, ONE).squeeze([0]), self.type(value)
             inner.values[value] = row if isinstance(type_, TensorType) else self.g.emit("ss.read", type_, [row])
-        inner.run(loop.body.operations)
+        inner.run(mlir.body(loop).operations)
         return inner
 
 
@@ -281,9 +278,7 @@ def sink_postponed(block: ir.Block) -> None:
         if "postponed" in op.attributes:
             del op.attributes["postponed"]
             first = None
-            for reader in (user.operation for user in mlir.users(op.result)):
-                while reader.block != block:
-                    reader = reader.parent
+            for reader in (mlir.ancestor_in(block, user) for user in mlir.users(op.result)):
                 first = reader if first is None or reader.is_before_in_block(first) else first
             if first is not None:
                 op.move_before(first)

@@ -42,7 +42,7 @@ def _rounded(x: Value, y: Value) -> Value:
 def _narrowed(d: Value, dtype: DType) -> Value:
     """A gradient that came in this dtype is read as it came, with no copy."""
     op = mlir.defined_by(d.ir, "ss.map")
-    if op is not None and ops.text(op, "function") == "convert" and d.dtype is dtype.working:
+    if op is not None and mlir.text(op, "function") == "convert" and d.dtype is dtype.working:
         source = d.builder.wrap(op.operands[0])
         return source if source.dtype is dtype else d.to(dtype)
     return d.to(dtype)
@@ -105,7 +105,7 @@ class Rules:
         self.sums.add_window(leaf, d.align(range(len(positions), rank), rank), starts, [1] * rank)
 
     def map(self, op: ir.OpView, d: Value, *operands: Value) -> None:
-        function, y = ops.text(op, "function"), self.replay[op.result]
+        function, y = mlir.text(op, "function"), self.replay[op.result]
         wide = [_rounded(x, y) if function in ("max", "min", "pow") else x.widened() for x in operands]
         for i, (source, partial) in enumerate(zip(op.operands, _PARTIALS[function], strict=True)):
             if not partial or not self.sums.needs(source):
@@ -130,7 +130,7 @@ class Rules:
         self.sums.add(op.operands[0], d.rearrange(result, source, sizes))
 
     def reduce(self, op: ir.OpView, d: Value, x: Value) -> None:
-        function, axes, where = ops.text(op, "function"), ops.numbers(op, "axes"), self.g.where
+        function, axes, where = mlir.text(op, "function"), mlir.numbers(op, "axes"), self.g.where
         if function == "mul":  # The product of the others, which dividing would lose at a zero.
             is_zero = x.equals(0)
             zeros, factors = is_zero.to(DType.I64).reduce("add", axes), where(is_zero, 1.0, x)
@@ -150,7 +150,7 @@ class Rules:
 
     def factor(self, op: ir.OpView, i: int, d: Value, other: Value) -> None:
         """Of a product's operand `i`. `d` and the other operand may both have a first axis more, which is summed."""
-        own, theirs = [ops.numbers(op, name) for name in ("left_labels", "right_labels")][:: -1 if i else 1]
+        own, theirs = [mlir.numbers(op, name) for name in ("left_labels", "right_labels")][:: -1 if i else 1]
         out, steps = range(ops.tensor_type(op.result).rank), [-1] * (other.rank - len(theirs))
         if is_transient(op.result):
             return self.chain.add_product(op.operands[i], d, out, other, theirs, own)
@@ -169,10 +169,10 @@ class Rules:
             is_here = self.g.iota(x.shape[cut[0]], cut[0], x.rank).equals(starts[cut[0]])
             self.sums.add(op.operands[0], self.g.where(is_here, d, 0.0))
         else:
-            self.sums.add_window(op.operands[0], d, starts, ops.numbers(op, "steps"))
+            self.sums.add_window(op.operands[0], d, starts, mlir.numbers(op, "steps"))
 
     def update(self, op: ir.OpView, d: Value, target: Value, source: Value, *_: Value) -> None:
-        starts, steps, zeros = self.sizes(op.operands[2:]), ops.numbers(op, "steps"), _zero(source.widened())
+        starts, steps, zeros = self.sizes(op.operands[2:]), mlir.numbers(op, "steps"), _zero(source.widened())
         if self.sums.needs(op.operands[1]):
             part = d.slice(starts, source.shape, steps)
             # The window is cleared in place only once nothing reads it. If more is to be added, it is copied out first.
@@ -181,12 +181,12 @@ class Rules:
             self.sums.add(op.operands[1], part)
         if self.sums.needs(op.operands[0]):
             cleared = d.update(zeros, starts, steps)
-            self.replay.postpone(cleared.ir.owner)
+            self.replay.postpone(mlir.owner(cleared.ir))
             self.sums.add(op.operands[0], cleared)
 
     def gather(self, op: ir.OpView, d: Value, x: Value, *indices: Value) -> None:
         rest = iter(indices)
-        places: list[int | Value] = [next(rest) if i < 0 else i for i in ops.numbers(op, "follows")]
+        places: list[int | Value] = [next(rest) if i < 0 else i for i in mlir.numbers(op, "follows")]
         source, in_place = op.operands[0], outlives_step(op.operands[0], op) and is_part(d.shape, x.shape)
         # A view's own gradient would be as large as the view. Behind an outer one is a sum that this block lacks.
         while (

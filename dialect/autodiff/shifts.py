@@ -50,15 +50,15 @@ def _after(op: ir.OpView, changes: Sequence[_Change]) -> _Change | None:
     if op.name in ("ss.cast", "ss.broadcast"):
         return first
     if op.name == "ss.map" and len(places) == 1:
-        found = _of_map(ops.text(op, "function"), changes, [Builder().wrap(x).constant for x in op.operands])
+        found = _of_map(mlir.text(op, "function"), changes, [Builder().wrap(x).constant for x in op.operands])
         return found and _Change(*found, *places)
     if op.name == "ss.rearrange":
         moves = {before: after for after, before in followed(op).items()}
-    elif op.name == "ss.reduce" and ops.text(op, "function") == "add" and not first.offset:
-        moves = {i: i for i in range(ops.tensor_type(op.result).rank) if i not in ops.numbers(op, "axes")}
+    elif op.name == "ss.reduce" and mlir.text(op, "function") == "add" and not first.offset:
+        moves = {i: i for i in range(ops.tensor_type(op.result).rank) if i not in mlir.numbers(op, "axes")}
     elif op.name == "ss.contract" and _Change() in changes and not any(change.offset for change in changes):
         first, side = (changes[1], "right") if first == _Change() else (first, "left")
-        labels = enumerate(ops.numbers(op, f"{side}_labels"))
+        labels = enumerate(mlir.numbers(op, f"{side}_labels"))
         moves = {i: label for i, label in labels if label < ops.tensor_type(op.result).rank}
     else:
         return None
@@ -68,7 +68,7 @@ def _after(op: ir.OpView, changes: Sequence[_Change]) -> _Change | None:
 
 def cancels_out(value: ir.Value) -> bool:
     axes = tuple(None if size == 1 else i for i, size in enumerate(ops.tensor_type(value).shape))
-    changes, block = {value: _Change(1, 0, axes)}, value.owner.operation.block
+    changes, block = {value: _Change(1, 0, axes)}, mlir.owner(value).operation.block
     for op in (inner for outer in block.operations for inner in mlir.walk(outer)):
         if any(x in changes for x in op.operands):
             if (change := _after(op, [changes.get(x, _Change()) for x in op.operands])) is None:

@@ -56,9 +56,11 @@ def _extern(op: ir.OpView, sums: Sums) -> None:
 
 def _read_from_outside(op: ir.OpView, sums: Sums) -> list[Node]:
     inside = list(mlir.walk(op))[1:]
-    own = {result for inner in inside for result in inner.results}
+    own = {result for inner in inside for result in mlir.results(inner)}
     own |= {value for inner in mlir.walk(op) for block in mlir.blocks(inner) for value in block.arguments}
-    nodes = [value for inner in inside for value in inner.operands if value not in own and sums.needs(value)]
+    nodes: list[Node] = [
+        value for inner in inside for value in inner.operands if value not in own and sums.needs(value)
+    ]
     nodes += [leaf_of(inner)[0] for inner in inside if inner.name == "ss.argument" and sums.needs(inner.result)]
     return list(dict.fromkeys(map(home, nodes)))
 
@@ -100,31 +102,31 @@ def _shared_factors(loop: ir.OpView, outside: Sequence[Node]) -> list[tuple[ir.V
 def _loop(op: ir.OpView, sums: Sums) -> None:
     """A shared operand's gradient is one product after the loop, of two factors that the steps stack."""
     g, outside, count = sums.replay.g, _read_from_outside(op, sums), sums.replay.count_steps(op)
-    carried = [i for i, value in enumerate(op.inner_iter_args) if sums.needs(value)]
+    carried = [i for i, value in enumerate(mlir.carried(op)) if sums.needs(value)]
     shared, reached = _shared_factors(op, outside), set[int]()
 
     def empty_stack(like: ir.Value, product: ir.Value) -> Value:
-        return g.broadcast(0.0, [count, *sums.type(like).shape], ops.tensor_type(product.owner.operands[0]).dtype)
+        return g.broadcast(0.0, [count, *sums.type(like).shape], ops.tensor_type(mlir.owner(product).operands[0]).dtype)
 
     def step(done: Size, values: list[Value]) -> list[Value]:
         counter = g.symbol("t", g.value(count - 1 - done).ir)
         totals, stacks = values[: len(starts)], values[len(starts) :]
         inner = _within(sums, sums.replay.recall(op, counter), outside, totals[len(carried) :])
         inner.after_loop = dict.fromkeys(shared)
-        yielded = mlir.terminator(op.body).operands
-        sweep(op.body, inner, [(yielded[i], d) for i, d in zip(carried, totals, strict=False)])
+        yielded = mlir.terminator(mlir.body(op)).operands
+        sweep(mlir.body(op), inner, [(yielded[i], d) for i, d in zip(carried, totals, strict=False)])
         for k, factors in enumerate(inner.after_loop.values()):
             for j, factor in enumerate(factors or (), 2 * k):
                 stacks[j] = pushed(stacks[j], factor, counter)
                 reached.add(k)
-        return [*(inner[node] for node in (*(op.inner_iter_args[i] for i in carried), *outside)), *stacks]
+        return [*(inner[node] for node in (*(mlir.carried(op)[i] for i in carried), *outside)), *stacks]
 
     starts = [sums[node] for node in (*(op.results[i] for i in carried), *outside)]
-    empty = [empty_stack(like, value) for value, i in shared for like in (value, value.owner.operands[1 - i])]
+    empty = [empty_stack(like, value) for value, i in shared for like in (value, mlir.owner(value).operands[1 - i])]
     results = g.loop("t", count, [*starts, *empty], step)
     sums.totals |= zip(outside, results[len(carried) : len(starts)], strict=True)
     for i, d in zip(carried, results, strict=False):
-        sums.add(op.initArgs[i], d)
+        sums.add(mlir.initial(op)[i], d)
     for k in sorted(reached):
         (value, i), first = shared[k], len(starts) + 2 * k
-        Rules(sums.replay, sums).factor(value.owner, i, *results[first : first + 2])
+        Rules(sums.replay, sums).factor(mlir.owner(value), i, *results[first : first + 2])

@@ -12,7 +12,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import scf
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.builder import Builder, Value, operand_dtype
@@ -28,7 +27,7 @@ def vectorise_comprehensions(module: ir.Module) -> None:
     for function in mlir.functions(module):
         g = Builder.resume(function)
         for loop in reversed([op for op in mlir.walk(function) if "independent" in op.attributes]):
-            mlir.erase_dead_ops(loop.body)
+            mlir.erase_dead_ops(mlir.body(loop))
             body = _Body(loop)
             if body.can_vectorise():
                 with ir.InsertionPoint(loop), loop.location:
@@ -38,7 +37,7 @@ def vectorise_comprehensions(module: ir.Module) -> None:
 
 
 def _symbol(op: ir.OpView) -> Symbol:
-    return Symbol(ops.text(op, "symbol"))
+    return Symbol(mlir.text(op, "symbol"))
 
 
 def _is_check(op: ir.OpView) -> bool:
@@ -59,7 +58,7 @@ class _Body:
 
     def __init__(self, loop: ir.OpView) -> None:
         self.loop, self.result = loop, ops.tensor_type(loop.result)
-        self.first, *self.steps, self.update, _ = loop.body.operations
+        self.first, *self.steps, self.update, _ = mlir.body(loop).operations
         self.work = [op for op in self.steps if not _is_check(op)]
         self.varying, self.symbols = {self.first.result}, {_symbol(self.first)}
         self.checks: list[ir.OpView] = []  # with the ops that they read, the last first
@@ -103,12 +102,12 @@ class _Body:
             return
         count = self.result.shape[0]
         steps = g.value(count if self.checks_vary else sizes.minimum(count, 1))
-        loop, copy = scf.ForOp(self.loop.lowerBound, steps.ir, self.loop.step), self.loop.operation.clone()
-        copy.induction_variable.replace_all_uses_with(loop.induction_variable)
-        with ir.InsertionPoint(loop.body):
-            last = scf.YieldOp([])
+        loop, copy = mlir.new_for(self.loop.operands[0], steps.ir, self.loop.operands[2]), self.loop.operation.clone()
+        mlir.counter(copy).replace_all_uses_with(mlir.counter(loop))
+        with ir.InsertionPoint(mlir.body(loop)):
+            last = mlir.yield_([])
         kept = {op.operation for op in (self.first, *self.checks)}
-        for original, op in zip(self.loop.body.operations, list(copy.body.operations), strict=True):
+        for original, op in zip(mlir.body(self.loop).operations, list(mlir.body(copy).operations), strict=True):
             if original.operation in kept:
                 op.move_before(last)
         copy.erase()
@@ -205,7 +204,7 @@ class _Batcher:
         return x.align([0], rank).to(dtype) if value in self.batched and not isinstance(value.type, ops.Tensor) else x
 
     def map(self, op: ir.OpView) -> Value:
-        function, result = ops.text(op, "function"), ops.from_mlir(op.result.type)
+        function, result = mlir.text(op, "function"), ops.from_mlir(op.result.type)
         rank = 1 + (result.rank if isinstance(result, TensorType) else 0)
         if function == "convert":
             return self.operand(op.operands[0]).to(result.dtype)
@@ -222,12 +221,12 @@ class _Batcher:
 
     def reduce(self, op: ir.OpView) -> Value:
         return self.batched[op.operands[0]].reduce(
-            ops.text(op, "function"), [axis + 1 for axis in ops.numbers(op, "axes")]
+            mlir.text(op, "function"), [axis + 1 for axis in mlir.numbers(op, "axes")]
         )
 
     def contract(self, op: ir.OpView) -> Value:
         (a, left), (b, right) = (
-            (self.batched.get(value) or self.g.wrap(value), [-1] * (value in self.batched) + ops.numbers(op, name))
+            (self.batched.get(value) or self.g.wrap(value), [-1] * (value in self.batched) + mlir.numbers(op, name))
             for value, name in zip(op.operands, ("left_labels", "right_labels"), strict=True)
         )
         return self.g.contract(a, left, b, right, range(-1, ops.tensor_type(op.result).rank))
@@ -240,7 +239,7 @@ class _Batcher:
         return self.batched[op.operands[0]].cast(self.shape(op))
 
     def slice(self, op: ir.OpView) -> Value:
-        source, shape, steps = op.operands[0], self.shape(op), ops.numbers(op, "steps")
+        source, shape, steps = op.operands[0], self.shape(op), mlir.numbers(op, "steps")
         x, starts, lengths = (
             self.batched.get(source) or self.g.wrap(source),
             [ops.size_of(v) for v in op.operands[1 : len(shape)]],
@@ -271,7 +270,7 @@ class _Batcher:
     def gather(self, op: ir.OpView) -> Value:
         source, indices = op.operands[0], iter(op.operands[1:])
         places: list[int | Value] = [
-            self.operand(next(indices)) if i < 0 else i + 1 for i in ops.numbers(op, "follows")
+            self.operand(next(indices)) if i < 0 else i + 1 for i in mlir.numbers(op, "follows")
         ]
         x = self.batched.get(source) or self.g.wrap(source)
-        return x.gather([0] * (source in self.batched) + places, self.shape(op), bool(op.attributes["padded"].value))
+        return x.gather([0] * (source in self.batched) + places, self.shape(op), bool(mlir.number(op, "padded")))

@@ -32,8 +32,8 @@ def _hit_axes(value: ir.Value, count: Symbol) -> list[int]:
 
 def _users(compact: ir.OpView) -> list[ir.OpView] | None:
     """The ops that work on the hits, in order, if every chain of them ends in a reduction."""
-    count, hits, found = Symbol(ops.text(compact, "symbol")), {compact.results[1]}, []
-    for op in mlir.walk(compact.operation.parent):
+    count, hits, found = Symbol(mlir.text(compact, "symbol")), {compact.results[1]}, []
+    for op in mlir.walk(mlir.parent(compact)):
         if not any(operand in hits for operand in op.operands):
             continue
         if op.name not in _RULES or (op.name == "ss.gather" and op.operands[0] in hits):
@@ -52,7 +52,7 @@ def _users(compact: ir.OpView) -> list[ir.OpView] | None:
 
 class _Spreader:
     def __init__(self, g: Builder, compact: ir.OpView) -> None:
-        self.g, self.count, self.mask = g, Symbol(ops.text(compact, "symbol")), g.wrap(compact.operands[0])
+        self.g, self.count, self.mask = g, Symbol(mlir.text(compact, "symbol")), g.wrap(compact.operands[0])
         self.positions = {compact.results[1]}  # the positions, under any number of axes of size 1
         self.in_range = set(self.positions)
         with ir.InsertionPoint.after(compact), compact.location:
@@ -70,7 +70,7 @@ class _Spreader:
                     op.result.replace_all_uses_with(self.g.conform(result, ops.tensor_type(op.result)).ir)
 
     def coordinate(self, op: ir.OpView, *_: Value) -> Value:
-        shape, axis = [ops.size_of(value) for value in op.operands[1:]], op.attributes["axis"].value
+        shape, axis = [ops.size_of(value) for value in op.operands[1:]], mlir.number(op, "axis")
         self.in_range.add(op.result)
         return (
             self.g.broadcast(self.g.iota(shape[axis], axis, len(shape)), shape)
@@ -79,7 +79,7 @@ class _Spreader:
         )
 
     def map(self, op: ir.OpView, *operands: Value) -> Value:
-        function = ops.text(op, "function")
+        function = mlir.text(op, "function")
         return (
             operands[0].to(ops.tensor_type(op.result).dtype)
             if function == "convert"
@@ -95,7 +95,7 @@ class _Spreader:
     def gather(self, op: ir.OpView, x: Value, *indices: Value) -> Value:
         shape, follows, rest = (
             [self.dense(size) for size in ops.tensor_type(op.result).shape],
-            ops.numbers(op, "follows"),
+            mlir.numbers(op, "follows"),
             iter(indices),
         )
         if (
@@ -106,13 +106,13 @@ class _Spreader:
         ):
             return x
         # An index that a check has passed for the hits may be anything elsewhere.
-        is_safe = all(value in self.in_range for value in op.operands[1:]) and not op.attributes["padded"].value
+        is_safe = all(value in self.in_range for value in op.operands[1:]) and not mlir.number(op, "padded")
         return x.gather([next(rest) if i < 0 else i for i in follows], shape, padded=not is_safe)
 
     def reduce(self, op: ir.OpView, x: Value) -> Value:
         function, axes, (axis,) = (
-            ops.text(op, "function"),
-            ops.numbers(op, "axes"),
+            mlir.text(op, "function"),
+            mlir.numbers(op, "axes"),
             _hit_axes(op.operands[0], self.count),
         )
         if axis in axes:

@@ -12,14 +12,17 @@ _BOUNDS = 3  # the operands of an `scf.for` before those that it carries
 def _sources(value: ir.Value) -> list[ir.Value]:
     op = mlir.defining_op(value)
     if op is None:
-        loop, i = value.owner.owner, value.arg_number - 1
+        loop, i = mlir.owner(value), ir.BlockArgument(value).arg_number - 1
         if loop.operation.name != "scf.for" or i < 0:
             return []
-        return [loop.initArgs[i], mlir.terminator(loop.body).operands[i], *_control(loop)]
+        return [mlir.initial(loop)[i], mlir.terminator(mlir.body(loop)).operands[i], *_control(loop)]
     if op.name == "scf.for":
-        return [op.inner_iter_args[value.result_number]]
+        return [mlir.carried(op)[ir.OpResult(value).result_number]]
     if op.name == "scf.if":
-        return [*_control(op), *(mlir.terminator(block).operands[value.result_number] for block in mlir.blocks(op))]
+        return [
+            *_control(op),
+            *(mlir.terminator(block).operands[ir.OpResult(value).result_number] for block in mlir.blocks(op)),
+        ]
     return list(op.operands)
 
 
@@ -27,7 +30,7 @@ def _control(op: ir.OpView) -> list[ir.Value]:
     """What an op needs in order to run at all."""
     if op.name != "scf.for":
         return list(op.operands)
-    return [*list(op.operands)[:_BOUNDS], *list(op.inner_iter_args)[-1:] * ("breaks" in op.attributes)]
+    return [*list(op.operands)[:_BOUNDS], *mlir.carried(op)[-1:] * ("breaks" in op.attributes)]
 
 
 def _matters(op: ir.OpView) -> bool:
@@ -69,7 +72,7 @@ def _erase(block: ir.Block, live: set[ir.Value]) -> None:
 
 def _narrow(op: ir.OpView, live: set[ir.Value]) -> None:
     is_loop = op.name == "scf.for"
-    kept = [i for i, value in enumerate(op.inner_iter_args if is_loop else op.results) if value in live]
+    kept = [i for i, value in enumerate(mlir.carried(op) if is_loop else op.results) if value in live]
     for block in mlir.blocks(op):
         last = mlir.terminator(block)
         with ir.InsertionPoint(last), last.location:
@@ -78,8 +81,8 @@ def _narrow(op: ir.OpView, live: set[ir.Value]) -> None:
         _erase(block, live)
     if is_loop:
         for i in (i for i in reversed(range(len(op.results))) if i not in kept):
-            op.body.erase_argument(i + 1)
-    operands = [*list(op.operands)[:_BOUNDS], *(op.initArgs[i] for i in kept if is_loop)]
+            mlir.body(op).erase_argument(i + 1)
+    operands = [*list(op.operands)[:_BOUNDS], *(mlir.initial(op)[i] for i in kept if is_loop)]
     attributes = {name: op.attributes[name] for name in op.attributes}
     with ir.InsertionPoint(op), op.location:
         new = mlir.create(op.name, [op.results[i].type for i in kept], operands, len(op.regions), **attributes)

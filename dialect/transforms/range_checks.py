@@ -20,7 +20,7 @@ def form_range_checks(module: ir.Module) -> None:
     for function in mlir.functions(module):
         g, value_checks = Builder.resume(function), mlir.body(function).arguments[0]
         for claim in [op for op in mlir.walk(function) if op.name == "ss.claim"]:
-            if "found" in json.loads(ops.text(claim, "site")):
+            if "found" in json.loads(mlir.text(claim, "site")):
                 with claim.location:
                     _replace(g, claim, value_checks)
     mlir.clean(module)
@@ -32,11 +32,11 @@ def _reduced(extreme: ir.Value) -> ir.Value | None:
         extreme = op.operands[0]
     if (op := mlir.defined_by(extreme, "ss.reduce")) is None:
         return None
-    value = op.operands[0]
+    value: ir.Value = op.operands[0]
     while (op := mlir.defined_by(value, "ss.map", "ss.cast")) is not None:
         source, result = ops.from_mlir(op.operands[0].type).dtype, ops.tensor_type(value).dtype
         widens = source.is_float == result.is_float and source.bytes < result.bytes
-        if op.name == "ss.map" and not (ops.text(op, "function") == "convert" and widens):
+        if op.name == "ss.map" and not (mlir.text(op, "function") == "convert" and widens):
             break
         value = op.operands[0]
     return value
@@ -44,14 +44,14 @@ def _reduced(extreme: ir.Value) -> ir.Value | None:
 
 def _replace(g: Builder, claim: ir.OpView, value_checks: ir.Value) -> None:
     holds, least, greatest, *values = claim.operands
-    tensor, parent = _reduced(least), claim.operation.parent
+    tensor, parent = _reduced(least), mlir.parent(claim)
     if tensor is None or tensor != _reduced(greatest):  # It is masked, in one way for each.
         return
-    is_optional = parent.name == "scf.if" and parent.operands[0] == value_checks
+    is_optional = parent.operation.name == "scf.if" and parent.operands[0] == value_checks
     if is_optional:  # The branch holds nothing else, and a kernel outside it is to make the check.
         for op in list(claim.operation.block.operations)[:-1]:
             op.move_before(parent)
-    above, below = (side.owner for side in holds.owner.operands[0].owner.operands)
+    above, below = (mlir.owner(side) for side in mlir.owner(mlir.owner(holds).operands[0]).operands)
     wide = DType.F64 if ops.tensor_type(tensor).dtype.is_float else DType.I64
     with ir.InsertionPoint(claim):
         bounds = [g.conform(g.wrap(side.operands[1]), ScalarType(wide.kind)) for side in (above, below)]
@@ -59,8 +59,8 @@ def _replace(g: Builder, claim: ir.OpView, value_checks: ir.Value) -> None:
             "ss.range_check",
             [],
             [value_checks if is_optional else True, tensor, *bounds, *values],
-            site=ops.text(claim, "site"),
-            above=_RELATIONS[ops.text(above, "function")],
-            below=_RELATIONS[ops.text(below, "function")],
+            site=mlir.text(claim, "site"),
+            above=_RELATIONS[mlir.text(above, "function")],
+            below=_RELATIONS[mlir.text(below, "function")],
         )
     claim.erase()

@@ -18,7 +18,7 @@ def simplify(module: ir.Module) -> None:
 
 def _map(value: ir.Value, function: str) -> ir.OpView | None:
     op = mlir.defined_by(value, "ss.map")
-    return op if op is not None and ops.text(op, "function") == function else None
+    return op if op is not None and mlir.text(op, "function") == function else None
 
 
 def _scale_after_product(g: Builder, op: ir.OpView) -> None:
@@ -31,13 +31,13 @@ def _scale_after_product(g: Builder, op: ir.OpView) -> None:
     total = None if inverse is None else mlir.defined_by(inverse.operands[1], "ss.reduce")
     if total is None or total.operands[0] != weights.ir:
         return
-    labels, result = ops.numbers(op, "left_labels"), ops.tensor_type(op.result)
+    labels, result = mlir.numbers(op, "left_labels"), ops.tensor_type(op.result)
     if all(label < result.rank or size == 1 for label, size in zip(labels, scale.shape, strict=True)):
         product = g.contract(
-            weights, labels, g.wrap(op.operands[1]), ops.numbers(op, "right_labels"), range(result.rank)
+            weights, labels, g.wrap(op.operands[1]), mlir.numbers(op, "right_labels"), range(result.rank)
         )
         # Over an empty axis the total is 0, and the product must stay 0.
-        is_empty = g.value(sizes.product(weights.shape[i] for i in ops.numbers(total, "axes"))).equals(0)
+        is_empty = g.value(sizes.product(weights.shape[i] for i in mlir.numbers(total, "axes"))).equals(0)
         factor = g.where(is_empty, 0.0, scale).align(
             [label if label < result.rank else -1 for label in labels], result.rank
         )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import func, scf
 
 from shapescript.dialect import mlir, ops, scalars, sizes
 from shapescript.dialect.builder import operand_dtype
@@ -52,19 +51,16 @@ class _Lowering:
     def __init__(self, source: ir.OpView) -> None:
         self.source, self.shapes = source, Shapes()
         self.values: dict[ir.Value, Any] = {}  # a `Factored` for a tensor, and an `ir.Value` for a scalar
-        schedule = source.attributes.get("ss.schedule", ())
-        self.schedule = {entry.name: entry.attr.value for entry in schedule}
+        wishes = list(ir.DictAttr(source.attributes["ss.schedule"])) if "ss.schedule" in source.attributes else []
+        self.schedule: dict[str | None, int] = {wish.name: ir.IntegerAttr(wish.attr).value for wish in wishes}
 
     def function(self) -> None:
         block = mlir.body(self.source)
         inputs, returned = [a.type for a in block.arguments], list(mlir.terminator(block).operands)
-        function = func.FuncOp(self.source.name.value, (inputs, []))
-        with ir.InsertionPoint(function.add_entry_block()):
-            results = [
-                x.plain().tensor if isinstance(x, Factored) else x for x in self.block(block, function.arguments)
-            ]
-            func.ReturnOp(results)
-        function.function_type = ir.TypeAttr.get(ir.FunctionType.get(inputs, [value.type for value in results]))
+        function = mlir.new_function(mlir.function_name(self.source), inputs)
+        with ir.InsertionPoint(entry := mlir.body(function)):
+            values = self.block(block, mlir.arguments(entry))
+            mlir.finish_function(function, [x.plain().tensor if isinstance(x, Factored) else x for x in values])
         function.attributes["ss.dtypes"] = ir.ArrayAttr.get(
             [ir.StringAttr.get(str(ops.from_mlir(v.type).dtype)) for v in returned]
         )
@@ -105,7 +101,7 @@ class _Lowering:
                 for name, axis in zip(names, axes, strict=True)
                 for _ in axis
             ]
-            tensor.owner.attributes["ss.tiles"] = mlir.integers(wishes)
+            mlir.owner(tensor).attributes["ss.tiles"] = mlir.integers(wishes)
         return Factored(self.shapes, tensor, tuple(axes))
 
     def broadcast_axes(self, op: ir.OpView, operands: Sequence[Factored]) -> list[Factors]:
@@ -121,11 +117,11 @@ class _Lowering:
     def ss_symbol(self, op: ir.OpView, value: ir.Value) -> ir.Value:
         if not isinstance(value.type, ir.IndexType):
             value = scalars.op("arith.index_cast", value, to=ir.IndexType.get())
-        self.shapes.symbol(value, ops.text(op, "symbol"))
+        self.shapes.symbol(value, mlir.text(op, "symbol"))
         return value
 
     def ss_size(self, op: ir.OpView, *symbols: ir.Value) -> ir.Value:
-        return self.shapes.emit(sizes.parse(ops.text(op, "expression")))
+        return self.shapes.emit(sizes.parse(mlir.text(op, "expression")))
 
     def borrowed(self, name: str, op: ir.OpView, operands: Sequence[ir.Value]) -> Any:
         if not _is_tensor(op.result):
@@ -158,7 +154,7 @@ class _Lowering:
         return self.generic(op, axes, [self.broadcast_input(x, axes) for x in tensors], compute)
 
     def ss_map(self, op: ir.OpView, *operands: Any) -> Any:
-        return self.elementwise(op, ops.text(op, "function"), op.operands)
+        return self.elementwise(op, mlir.text(op, "function"), op.operands)
 
     def ss_broadcast(self, op: ir.OpView, *operands: Any) -> Any:
         return self.elementwise(op, "convert", op.operands[:1])
@@ -195,9 +191,9 @@ class _Lowering:
         return self.generic(op, axes[:rank], inputs, compute, flat(axes[rank:]), combiner)
 
     def ss_reduce(self, op: ir.OpView, x: Factored) -> Factored:
-        reduced, rank = ops.numbers(op, "axes"), len(x.axes)
+        reduced, rank = mlir.numbers(op, "axes"), len(x.axes)
         labels = [rank + reduced.index(i) if i in reduced else i for i in range(rank)]
-        return self.labelled(op, [(x, labels)], lambda element: element, ops.text(op, "function"))
+        return self.labelled(op, [(x, labels)], lambda element: element, mlir.text(op, "function"))
 
     def ss_contract(self, op: ir.OpView, a: Factored, b: Factored) -> Factored:
         source, result = (ops.tensor_type(v).dtype for v in (op.operands[0], op.result))
@@ -206,15 +202,15 @@ class _Lowering:
             return scalars.FUNCTIONS["mul"].emit(result, *(scalars.convert(x, source, result) for x in elements))
 
         return self.labelled(
-            op, [(a, ops.numbers(op, "left_labels")), (b, ops.numbers(op, "right_labels"))], compute, "add"
+            op, [(a, mlir.numbers(op, "left_labels")), (b, mlir.numbers(op, "right_labels"))], compute, "add"
         )
 
     def ss_rearrange(self, op: ir.OpView, x: Factored, *_: ir.Value) -> Factored:
-        parts = ops.runs([ops.size_of(v) for v in op.operands[1:]], ops.numbers(op, "splits"))
+        parts = ops.runs([ops.size_of(v) for v in op.operands[1:]], mlir.numbers(op, "splits"))
         x = x.refactored(factors for axis, run in zip(x.axes, parts, strict=True) for factors in partition(axis, run))
-        order, dimensions = ops.numbers(op, "order"), numbered(x.axes)
+        order, dimensions = mlir.numbers(op, "order"), numbered(x.axes)
         moved = [d for i in order for d in dimensions[i]]
-        axes = tuple(tuple(flat(run)) for run in ops.runs([x.axes[i] for i in order], ops.numbers(op, "merges")))
+        axes = tuple(tuple(flat(run)) for run in ops.runs([x.axes[i] for i in order], mlir.numbers(op, "merges")))
         if moved == sorted(moved):
             return x.refactored(axes)
         return self.generic(
@@ -251,12 +247,14 @@ class _Lowering:
 
     def ss_slice(self, op: ir.OpView, x: Factored, *_: ir.Value) -> Factored:
         bounds = [ops.size_of(v) for v in op.operands[1:]]
-        x, window, axes = self.windowed(x, bounds[: len(x.axes)], bounds[len(x.axes) :], ops.numbers(op, "steps"))
+        x, window, axes = self.windowed(x, bounds[: len(x.axes)], bounds[len(x.axes) :], mlir.numbers(op, "steps"))
         return Factored(self.shapes, self.window(x, window), axes, is_dense=False).without_units()
 
     def ss_update(self, op: ir.OpView, x: Factored, part: Factored, *_: ir.Value) -> Factored:
         starts = [ops.size_of(v) for v in op.operands[2:]]
-        target, window, axes = self.windowed(x, starts, ops.tensor_type(op.operands[1]).shape, ops.numbers(op, "steps"))
+        target, window, axes = self.windowed(
+            x, starts, ops.tensor_type(op.operands[1]).shape, mlir.numbers(op, "steps")
+        )
         if not _fits(window, flat(target.axes)):
             return x
         tensor = self.shapes.windowed(
@@ -265,7 +263,7 @@ class _Lowering:
         return Factored(self.shapes, tensor, target.axes).without_units()
 
     def ss_gather(self, op: ir.OpView, x: Factored, *indices: Factored) -> Factored:
-        follows, axes = ops.numbers(op, "follows"), self.broadcast_axes(op, indices)
+        follows, axes = mlir.numbers(op, "follows"), self.broadcast_axes(op, indices)
         for own, i in zip(x.axes, follows, strict=True):
             if i >= 0:
                 axes[i] = finest([axes[i], own])
@@ -277,16 +275,14 @@ class _Lowering:
             computed = [scalars.op("arith.index_cast", value, to=ir.IndexType.get()) for value in elements]
             rest = iter(computed)
             place = [at for i in follows for at in ([next(rest)] if i < 0 else map(loop_index, numbered(axes)[i]))]
-            if not op.attributes["padded"].value:
+            if not mlir.number(op, "padded"):
                 return mlir.create("tensor.extract", [element], [source.tensor, *place]).result
             inside = (scalars.compare("ult", at, limit) for at, limit in zip(computed, limits, strict=True))
-            guard = scf.IfOp(
-                functools.reduce(functools.partial(scalars.op, "arith.andi"), inside), [element], has_else=True
-            )
-            with ir.InsertionPoint(guard.then_block):
-                scf.YieldOp([mlir.create("tensor.extract", [element], [source.tensor, *place]).result])
-            with ir.InsertionPoint(guard.else_block):
-                scf.YieldOp([mlir.constant(0, element)])
+            guard = mlir.new_if(functools.reduce(functools.partial(scalars.op, "arith.andi"), inside), [element])
+            with ir.InsertionPoint(mlir.body(guard)):
+                mlir.yield_([mlir.create("tensor.extract", [element], [source.tensor, *place]).result])
+            with ir.InsertionPoint(mlir.body(guard, 1)):
+                mlir.yield_([mlir.constant(0, element)])
             return guard.result
 
         return self.generic(op, axes, [self.broadcast_input(index, axes) for index in indices], compute)
@@ -311,7 +307,7 @@ class _Lowering:
         return [self.ss_symbol(op, total), self.primitive("positions", op.results[1], [mask, starts])]
 
     def ss_coordinate(self, op: ir.OpView, x: Factored, *_: ir.Value) -> Factored:
-        shape, axis = [ops.size_of(value) for value in op.operands[1:]], op.attributes["axis"].value
+        shape, axis = [ops.size_of(value) for value in op.operands[1:]], mlir.number(op, "axis")
         i64 = functools.partial(scalars.convert, source=DType.I64, target=DType.I64)
         f64 = functools.partial(scalars.convert, source=DType.I64, target=DType.F64)
 
@@ -355,7 +351,7 @@ class _Lowering:
         tensor = x.tensor if self.shapes.layout(x.tensor).is_dense else x.dense().tensor
         attributes = {name: op.attributes[name] for name in ("site", "above", "below")}
         dtype = ir.StringAttr.get(str(ops.tensor_type(op.operands[1]).dtype))
-        intrinsics.call("range_check", [is_on, tensor, *rest], dtype=dtype, **attributes)
+        intrinsics.call("range_check", [is_on, tensor, *rest], (), dtype=dtype, **attributes)
         return []
 
     def ss_extern(self, op: ir.OpView, *operands: Any) -> list[Any]:
@@ -376,13 +372,13 @@ class _Lowering:
 
     def scf_for(self, op: ir.OpView, start: ir.Value, stop: ir.Value, step: ir.Value, *initial: Any) -> list[Any]:
         axes = [x.axes if isinstance(x, Factored) else None for x in initial]
-        loop = scf.ForOp(start, stop, step, self.carry(initial, axes))
+        loop = mlir.new_for(start, stop, step, self.carry(initial, axes))
         if "breaks" in op.attributes:
             loop.attributes["breaks"] = op.attributes["breaks"]
-        with ir.InsertionPoint(loop.body):
-            scf.YieldOp(
+        with ir.InsertionPoint(mlir.body(loop)):
+            mlir.yield_(
                 self.carry(
-                    self.block(op.body, [loop.induction_variable, *self.carried(loop.inner_iter_args, axes)]), axes
+                    self.block(mlir.body(op), [mlir.counter(loop), *self.carried(mlir.carried(loop), axes)]), axes
                 )
             )
         return self.carried(loop.results, axes)
@@ -393,10 +389,10 @@ class _Lowering:
             r.type if own is None else tensor_type(flat(own), _element(r))
             for r, own in zip(op.results, axes, strict=True)
         ]
-        branch = scf.IfOp(condition, types, has_else=True)
+        branch = mlir.new_if(condition, types)
         for old, new in zip(mlir.blocks(op), mlir.blocks(branch), strict=True):
             with ir.InsertionPoint(new):
-                scf.YieldOp(self.carry(self.block(old, []), axes))
+                mlir.yield_(self.carry(self.block(old, []), axes))
         return self.carried(branch.results, axes)
 
 

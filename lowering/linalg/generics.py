@@ -133,8 +133,8 @@ class Generic:
         self.op, self.result, self.block, self.shapes = op, op.result, mlir.body(op), shapes
         self.rank: int = self.result.type.rank
         maps = [
-            tuple(ir.AffineDimExpr(e).position for e in attribute.value.results)
-            for attribute in op.attributes["indexing_maps"]
+            tuple(ir.AffineDimExpr(e).position for e in ir.AffineMapAttr(attribute).value.results)
+            for attribute in mlir.array(op.attributes["indexing_maps"])
         ]
         operands = list(zip(op.operands, maps, strict=True))
         sized = {loop: size for value, map_ in operands for loop, size in zip(map_, shapes.of(value), strict=True)}
@@ -156,7 +156,7 @@ class Generic:
 
     @property
     def element(self) -> ir.Type:
-        return self.result.type.element_type
+        return ir.ShapedType(self.result.type).element_type
 
     @cached_property
     def nested(self) -> list[ir.OpView]:
@@ -169,7 +169,7 @@ class Generic:
 
     @cached_property
     def indexed_loops(self) -> set[int]:
-        return {op.attributes["dim"].value for op in self.nested if op.name == "linalg.index"}
+        return {mlir.number(op, "dim") for op in self.nested if op.name == "linalg.index"}
 
     @cached_property
     def cost(self) -> int:
@@ -185,7 +185,7 @@ class Generic:
         """An integer of the body in terms of sizes and of `loop_symbol`s, if it is only arithmetic on those."""
         op = mlir.defining_op(value)
         if op is not None and op.name == "linalg.index":
-            return Size.of(loop_symbol(op.attributes["dim"].value))
+            return Size.of(loop_symbol(mlir.number(op, "dim")))
         if op is not None and op.name == "arith.index_cast":
             return self.as_size(op.operands[0])
         if op is not None and op.name == "arith.constant":
@@ -241,7 +241,7 @@ class Generic:
         values = dict(zip(self.arguments, arguments, strict=True))
         for op in self.body:
             if op.name == "linalg.index":
-                values[op.result] = index(op.attributes["dim"].value)
+                values[op.result] = index(mlir.number(op, "dim"))
                 continue
             copy = op.operation.clone()
             for inner in mlir.walk(copy):
@@ -253,4 +253,4 @@ class Generic:
 
     def copy_hints(self, result: ir.Value) -> None:
         if "ss.tiles" in self.op.attributes:
-            result.owner.attributes["ss.tiles"] = self.op.attributes["ss.tiles"]
+            mlir.owner(result).attributes["ss.tiles"] = self.op.attributes["ss.tiles"]

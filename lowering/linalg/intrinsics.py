@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import func
 
 from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size
@@ -35,7 +34,7 @@ def call(
     symbol = f"ss.{name}:{signature}"
     if symbol not in ir.SymbolTable(module):
         with ir.InsertionPoint(mlir.body(module)), ir.Location.unknown():
-            func.FuncOp(symbol, signature, visibility="private")
+            mlir.declare_function(symbol, signature)
     return mlir.create("func.call", results, operands, 0, callee=ir.FlatSymbolRefAttr.get(symbol), **attributes)
 
 
@@ -47,7 +46,7 @@ def call_for_tensor(
 
 
 def name_of(op: ir.OpView | None) -> str | None:
-    return str(op.attributes["ss.intrinsic"].value) if op is not None and op.name == "func.call" else None
+    return mlir.text(op, "ss.intrinsic") if op is not None and op.name == "func.call" else None
 
 
 def operands_of(op: ir.OpView) -> list[ir.Value]:

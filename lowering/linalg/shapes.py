@@ -32,7 +32,7 @@ def is_tensor(value: ir.Value) -> bool:
 
 
 def element_bytes(element: ir.Type) -> int:
-    return max(int(element.width) // 8, 1)
+    return max(mlir.width(element) // 8, 1)
 
 
 def is_static(size: Size) -> bool:
@@ -42,7 +42,7 @@ def is_static(size: Size) -> bool:
 
 def tensor_type(shape: Sequence[Size], element: ir.Type) -> ir.Type:
     dynamic = ir.ShapedType.get_dynamic_size()
-    return ir.RankedTensorType.get([size.literal if is_static(size) else dynamic for size in shape], element)
+    return ir.RankedTensorType.get([size.literal or dynamic for size in shape], element)
 
 
 def root_of(value: ir.Value) -> ir.Value:
@@ -53,7 +53,9 @@ def root_of(value: ir.Value) -> ir.Value:
 
 
 def reassociation(op: ir.OpView) -> list[list[int]]:
-    return [[dim.value for dim in group] for group in op.attributes["reassociation"]]
+    return [
+        [ir.IntegerAttr(dim).value for dim in mlir.array(group)] for group in mlir.array(op.attributes["reassociation"])
+    ]
 
 
 def row_major(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -148,9 +150,9 @@ class Shapes:
 
     def window_of(self, op: ir.OpView) -> Window:
         starts, lengths = (
-            self._mixed(op.attributes[f"static_{name}"], getattr(op, name)) for name in ("offsets", "sizes")
+            self._mixed(mlir.numbers(op, f"static_{name}"), getattr(op, name)) for name in ("offsets", "sizes")
         )
-        return Window(starts, lengths, list(op.attributes["static_strides"]))
+        return Window(starts, lengths, mlir.numbers(op, "static_strides"))
 
     def of(self, value: ir.Value) -> tuple[Size, ...]:
         """A tensor's shape."""
@@ -158,17 +160,17 @@ class Shapes:
             return tuple(Size.of(size) for size in value.type.shape)
         op = mlir.defining_op(value)
         if op is None:
-            loop = value.owner.owner
-            tensors = [v for v in value.owner.arguments if is_tensor(v)]
+            loop = mlir.owner(value)
+            tensors = [v for v in mlir.arguments(mlir.body(loop)) if is_tensor(v)]
             return self.of([v for v in loop.operands if is_tensor(v)][tensors.index(value)])
-        position = list(op.results).index(value)
+        position = mlir.results(op).index(value)
         match op.name:
             case "tensor.empty" | "func.call":  # A call takes its result's sizes first.
                 return tuple(self._mixed(value.type.shape, op.operands))
             case "tensor.extract_slice":
                 return tuple(self.window_of(op).lengths)
             case "tensor.expand_shape":
-                return tuple(self._mixed(op.attributes["static_output_shape"], op.operands[1:]))
+                return tuple(self._mixed(mlir.numbers(op, "static_output_shape"), op.operands[1:]))
             case "tensor.collapse_shape":
                 source = self.of(op.operands[0])
                 return tuple(sizes.product(source[i] for i in group) for group in reassociation(op))
@@ -238,7 +240,7 @@ class Shapes:
     ) -> ir.Value:
         """`tensor.expand_shape` or `tensor.collapse_shape`."""
         i64 = ir.IntegerType.get_signless(64)
-        attributes = {
+        attributes: dict[str, ir.Attribute] = {
             "reassociation": ir.ArrayAttr.get(
                 [ir.ArrayAttr.get([ir.IntegerAttr.get(i64, i) for i in g]) for g in groups]
             )

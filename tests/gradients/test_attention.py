@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shapescript
-from shapescript.dialect import mlir, ops, sizes
+from shapescript.dialect import mlir, sizes
 from shapescript.dialect.autodiff import passes
 from shapescript.dialect.context import session
 from shapescript.frontend import program
@@ -201,7 +201,7 @@ def entries(name, device):
         for make in (passes.forward_entry, lambda module, wanted: passes.backward_entry(module, wanted, [0]).module):
             module = make(to_ss.build(definitions()[name], (), name), wanted)
             symbols = [op for op in mlir.walk(module.operation) if op.name == "ss.symbol"]
-            names = [ops.text(op, "symbol") for op in symbols]
+            names = [mlir.text(op, "symbol") for op in symbols]
             module = pipeline.lower(module, device)
             (function,), shapes = mlir.functions(module), Shapes()
             for symbol, value in zip(names, list(function.arguments)[1:], strict=False):
