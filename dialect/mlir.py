@@ -76,11 +76,11 @@ def yield_(values: Sequence[ir.Value] = ()) -> ir.OpView:
 
 def counter(loop: AnyOp) -> ir.Value:
     """The induction variable of an `scf.for`."""
-    return body(loop).arguments[0]
+    return arguments(body(loop))[0]
 
 
 def upper_bound(loop: AnyOp) -> ir.Value:
-    return loop.operands[1]
+    return list(loop.operands)[1]
 
 
 def initial(loop: AnyOp) -> list[ir.Value]:
@@ -242,7 +242,7 @@ def erase_dead_ops(block: ir.Block) -> None:
     for op in reversed(list(block.operations)[:-1]):
         if not any(is_used(result) for result in op.results) and not has_effects(op):
             op.erase()
-        elif op.name != "scf.forall.in_parallel":
+        else:
             for inner in blocks(op):
                 erase_dead_ops(inner)
 

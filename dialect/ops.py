@@ -42,7 +42,8 @@ def to_mlir(type_: TensorType | ScalarType) -> ir.Type:
         return mlir.element_type(type_.dtype)
     axes = [f"{a.name}={a.size}" if a.name and a.name != str(a.size) else str(a.size) for a in type_.axes]
     text = ir.StringAttr.get
-    return Tensor.get(text(str(type_.dtype)), ir.ArrayAttr.get([text(a) for a in axes]), text(str(type_.domain or "")))
+    make: Callable[..., ir.Type] = Tensor.get
+    return make(text(str(type_.dtype)), ir.ArrayAttr.get([text(a) for a in axes]), text(str(type_.domain or "")))
 
 
 @functools.lru_cache(maxsize=4096)

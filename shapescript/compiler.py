@@ -20,6 +20,7 @@ from shapescript.frontend.items.functions import Definition
 from shapescript.lowering import pipeline
 from shapescript.lowering.cuda.cubins import compile_kernels
 from shapescript.lowering.errors import blamed
+from shapescript.lowering.kernel.summary import summarise_kernels
 from shapescript.lowering.native import library, target
 from shapescript.runtime.errors import Json
 from shapescript.runtime.ssx.artifact import Key
@@ -60,11 +61,11 @@ def compile_function(
     with session():
         module, gradient = _built(function, dtypes, training, device)
         module = pipeline.lower(module, device, is_tunable=is_tunable)
-        variants = {cpu: pipeline.generate(module, device, target.family()[cpu], is_tunable) for cpu in cpus}
+        variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
         code, libraries = variants[cpus[0]], {cpu: library.link(each.module) for cpu, each in variants.items()}
         listed = [CudaKernel(k.triton, {}, k.lines, k.candidate) for k in code.kernels]
         compiled = Compiled(libraries, code.sites, code.externs, listed, gradient, code.choices)
-        kernels = sum(kernel.instead is None for kernel in pipeline.summarise_kernels(module))
+        kernels = sum(kernel.instead is None for kernel in summarise_kernels(module))
         del module, variants, code
     with contextlib.suppress(AttributeError):  # Only glibc has this, and it would keep all that MLIR and LLVM freed.
         ctypes.CDLL(None).malloc_trim(0)
@@ -91,7 +92,7 @@ def with_cubins(code: Mapping[Key, Compiled], architectures: Sequence[str]) -> d
 
 
 def _describe_kernels(name: str, module: ir.Module) -> str:
-    kernels = pipeline.summarise_kernels(module)
+    kernels = summarise_kernels(module)
     lines = [f"{name}: {count(sum(kernel.instead is None for kernel in kernels), 'kernel')}"]
     for kernel in kernels:
         plan = f", only when {kernel.instead}" if kernel.instead else ""
@@ -105,7 +106,7 @@ def _describe_kernels(name: str, module: ir.Module) -> str:
 def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str, architecture: str) -> str:
     with session():
         modules = [
-            pipeline.lower(_built(*instance, device)[0], device, stage if stage in pipeline.MLIR_STAGES else "buffers")
+            pipeline.lower(_built(*instance, device)[0], device, stage if stage in pipeline.MLIR_STAGES else "tiled")
             for instance in instances
         ]
         names = [entry_name("_".join([f.name, *dtypes]), training) for f, dtypes, training in instances]

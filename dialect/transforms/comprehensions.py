@@ -60,7 +60,7 @@ class _Body:
         self.loop, self.result = loop, ops.tensor_type(loop.result)
         self.first, *self.steps, self.update, _ = mlir.body(loop).operations
         self.work = [op for op in self.steps if not _is_check(op)]
-        self.varying, self.symbols = {self.first.result}, {_symbol(self.first)}
+        self.varying, self.symbols = set[ir.Value]([self.first.result]), {_symbol(self.first)}
         self.checks: list[ir.OpView] = []  # with the ops that they read, the last first
         read = set[ir.Value]()
         for op in reversed(self.steps):

@@ -36,7 +36,7 @@ def _late_uses(root: ir.Value, op: ir.OpView, through_views: bool) -> Iterator[U
         for user, position in [(use.owner, use.operand_number) for use in value.uses]:
             outer = user.operation
             while outer.name != "func.func" and outer.block != op.operation.block:
-                outer = outer.parent
+                outer = mlir.parent(outer).operation
             is_late = outer.name != "func.func" and not outer.is_before_in_block(op)
             if user.name in VIEWS and (through_views or not is_late):
                 pending.append(user.result)

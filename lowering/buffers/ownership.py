@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.lowering.kernel.ops import FUSED
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.shapes import VIEWS, is_tensor, root_of
 
@@ -24,7 +25,7 @@ def taken_operands(op: ir.OpView) -> list[int]:
     """The operands whose buffers an op writes to, or hands on."""
     if op.name == "tensor.insert_slice":
         return [1]
-    if op.name == "scf.forall":
+    if op.name == FUSED:
         outputs = range(len(op.operands) - len(op.results), len(op.operands))
         return [i for i in outputs if not mlir.defined_by(op.operands[i], "tensor.empty")]
     if intrinsics.name_of(op) == "scatter":
@@ -38,7 +39,7 @@ def makes_buffers(op: ir.OpView) -> bool:
 
 def declare_writes(function: ir.OpView) -> None:
     """Numbers the ops that write buffers. Equal tensors were one value, but now no pass may take two writes for one."""
-    writers = (op for op in mlir.walk(function) if op.operation.name in ("scf.forall", "scf.for", "scf.if"))
+    writers = (op for op in mlir.walk(function) if op.operation.name in ("scf.for", "scf.if"))
     for number, op in enumerate(op for op in writers if any(map(is_tensor, op.results))):
         op.attributes["ss.write"] = ir.IntegerAttr.get(ir.IndexType.get(), number)
 
@@ -60,9 +61,9 @@ def _verify_block(block: ir.Block, gone: set[ir.Value]) -> set[ir.Value]:
             read.remove(root_of(op.operands[i]))
         if not gone.isdisjoint(read) or any(read.count(root) > 1 for root in taken):
             raise ValueError(f"`{op.name}` at {op.location} needs a buffer that is overwritten or released")
-        inner = [_verify_block(each, gone) for each in mlir.blocks(op) if op.name != "scf.forall"]
+        inner = [_verify_block(each, gone) for each in mlir.blocks(op) if op.name != FUSED]
         if op.name == "scf.for":
-            own = {*op.body.arguments, *(result for each in mlir.walk(op) for result in each.results)}
+            own = {*mlir.body(op).arguments, *(result for each in mlir.walk(op) for result in each.results)}
             own |= {value for each in mlir.walk(op) for body in mlir.blocks(each) for value in body.arguments}
             if inner[0] - gone - own:
                 raise ValueError(f"a step of the loop at {op.location} uses up a buffer that the next one needs")

@@ -16,33 +16,30 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.lowering.buffers.overwriting import parts_outliving, roots_taken, wait_for_readers
 from shapescript.lowering.buffers.ownership import OVERWRITES, declare_writes, makes_buffers, roots_read, taken_operands
-from shapescript.lowering.fusion.budget import Budget
-from shapescript.lowering.fusion.grouping import Group
-from shapescript.lowering.fusion.tiling import emit_kernel
+from shapescript.lowering.kernel.axes import FusedOps
+from shapescript.lowering.kernel.ops import FUSED, make_kernel
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.generics import Generic, make_copy
 from shapescript.lowering.linalg.shapes import Shapes, Window, is_tensor, root_of, whole
 
-_FILL_NEW_BUFFERS = ("scf.forall", "scan", "sort", "positions")
+_FILL_NEW_BUFFERS = (FUSED, "scan", "sort", "positions")
 
 
-def plan_buffers(module: ir.Module, budget: Budget) -> None:
+def plan_buffers(module: ir.Module) -> None:
     for function in mlir.functions(module):
-        _Planner(function, budget).run()
+        _Planner(function).run()
         declare_writes(function)
     mlir.clean(module)
 
 
 class _Planner:
-    def __init__(self, function: ir.OpView, budget: Budget) -> None:
-        self.body, self.budget, self.shapes = mlir.body(function), budget, Shapes()
+    def __init__(self, function: ir.OpView) -> None:
+        self.body, self.shapes = mlir.body(function), Shapes()
         self.known_origins: dict[ir.Value, set[ir.Value | None]] = {}
 
     def copy(self, source: ir.Value, reason: str, into: tuple[ir.Value, Window] | None = None) -> ir.Value:
-        op = Generic(make_copy(self.shapes, source, self.shapes.of(source)).owner, self.shapes)
-        group = Group.of(op)
-        group.reason = reason
-        (result,) = emit_kernel(self.shapes, group, [op], self.budget, into=into)
+        op = Generic(mlir.owner(make_copy(self.shapes, source, self.shapes.of(source))), self.shapes)
+        result = make_kernel(FusedOps([op], [{op: loop} for loop in range(op.rank)]), [op], reason, into=into).result
         op.op.erase()
         return result
 
@@ -146,18 +143,18 @@ class _Planner:
         op = mlir.defining_op(root)
         if op is not None and intrinsics.name_of(op) == "scatter":
             return self.origins(op.operands[taken_operands(op)[0]])
-        if op is None or op.name not in ("scf.forall", "scf.for", "scf.if"):
+        if op is None or op.name not in (FUSED, "scf.for", "scf.if"):
             return {root}
-        position = list(op.results).index(root)
+        position = mlir.results(op).index(root)
         if op.name == "scf.if":
             then, otherwise = (self.origins(mlir.terminator(block).operands[position]) for block in mlir.blocks(op))
             # An older buffer and a branch's own cannot share a place: the branch may read one as it writes the other.
             inside = {result for inner in mlir.walk(op) for result in inner.results}
             return then | otherwise if then == otherwise or then | otherwise <= inside else {None}
         start = op.operands[position - len(op.results)]
-        if op.name == "scf.forall":
+        if op.name == FUSED:
             return {root} if mlir.defined_by(start, "tensor.empty") else self.origins(start)
-        stays = self.origins(mlir.terminator(op.body).operands[position]) == {op.inner_iter_args[position]}
+        stays = self.origins(mlir.yielded(mlir.body(op))[position]) == {mlir.carried(op)[position]}
         return self.origins(start) if stays else {None}
 
     def are_fresh(self, origins: Iterable[ir.Value | None]) -> bool:
@@ -170,12 +167,14 @@ class _Planner:
             if not is_tensor(value):
                 continue
             origins, shape = self.origins(value), self.shapes.of(value)
-            if not self.are_fresh(origins) or origins & placed or not all(self.can_allocate(o, shape) for o in origins):
+            is_free = self.are_fresh(origins) and not origins & placed
+            if not is_free or not all(self.can_allocate(origin, shape) for origin in filter(None, origins)):
                 last.operands[index] = self.copy(value, "it copies a result")
                 origins = {last.operands[index]}
             placed |= origins
             for origin in filter(None, origins):
-                origin.owner.attributes[f"ss.result{list(origin.owner.results).index(origin)}"] = mlir.integers([index])
+                maker = mlir.owner(origin)
+                maker.attributes[f"ss.result{mlir.results(maker).index(origin)}"] = mlir.integers([index])
 
     def can_allocate(self, origin: ir.Value, shape: Sequence[sizes.Size]) -> bool:
         """Whether a result's shape is already known, and right, where `origin` is made."""

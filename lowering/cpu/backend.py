@@ -11,8 +11,10 @@ from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.contractions import emit_stage
 from shapescript.lowering.cpu.frame import Frame, kernel_inputs
 from shapescript.lowering.cpu.primitives import emit_primitive, share_out
+from shapescript.lowering.cpu.tiling import TiledKernel
 from shapescript.lowering.host.protocols import Host, RangeCheck
-from shapescript.lowering.kernel.reading import Kernel, Primitive
+from shapescript.lowering.kernel.primitives import Primitive
+from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Unit
 from shapescript.lowering.native.target import Cpu
@@ -22,7 +24,7 @@ class CpuBackend:
     def __init__(self, unit: Unit, cpu: Cpu) -> None:
         self.unit, self.cpu = unit, cpu
 
-    def handle(self, kernel: Kernel | Primitive) -> ir.Value:
+    def handle(self, kernel: TiledKernel | Primitive) -> ir.Value:
         name = self.unit.once(
             kernel if isinstance(kernel, Primitive) else object(), "kernel", lambda name: self._define(name, kernel)
         )
@@ -39,10 +41,11 @@ class CpuBackend:
 
     def run_kernel(self, host: Host, kernel: Kernel, checks: Sequence[RangeCheck]) -> None:
         assert not checks
-        amounts = (Int(host.size(size)) for size in (kernel.tiles, kernel.scratch_bytes, kernel.work))
-        host.launch(self.handle(kernel), [host.slot(x) for x in (*kernel.buffers, *kernel.scalars)], *amounts)
+        tiled = TiledKernel(kernel)
+        amounts = (Int(host.size(size)) for size in (tiled.tiles, tiled.scratch_bytes, tiled.work))
+        host.launch(self.handle(tiled), [host.slot(x) for x in (*tiled.buffers, *tiled.scalars)], *amounts)
 
-    def _define(self, name: str, kernel: Kernel | Primitive) -> None:
+    def _define(self, name: str, kernel: TiledKernel | Primitive) -> None:
         with self.unit.function(name, kernel_inputs()) as (arguments, first, end, scratch):
             if isinstance(kernel, Primitive):
                 return code.repeat(

@@ -15,14 +15,14 @@ from shapescript.lowering.cpu.loops import LoopNest
 from shapescript.lowering.cpu.panels import PairedPanels, Panels
 from shapescript.lowering.cpu.routines import Routine, Shape
 from shapescript.lowering.cpu.scope import call_shared
-from shapescript.lowering.kernel.stages import Loop, Stage
+from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int
 from shapescript.lowering.native.features import multiplies_bf16
 from shapescript.lowering.native.lanes import memory_type
 
 
-def _longest(loops: Sequence[Loop]) -> Loop:
+def _longest(loops: Sequence[StridedLoop]) -> StridedLoop:
     return max(reversed(loops), key=lambda loop: estimate(loop.extent))
 
 
@@ -46,9 +46,9 @@ def _call_routine(frame: Frame, shape: Shape, rows: Int, arguments: Sequence[ir.
     return call(Dots) if rows.known is not None else code.either(rows > FEW_ROWS, panels, partial(call, Dots))
 
 
-def _emit_product(frame: Frame, stage: Stage, left: int, right: int) -> None:
+def _emit_contraction(frame: Frame, stage: TiledStage, left: int, right: int) -> None:
     """Calls a routine for one row loop, one column loop and one summed loop, from inside all the others."""
-    row, column, inner = _longest(stage.product_loops()[1]), stage.parallel[-1], _longest(stage.reductions)
+    row, column, inner = _longest(stage.row_loops), stage.parallel[-1], _longest(stage.reductions)
     strides = row.strides[left], inner.strides[left], inner.strides[right], column.strides[right], row.strides[-1]
     types = [stage.operands[i].root.type.element_type for i in (left, right, -1)]
     outer_sums = [loop for loop in stage.reductions if loop is not inner]
@@ -62,7 +62,7 @@ def _emit_product(frame: Frame, stage: Stage, left: int, right: int) -> None:
         addresses = [code.advance(frame.address(stage.operands[i]), offsets[i], memory_type(t)) for i, t in operands]
         _call_routine(frame, shape, frame.size(row.extent), [*addresses, *passed])
 
-    def nest(loops: Sequence[Loop], offsets: Sequence[Int]) -> None:
+    def nest(loops: Sequence[StridedLoop], offsets: Sequence[Int]) -> None:
         if outer_sums and len(loops) == len(outer_sums):
             call(offsets, ZERO, adds=False)
         if not loops:
@@ -77,7 +77,7 @@ def _emit_product(frame: Frame, stage: Stage, left: int, right: int) -> None:
     nest([*(loop for loop in stage.parallel if loop not in (row, column)), *outer_sums], [Int(0)] * 3)
 
 
-def emit_stage(frame: Frame, stage: Stage) -> None:
-    if stage.factors is None or stage.parallel[-1].strides[-1] != ONE or not stage.product_loops()[1]:
+def emit_stage(frame: Frame, stage: TiledStage) -> None:
+    if stage.factors is None or stage.parallel[-1].strides[-1] != ONE or not stage.row_loops:
         return call_shared(frame, stage, lambda scope: LoopNest(scope, stage).emit())
-    return _emit_product(frame, stage, *stage.factors)
+    return _emit_contraction(frame, stage, *stage.factors)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size, Symbol
-from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.cpu.tiling import TiledKernel
+from shapescript.lowering.kernel.masked_loops import STEPS
 from shapescript.lowering.linalg.shapes import Layout
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Unit
@@ -26,13 +27,13 @@ class Frame:
 
     unit: Unit
     cpu: Cpu
-    kernel: Kernel
+    kernel: TiledKernel
     addresses: dict[ir.Value, ir.Value]
     scalars: dict[ir.Value, ir.Value]
     symbols: dict[Symbol, Int]
 
     @staticmethod
-    def enter(unit: Unit, cpu: Cpu, kernel: Kernel, arguments: ir.Value, scratch: ir.Value) -> Frame:
+    def enter(unit: Unit, cpu: Cpu, kernel: TiledKernel, arguments: ir.Value, scratch: ir.Value) -> Frame:
         addresses = {root: code.load_slot(arguments, i, code.pointer()) for i, root in enumerate(kernel.buffers)}
         scalars = {
             v: code.load_slot(arguments, i, held_type(v.type)) for i, v in enumerate(kernel.scalars, len(addresses))
@@ -49,7 +50,8 @@ class Frame:
             count, full = self.size(axis.count), self.size(axis.tile)
             position, tile = (tile, tile) if axis is self.kernel.axes[0] else (tile % count, tile // count)
             self.symbols |= {axis.position: position, axis.extent: full.min(self.size(axis.size) - position * full)}
-        self.symbols |= {symbol: self.size(a).min(self.size(b)) for symbol, (a, b) in self.kernel.limits.items()}
+        if self.kernel.limits:
+            self.symbols[STEPS] = Int.min(*map(self.size, self.kernel.limits))
 
     def size(self, size: Size) -> Int:
         return code.evaluate(size, self.symbols)

@@ -14,8 +14,8 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, scalars
 from shapescript.dialect.sizes import estimate
 from shapescript.lowering.cpu.scope import Scope
-from shapescript.lowering.kernel.stages import Stage
-from shapescript.lowering.linalg.generics import accumulator_dtype, cost_of
+from shapescript.lowering.cpu.tiling import TiledStage
+from shapescript.lowering.linalg.generics import accumulator_dtype
 from shapescript.lowering.linalg.shapes import element_bytes
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
@@ -28,12 +28,12 @@ _SHORT = 16  # registers
 _ROWS = 4  # Short reductions go this many at a time, and share the shuffles that finish them.
 
 
-def _choose_vector_loop(stage: Stage) -> int | None:
+def _choose_vector_loop(stage: TiledStage) -> int | None:
     def merit(i: int) -> tuple[float, int]:
         loop = stage.loops[i]
         *inputs, output = loop.strides
         walked = [stride for stride in (*inputs, *[output] * (not stage.op.combiner)) if stride != 0]
-        cost = sum(1 if stride == 1 else 8 for stride in walked) + cost_of(stage.body) + 1
+        cost = sum(1 if stride == 1 else 8 for stride in walked) + stage.cost + 1
         if stage.gathered and loop.dimension != max(stage.op.indexed_loops, default=None):
             cost += 4 * (loop is not stage.parallel[-1] if stage.parallel else 0)
         # An elementwise stage goes along its output, and transposes its inputs if it must.
@@ -44,7 +44,7 @@ def _choose_vector_loop(stage: Stage) -> int | None:
 
 
 class LoopNest:
-    def __init__(self, scope: Scope, stage: Stage) -> None:
+    def __init__(self, scope: Scope, stage: TiledStage) -> None:
         self.scope, self.stage, self.op = scope, stage, stage.op
         self.across = _choose_vector_loop(stage)
         self.extents = [scope.size(loop.extent) for loop in stage.loops]
@@ -60,7 +60,7 @@ class LoopNest:
         self.width = scope.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
         is_slow = any(map(calls_libm, self.op.nested)) or stage.gathered or self.is_strided
         roomy = scope.cpu.registers >= 32
-        self.cost = cost_of(stage.body)
+        self.cost = stage.cost
         self.unroll = 1 if is_slow or self.cost > 100 else 4 if roomy or self.cost < 8 else 2
 
     @property
@@ -94,7 +94,7 @@ class LoopNest:
 
         def index(dimension: int) -> Spread:
             i = next(i for i, loop in enumerate(self.stage.loops) if loop.dimension == dimension)
-            return Spread(point[i].ir, int(i == self.across))
+            return Spread((self.scope.size(self.stage.origins[dimension]) + point[i]).ir, int(i == self.across))
 
         lanes.run(self.stage.body, lookup, values, index, self.scope.memories.__getitem__)
         return [lanes.vector(lookup(value)) for value in wanted]

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import op, select
@@ -270,4 +269,4 @@ class PairedPanels(Panels):
 
     def multiply_add(self, factor: ir.Value, column: ir.Value, total: ir.Value) -> ir.Value:
         pairs = [op("llvm.bitcast", x, to=code.vector_of(self.shape.left, 2 * self.lanes)) for x in (column, factor)]
-        return llvm.call_intrinsic(self.vector, "llvm.x86.avx512bf16.dpbf16ps.512", [total, *pairs], [], [])
+        return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", self.vector, [total, *pairs])

@@ -10,11 +10,12 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op, select
 from shapescript.dialect.sizes import ZERO, Size, cdiv
-from shapescript.lowering.kernel.reading import STRIP, Primitive
+from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.linalg.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values, advance, integer, load, store
 
+_STRIP = 64  # the columns in one tile of a `scan` or a `scatter`
 _MASK_LANES = 64
 _RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.
 _NARROW = 6  # Up to this many columns are scattered one by one.
@@ -30,7 +31,7 @@ def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Valu
 
 def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
     (source, result), (_, length, inner) = _unpack(arguments, 2, 3)
-    strips = (inner + (STRIP - 1)) // STRIP
+    strips = (inner + (_STRIP - 1)) // _STRIP
     wide = ir.F64Type.get() if isinstance(element, ir.FloatType) else element  # A long f32 sum would drift.
 
     def running(place: Int, lanes: int, mask: ir.Value | None, summing: Callable[[ir.Value], ir.Value]) -> ir.Value:
@@ -41,13 +42,13 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
         return total
 
     def down_columns() -> None:
-        first = tile % strips * STRIP
-        mask = code.first_lanes((inner - first).min(STRIP), STRIP)
+        first = tile % strips * _STRIP
+        mask = code.first_lanes((inner - first).min(_STRIP), _STRIP)
 
         def step(i: Int, totals: Values) -> Values:
-            return [running((tile // strips * length + i) * inner + first, STRIP, mask, partial(code.add, totals[0]))]
+            return [running((tile // strips * length + i) * inner + first, _STRIP, mask, partial(code.add, totals[0]))]
 
-        code.fold(0, length, 1, [mlir.constant(0, code.vector_of(wide, STRIP))], step)
+        code.fold(0, length, 1, [mlir.constant(0, code.vector_of(wide, _STRIP))], step)
 
     def along_row() -> None:
         # Shifting in +0 would become `vexpandpd`, which on some CPUs waits for its own last result.
@@ -72,7 +73,7 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
 
 def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
     (target, ids, rows), (height, count, width) = _unpack(arguments, 3, 3)
-    first = tile * STRIP
+    first = tile * _STRIP
 
     def rows_of(lanes: int | None, mask: ir.Value | None, columns: Int) -> None:
         def add(at: Int, k: Int, j: Int) -> None:
@@ -86,9 +87,11 @@ def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value
 
         code.repeat(0, count, 1, row)
 
-    live = (width - first).min(STRIP)
+    live = (width - first).min(_STRIP)
     code.either(
-        live > _NARROW, lambda: rows_of(STRIP, code.first_lanes(live, STRIP), Int(1)), lambda: rows_of(None, None, live)
+        live > _NARROW,
+        lambda: rows_of(_STRIP, code.first_lanes(live, _STRIP), Int(1)),
+        lambda: rows_of(None, None, live),
     )
 
 
@@ -205,11 +208,11 @@ def share_out(primitive: Primitive, extents: Sequence[Size]) -> tuple[Size, Size
     """A primitive's tiles, the scratch bytes that a worker needs, and the work."""
     match primitive.name, *extents:
         case "scan", Size() as outer, Size() as length, Size() as inner:
-            return outer * cdiv(inner, STRIP), ZERO, outer * length * inner * 32
+            return outer * cdiv(inner, _STRIP), ZERO, outer * length * inner * 32
         case "sort", Size() as rows, Size() as length, _:
             return rows, length * 8, rows * length * 256
         case "scatter", _, Size() as count, Size() as width:
-            return cdiv(width, STRIP), ZERO, count * width * 16
+            return cdiv(width, _STRIP), ZERO, count * width * 16
     (length,) = extents
     blocks = cdiv(length, COMPACTION_BLOCK)
     return (blocks + 1, ZERO, length) if primitive.name == "count" else (blocks, ZERO, length * 4)

@@ -14,14 +14,13 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.frame import Frame
-from shapescript.lowering.kernel.reading import Kernel
-from shapescript.lowering.kernel.stages import Stage
+from shapescript.lowering.cpu.tiling import TiledKernel, TiledStage
 from shapescript.lowering.linalg.shapes import Layout
 from shapescript.lowering.native.code import Int, Unit
 from shapescript.lowering.native.lanes import Lanes, Memory, Spread
 from shapescript.lowering.native.target import Cpu
 
-_DEAR = 16  # instructions for an element
+_EXPENSIVE = 16  # instructions for an element
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ def _known_factor(size: Size) -> int:
     return math.gcd(*(int(factor) for _, factor in size.terms))
 
 
-def _describe_body(stage: Stage, scalars: list[ir.Value]) -> Hashable:
+def _describe_body(stage: TiledStage, scalars: list[ir.Value]) -> Hashable:
     """Equal for bodies that compute the same. The outer scalars that it reads are added to `scalars`."""
     names: dict[ir.Value, Hashable] = {x: i for i, x in enumerate((*stage.elements, *stage.gathered))}
 
     def name(value: ir.Value) -> Hashable:
         if value not in names:
             if (constant := mlir.defined_by(value, "arith.constant")) is not None:
-                return constant.attributes["value"]  # type: ignore[no-any-return]
+                return constant.attributes["value"]
             names[value] = len(names), value.type
             scalars.append(value)
         return names[value]
@@ -69,9 +68,9 @@ def _describe_body(stage: Stage, scalars: list[ir.Value]) -> Hashable:
     return inputs, tuple(ops), name(stage.op.value), stage.op.combiner, stage.op.element
 
 
-def _upcoming(kernel: Kernel, stage: Stage) -> list[Layout]:
+def _upcoming(kernel: TiledKernel, stage: TiledStage) -> list[Layout]:
     """Memory would idle during a kernel's dearest stage. So that fetches what later stages and the next tile touch."""
-    if stage is not max(kernel.stages, key=lambda s: s.op.cost) or stage.op.combiner or stage.op.cost < _DEAR:
+    if stage is not max(kernel.stages, key=lambda s: s.op.cost) or stage.op.combiner or stage.op.cost < _EXPENSIVE:
         return []
     own, found = stage.operands[-1], dict[ir.Value, Layout]()
     for i, other in enumerate(kernel.stages):
@@ -83,12 +82,13 @@ def _upcoming(kernel: Kernel, stage: Stage) -> list[Layout]:
     return list(found.values()) if len(kernel.stages) > 1 else []
 
 
-def call_shared(frame: Frame, stage: Stage, emit: Callable[[Scope], None]) -> None:
+def call_shared(frame: Frame, stage: TiledStage, emit: Callable[[Scope], None]) -> None:
     """`emit` writes the function, if no stage before has needed it."""
     scalars: list[ir.Value] = []
     body, upcoming = _describe_body(stage, scalars), _upcoming(frame.kernel, stage)
     used = [size for loop in stage.loops for size in (loop.extent, *loop.strides)]
     used += [stride for layout in stage.gathered.values() for stride in layout.strides]
+    used += stage.origins.values()
     passed = list(dict.fromkeys(size for size in used if size.literal is None))
     extents = tuple((passed.index(size), _known_factor(size)) if size in passed else size.literal for size in used)
     arguments = [

@@ -42,13 +42,13 @@ class _Wish(NamedTuple):
 
 
 def _wishes(steps: Steps) -> Iterator[_Wish]:
-    has_rows = any(step.inner_loops or (step.op.combiner and not step.op.product) for step in steps.all)
+    has_rows = any(step.inner_loops or (step.op.combiner and not step.op.contraction) for step in steps.all)
     for step in steps.all:
         if has_rows and not (step.inner_loops or step.summed_loops):
             continue  # It has one value for each row.
         for layout in step.layouts:
             runs = [n for n, stride in zip(layout.shape, layout.strides, strict=True) if stride == 1 and n != 1]
-            if runs and (step.op.product or 0 not in layout.strides):
+            if runs and (step.op.contraction or 0 not in layout.strides):
                 lanes = min(VECTOR_BYTES // element_bytes(layout.root.type.element_type), _MOST_LANES)
                 jumps = [stride for stride in layout.strides if stride != 1]
                 for size in (*runs, *jumps, layout.offset):

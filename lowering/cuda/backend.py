@@ -15,19 +15,21 @@ from shapescript.dialect import scalars, sizes
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda.alignment import VECTOR_BYTES
 from shapescript.lowering.cuda.checks import PART, check_arguments, print_checks, print_report
+from shapescript.lowering.cuda.configs import Precision
 from shapescript.lowering.cuda.descriptors import DESCRIPTOR_BYTES
 from shapescript.lowering.cuda.library import triton_module
 from shapescript.lowering.cuda.places import Places
-from shapescript.lowering.cuda.plans import Plan, Planner
+from shapescript.lowering.cuda.plans import Plan
 from shapescript.lowering.cuda.primitives import run_primitive
 from shapescript.lowering.cuda.printer import Printer
-from shapescript.lowering.cuda.schedules import Precision
+from shapescript.lowering.cuda.schedule import read_schedule
 from shapescript.lowering.cuda.shares import count_shares
 from shapescript.lowering.cuda.spelling import pointer_type
-from shapescript.lowering.fusion.grouping import source_lines
 from shapescript.lowering.host.protocols import Host, RangeCheck
-from shapescript.lowering.kernel.reading import Kernel, Primitive
+from shapescript.lowering.kernel.primitives import Primitive
+from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.linalg.shapes import is_tensor
+from shapescript.lowering.locations import source_lines
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, integer, pointer
 from shapescript.runtime.abi import TritonKernel
@@ -35,7 +37,6 @@ from shapescript.runtime.abi import TritonKernel
 _NARROW = 10**9  # Two positions in blocks that start below this still add up within 32 bits.
 _MOST_CHECKED = 32 * PART  # by one program of a kernel that leaves multiprocessors idle
 _CHECKERS = 8  # programs for each multiprocessor, in a kernel that only checks
-_FEWEST_WORKERS = 16
 
 
 class Listed(NamedTuple):
@@ -70,11 +71,6 @@ def _spans(places: Places) -> list[Size]:
     ]
 
 
-def _may_fill(plan: Plan) -> bool:
-    tiles = sizes.product(plan.blocks.counts).literal
-    return tiles is None or tiles >= plan.fill * _FEWEST_WORKERS
-
-
 def _conditions(host: Host, printed: _Printed) -> list[ir.Value]:
     plan, places = printed.plan, printed.places
     at_most = dict.fromkeys(_spans(places), _NARROW) | dict(plan.at_most)
@@ -89,8 +85,7 @@ def _conditions(host: Host, printed: _Printed) -> list[ir.Value]:
 
 
 class CudaBackend:
-    def __init__(self, is_tunable: bool) -> None:
-        self.is_tunable = is_tunable
+    def __init__(self) -> None:
         self.kernels: dict[Listed, int] = {}
 
     def _number(self, kernel: TritonKernel, candidate: tuple[int, ...] = ()) -> int:
@@ -120,10 +115,10 @@ class CudaBackend:
         )
 
     def run_kernel(self, host: Host, kernel: Kernel, checks: Sequence[RangeCheck]) -> None:
-        planner = Planner(kernel)
-        *optional, general = (self._print(plan, checks) for plan in planner.plans() if _may_fill(plan))
+        usual, candidates = read_schedule(kernel)
+        *optional, general = (self._print(plan, checks) for plan in usual)
         ways = [(printed, list[ir.Value]()) for printed in optional]
-        if self.is_tunable and (candidates := planner.candidates()):
+        if candidates:
             choice, pick = host.choose(list(candidates))
             ways[:0] = [
                 (self._print(plan, checks, (choice, number)), [scalars.compare("eq", pick.ir, number)])
@@ -167,10 +162,10 @@ class CudaBackend:
         module = replace(
             _module(types | checking, [*lines, *places.function.lines], multiples + [VECTOR_BYTES] * bool(plan.shared)),
             warps=plan.warps,
-            stages=plan.schedule.stages,
+            stages=plan.config.stages,
             plan=plan.description + ", with a check" * bool(checks),
             is_tf32=plan.is_tf32,
-            is_split=plan.has_dots and plan.schedule.precision is Precision.SPLIT,
+            is_split=plan.has_dots and plan.config.precision is Precision.SPLIT,
             is_optional=alignment is not None,
             descriptor_bytes=DESCRIPTOR_BYTES * sum(map(len, plan.descriptors.values())),
         )
@@ -186,7 +181,7 @@ class CudaBackend:
             (exchange,) = code.choose(shares > 1, lambda: [asking()], [llvm.mlir_zero(pointer())])
             arguments, tiles = [*arguments, exchange, shares.ir], tiles * shares
         elif plan.descriptors:
-            arguments, tiles = [*arguments, tiles.ir], tiles.min(host.workers * plan.schedule.resident)
+            arguments, tiles = [*arguments, tiles.ir], tiles.min(host.workers * plan.config.resident)
         if checks:
             most = functools.reduce(Int.max, (check.count for check in checks))
             are_too_few = tiles < ((most + (_MOST_CHECKED - 1)) // _MOST_CHECKED).min(host.workers)

@@ -121,7 +121,7 @@ class Blocks:
         room: Room,
         columns: int = 0,
     ) -> None:
-        self.steps, self.softmaxes, self.room = steps, softmaxes, room
+        self.steps, self.softmaxes, self.room, self.column_block = steps, softmaxes, room, columns
         self.dims: dict[Symbol, Dim] = {}
         self.uses: dict[Step, dict[Place, Use]] = {step: {} for step in steps.all}
         self.stored: dict[Step, tuple[Use, list[Dim]]] = {}  # with the dimensions of its inner loops
@@ -136,7 +136,7 @@ class Blocks:
         self.columns = {width: self._new(Kind.GRID, width, columns) for width in dict.fromkeys(widths)}
         self.free_place: dict[int, Size] = {}
         for axes, block in grid:
-            extents = [steps.free[k].size for k in axes]
+            extents = [steps.shared[k] for k in axes]
             self.grid.append(self._new(Kind.GRID, sizes.product(extents), block))
             self.free_place.update(zip(axes, unravel(self.grid[-1].position, extents), strict=True))
         for step in reversed(steps.all):
@@ -243,7 +243,7 @@ class Blocks:
         uses = self.uses[step].values()
         if len(uses) > _MOST_USES:
             return True
-        if not step.is_dear:
+        if not step.is_expensive:
             return step.op.cost > _CHEAP and any(self._repeats(use) > 1 for use in uses)
         volumes = [sizes.product(d.volume for d in self.dims_of(use.place) if d.kind is not Kind.GRID) for use in uses]
         computed = sum(self._repeats(use) * estimate(volume) for use, volume in zip(uses, volumes, strict=True))
@@ -275,11 +275,11 @@ class Blocks:
 
     def _sides(self, use: Use) -> tuple[list[Dim], list[Dim]] | None:
         op = use.step.op
-        if not op.product or not isinstance(op.element, ir.F32Type):
+        if not op.contraction or not isinstance(op.element, ir.F32Type):
             return None
         rows, columns = (
             self.shape_of(use.place[loop] for loop in sorted(read.loops) if loop < op.rank)
-            for read in (op.product.left, op.product.right)
+            for read in (op.contraction.left, op.contraction.right)
         )
         is_matrix = not set(rows) & set(columns) and min(elements(rows), elements(columns)) >= LEAST_DOT
         return (rows, columns) if is_matrix else None

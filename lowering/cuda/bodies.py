@@ -14,7 +14,7 @@ from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.spelling import constant, slots, spell
 from shapescript.lowering.cuda.steps import Element, Place, Source, Step, moved
 from shapescript.lowering.cuda.text import Block
-from shapescript.lowering.fusion.masked_loops import margin_of
+from shapescript.lowering.kernel.masked_loops import STEPS, margin_of
 
 Read = Callable[[Source, ir.Type, Sequence[Dim]], Block]
 
@@ -46,7 +46,7 @@ class Bodies:
 
         for op in ops:
             if op.name == "linalg.index":
-                known[op.result] = self.places.size(place[op.attributes["dim"].value], order, is_wide=True)
+                known[op.result] = self.places.size(step.indices(place)[mlir.number(op, "dim")], order, is_wide=True)
             elif op.name in ("tensor.extract", "scf.if"):
                 extract = op if op.name == "tensor.extract" else mlir.body(op).operations[0]
                 known[op.result] = self._gather(step, extract, [block(at) for at in list(extract.operands)[1:]], order)
@@ -60,7 +60,7 @@ class Bodies:
         if (number := mlir.constant_value(value)) is not None:
             return Block(self.text.let("c", constant(number, value.type)))
         if isinstance(value.type, ir.IndexType):
-            return self.places.size(self.steps.whole(self.steps.kernel.shapes.read(value)), is_wide=True)
+            return self.places.size(self.steps.kernel.shapes.read(value), is_wide=True)
         decode = {"f64": "{}.to(tl.float64, bitcast=True)", "i1": "{} != 0"}.get(str(value.type), "{}")
         return Block(self.text.let("c", decode.format(self.places.argument(value, "scalar"))))
 
@@ -69,9 +69,9 @@ class Bodies:
         layout, names = step.stage.gathered[op.operands[0]], slots(len(place))
 
         def size(value: Size) -> str:
-            return self.places.size(self.steps.whole(value), is_wide=value.literal is None).name
+            return self.places.size(value, is_wide=value.literal is None).name
 
-        start = self.places.address(Element(layout.root, self.steps.whole(layout.offset)), ())
+        start = self.places.address(Element(layout.root, layout.offset), ())
         terms = [f"{at} * {size(stride)}" for at, stride in zip(names, layout.strides, strict=True)]
         bounds = [f"({at} >= 0) & ({at} < {size(extent)})" for at, extent in zip(names, layout.shape, strict=True)]
         mask = self.text.combine(" & ".join(bounds), place, order) if place else None
@@ -79,8 +79,8 @@ class Bodies:
 
     def _short_sides(self, step: Step, op: ir.OpView, place: Place) -> Place | None:
         """A comparison's operands, if they are made from positions and fit in 32 bits."""
-        found = [self.steps.whole(size) for operand in op.operands if (size := step.op.as_size(operand)) is not None]
-        sides = moved(tuple(found), place)
+        found = [size for operand in op.operands if (size := step.op.as_size(operand)) is not None]
+        sides = moved(tuple(found), step.indices(place))
         are_short = self.places.is_narrow and all(side.literal is None and _is_short(side) for side in sides)
         return sides if len(sides) == 2 and are_short else None
 
@@ -91,7 +91,7 @@ class Bodies:
             slope, rest = (margin and margin.linear(dim.symbol)) or (ZERO, ZERO)
             if slope in (1, -1) and _is_short(rest):
                 # A loop that starts late meets the mask's edge first.
-                is_after = not self.steps.kernel.limits.keys().isdisjoint(rest.symbols())
+                is_after = STEPS in rest.symbols()
                 self.places.settle(mask, dim, (slope == -1) != is_after, rest + 1 if slope == -1 else -rest, is_after)
         return mask
 

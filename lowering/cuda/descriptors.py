@@ -40,9 +40,9 @@ def _describe(blocks: Blocks, element: Element, dims: tuple[Dim, Dim], alignment
 def find_descriptors(blocks: Blocks, alignment: Alignment) -> dict[Use, list[Descriptor]]:
     """The left and the right operand's, if the kernel has one product, and that reads both as they lie in memory."""
     sums = [use for uses in blocks.uses.values() for use in uses.values() if use.step.op.combiner]
-    if len(sums) != 1 or blocks.read_back or blocks.steps.kernel.limits:
+    if len(sums) != 1 or blocks.read_back or blocks.steps.kernel.masked:
         return {}
-    (use,), product = sums, sums[0].step.op.product
+    (use,), product = sums, sums[0].step.op.contraction
     if not (product and use.sides and use.loops and all(len(x) == 1 and x[0].kind is Kind.GRID for x in use.sides)):
         return {}
     found = [

@@ -1,4 +1,4 @@
-"""Lays a kernel's free axes out on a grid, and chooses the blocks that a schedule gives it."""
+"""Lays a kernel's free axes out on a grid, and chooses the blocks that a config gives it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from torch_mlir import ir
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering.cuda.blocks import Blocks, Room, elements, power_of_two
-from shapescript.lowering.cuda.schedules import Schedule
-from shapescript.lowering.cuda.softmax import find_softmax_sum
+from shapescript.lowering.cuda.configs import Config
+from shapescript.lowering.cuda.softmax import find_softmax_sums
 from shapescript.lowering.cuda.steps import Step, Steps, runs_on
-from shapescript.lowering.fusion.grouping import work
 
 _SIDE_BY_SIDE = 64  # the fewest rows in a block, where it is they that lie next to each other in memory
 _LARGEST_ASKED = 1 << 15  # elements in a block that `@schedule` asks for
@@ -29,26 +28,27 @@ class Grid:
 
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
-        self.softmaxes = {step: found for step in steps.all if (found := find_softmax_sum(step))}
-        self.products = [step for step in steps.all if step.op.product and isinstance(step.op.element, ir.F32Type)]
-        self.batch, self.sides = self._product_axes() if self.products else ([], self._memory_axes())
+        self.softmaxes = find_softmax_sums(steps)
+        self.contractions = [
+            step for step in steps.all if step.op.contraction and isinstance(step.op.element, ir.F32Type)
+        ]
+        self.batch, self.sides = self._contraction_axes() if self.contractions else ([], self._memory_axes())
 
-    def _product_axes(self) -> tuple[list[int], list[list[int]]]:
+    def _contraction_axes(self) -> tuple[list[int], list[list[int]]]:
         """The free axes that a program takes one of, and those that make the rows and perhaps the columns."""
-        limited = {s for _, needed in self.steps.kernel.limits.values() for s in needed.symbols()}
-        products = [(step.free_loops, step.op.product) for step in self.products if step.op.product]
+        products = [(step.free_loops, step.op.contraction) for step in self.contractions if step.op.contraction]
         classes: dict[tuple[tuple[bool, bool], ...], list[int]] = {}
-        for k in range(len(self.steps.free)):
+        for k in range(len(self.steps.shared)):
             role = tuple((loops[k] in p.left.loops, loops[k] in p.right.loops) for loops, p in products)
             if (True, True) not in role:
                 classes.setdefault(role, []).append(k)
         # A shortened loop needs to know where the tile ends along its axis, so that one stands alone.
-        sides = [[k for k in axes if self.steps.free[k].extent in limited][-1:] or axes for axes in classes.values()]
+        sides = [[k for k in axes if self.steps.ends_masked_loop(k)][-1:] or axes for axes in classes.values()]
         sides = sorted(sides, key=max)[-2:]
-        return [k for k in range(len(self.steps.free)) if not any(k in side for side in sides)], sides
+        return [k for k in range(len(self.steps.shared)) if not any(k in side for side in sides)], sides
 
     def _memory_axes(self) -> list[list[int]]:
-        axes = list(range(len(self.steps.free)))
+        axes = list(range(len(self.steps.shared)))
         breaks = [
             k for k in axes[1:] if not all(runs_on(s, s.free_loops[k - 1], s.free_loops[k]) for s in self.steps.all)
         ]
@@ -56,16 +56,23 @@ class Grid:
         return [side for side in (axes[:cut], axes[cut:]) if side]
 
     @property
-    def heaviest(self) -> Step:
-        return max(self.products, key=lambda step: estimate(work(step.op)))
+    def axes(self) -> list[list[int]]:
+        """The shared axes that each dimension of the grid takes as one."""
+        return [self.batch] * bool(self.batch) + self.sides
 
     @property
-    def ends_in_products(self) -> bool:
+    def heaviest(self) -> Step:
+        return max(self.contractions, key=lambda step: estimate(sizes.product(step.extents)))
+
+    @property
+    def ends_in_contractions(self) -> bool:
         """Whether no reduction follows a product, so that a result's columns need only those of the products."""
-        return not any(step.op.combiner and (step.upstream - {step}) & set(self.products) for step in self.steps.all)
+        return not any(
+            step.op.combiner and (step.upstream - {step}) & set(self.contractions) for step in self.steps.all
+        )
 
     def volume(self, axes: Sequence[int]) -> Size:
-        return sizes.product(self.steps.free[k].size for k in axes)
+        return sizes.product(self.steps.shared[k] for k in axes)
 
     def _fitted(self, side: Sequence[int], block: int) -> int:
         volume = self.volume(side).literal
@@ -77,10 +84,10 @@ class Grid:
         ]
         return Blocks(self.steps, self.softmaxes, grid, room, columns)
 
-    def _for_products(self, schedule: Schedule) -> Blocks:
+    def _for_contractions(self, config: Config) -> Blocks:
         """The fewest rows that fill the heaviest product, among the choices that keep the most in registers."""
         if not self.sides:
-            return self._blocks([], schedule.room)
+            return self._blocks([], config.room)
         heaviest = self.heaviest
 
         def cost(blocks: Blocks) -> tuple[bool, int, int]:
@@ -88,17 +95,15 @@ class Grid:
             spans = [
                 elements(side) for use in blocks.uses[heaviest].values() for side in use.sides or () if dim in side
             ]
-            span = min(max(spans, default=dim.block), schedule.rows)
+            span = min(max(spans, default=dim.block), config.rows)
             return blocks.largest > blocks.room.elements, scratch_users(blocks), -span
 
-        heights = dict.fromkeys(self._fitted(self.sides[0], 1 << i) for i in range(schedule.rows.bit_length()))
-        return min(
-            (self._blocks([rows, schedule.columns][: len(self.sides)], schedule.room) for rows in heights), key=cost
-        )
+        heights = dict.fromkeys(self._fitted(self.sides[0], 1 << i) for i in range(config.rows.bit_length()))
+        return min((self._blocks([rows, config.columns][: len(self.sides)], config.room) for rows in heights), key=cost)
 
-    def _for_memory(self, schedule: Schedule) -> Blocks:
+    def _for_memory(self, config: Config) -> Blocks:
         """A block is as wide as memory runs, and then as tall as there is room for."""
-        room = schedule.room
+        room = config.room
 
         def inner(step: Step) -> int:
             extents = [
@@ -118,29 +123,26 @@ class Grid:
         if len(self.sides) == 1:
             return self._blocks([max(room.elements // row, _SIDE_BY_SIDE * along[0], 1)], room)
         # A transpose runs along both sides, so its block is square.
-        width = 32 if along[0] else schedule.columns if along[1] else max(room.elements // row, 1)
+        width = 32 if along[0] else config.columns if along[1] else max(room.elements // row, 1)
         width = self._fitted(self.sides[1], width)
         return self._blocks([max(room.elements // (row * width), 1), width], room)
 
-    def blocks(self, schedule: Schedule, bounds: Mapping[Size, int]) -> Blocks:
-        schedule = replace(schedule, room=replace(schedule.room, bounds=bounds))
-        if schedule.is_vector and len(self.sides) == 1:
-            return self._blocks([1], schedule.room, schedule.columns)
-        if len(self.sides) == 2 and self.products and not any(step.inner_loops for step in self.steps.all):
-            return self._blocks([schedule.rows, schedule.columns], schedule.room)
-        return self._for_products(schedule) if self.products else self._for_memory(schedule)
+    def blocks(self, config: Config, bounds: Mapping[Size, int]) -> Blocks:
+        config = replace(config, room=replace(config.room, bounds=bounds))
+        if config.is_vector and len(self.sides) == 1:
+            return self._blocks([1], config.room, config.columns)
+        if len(self.sides) == 2 and self.contractions and not any(step.inner_loops for step in self.steps.all):
+            return self._blocks([config.rows, config.columns], config.room)
+        return self._for_contractions(config) if self.contractions else self._for_memory(config)
 
     def as_asked(self, blocks: Blocks) -> Blocks | None:
         """With the tile sizes that `@schedule` asks for, as powers of two, if it asks for any that can be had."""
-        asked: dict[int, int] = {}
-        for step in (step for step in self.steps.all if "ss.tiles" in step.op.op.attributes):
-            tiles = step.op.op.attributes["ss.tiles"]
-            asked |= {k: tiles[loop] for k, loop in enumerate(step.free_loops) if tiles[loop] > 0}
+        asked = {k: size for k, size in self.steps.kernel.requested_tiles().items() if size}
         if not any(k in asked for side in self.sides for k in side):
             return None
         sides = []
         for side, dim in zip(self.sides, blocks.grid[bool(self.batch) :], strict=True):
-            own = [asked.get(k) or self.steps.free[k].size.literal or 1 for k in side if k >= min(asked)]
+            own = [asked.get(k) or self.steps.shared[k].literal or 1 for k in side if k >= min(asked)]
             sides.append(power_of_two(math.prod(own)) if any(k in asked for k in side) else dim.block)
         found = self._blocks(sides, replace(blocks.room, elements=max(blocks.room.elements, math.prod(sides))))
         return found if found.largest <= _LARGEST_ASKED else None
@@ -154,6 +156,6 @@ class Grid:
             if loops
         ]
         unknown = [(v, is_result) for v, is_result in volumes if v.literal is None]
-        if any(is_result for _, is_result in volumes) or self.products:
+        if any(is_result for _, is_result in volumes) or self.contractions:
             return list(dict.fromkeys(volume for volume, is_result in unknown if is_result))
         return list(dict.fromkeys(v for v, _ in unknown if sum(v == other for other, _ in unknown) > 1))

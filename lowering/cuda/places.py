@@ -14,7 +14,9 @@ from shapescript.lowering.cuda.plans import Plan
 from shapescript.lowering.cuda.spelling import size_text, type_name
 from shapescript.lowering.cuda.steps import Element, Place, Step
 from shapescript.lowering.cuda.text import Block, Scope, Settled, Text, shape
-from shapescript.lowering.kernel.reading import SCRATCH_ALIGNMENT
+from shapescript.lowering.kernel.axes import Span
+from shapescript.lowering.kernel.masked_loops import STEPS
+from shapescript.lowering.kernel.stages import SCRATCH_ALIGNMENT
 from shapescript.lowering.linalg.shapes import element_bytes, ravel, row_major
 
 _BAND = 8  # Programs that run together cover this many rows of tiles, so that they share both operands in L2.
@@ -63,7 +65,7 @@ class Places:
         text, grid = self.text, self.blocks.grid
         counts, numbers = [self.size(count).name for count in self.blocks.counts], list[str]()
         is_tiled = len(grid) > 1 and not grid[-2].is_scalar and not self.blocks.columns
-        if is_tiled and any(step.op.product for step in self.steps.all):
+        if is_tiled and any(step.op.contraction for step in self.steps.all):
             *counts, rows, columns = counts
             within = text.let("tile", f"{flat} % ({rows} * {columns})") if counts else flat
             top = text.let("tile", f"{within} // ({_BAND} * {columns}) * {_BAND}")
@@ -75,18 +77,16 @@ class Places:
             flat = text.let("tile", f"{flat} // {count}") if i else flat
         for dim in self.blocks.columns.values():
             self._place_dim(dim, f"{numbers[-1]} * {dim.block}")
-        bounds: dict[Symbol, Size] = {}
+        tile = self.steps.kernel.whole
         for dim, number in zip(grid, numbers, strict=False):
             self._place_dim(dim, f"{number} * {dim.block}")
-            for k, axis in enumerate(self.steps.free):
+            for k, size in enumerate(self.steps.shared):
                 if self.blocks.free_place[k] == dim.position:
                     first = Symbol(f"first of {dim.symbol.name}")
                     self._names[first] = Block(f"({number} * {dim.block})")
-                    extent = sizes.minimum(Size.of(dim.block), axis.size - Size.of(first))
-                    bounds |= {axis.position: Size.of(first), axis.extent: extent}
-                    bounds |= dict.fromkeys(axis.tile.symbols(), sizes.ONE)  # A tile starts at their product.
-        for symbol, (size, needed) in self.steps.kernel.limits.items():
-            self._names[symbol] = self.size(sizes.minimum(*map(self.steps.whole, (size, needed.substitute(bounds)))))
+                    tile[k] = Span(Size.of(first), sizes.minimum(Size.of(dim.block), size - Size.of(first)))
+        if self.steps.kernel.masked:
+            self._names[STEPS] = self.size(self.steps.masked_steps(tile))
 
     def _lanes(self, dim: Dim) -> Block:
         return Block(self.text.let("lanes", f"tl.arange(0, {dim.block}).to({self.integer})"), (dim,))

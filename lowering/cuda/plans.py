@@ -11,20 +11,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cuda import schedules
+from shapescript.lowering.cuda import configs
 from shapescript.lowering.cuda.alignment import Alignment, find_alignments
 from shapescript.lowering.cuda.blocks import Blocks, Kind, Use
+from shapescript.lowering.cuda.configs import Config, Precision
 from shapescript.lowering.cuda.descriptors import Descriptor, find_descriptors
 from shapescript.lowering.cuda.grids import Grid, scratch_users
-from shapescript.lowering.cuda.schedules import Precision, Schedule
 from shapescript.lowering.cuda.shares import find_shared
 from shapescript.lowering.cuda.steps import Step, Steps
-from shapescript.lowering.fusion.fuse import FEW_ROWS
 from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.linalg.shapes import root_of
 
 _SLIGHT_WORK = 1 << 14  # A kernel this small is all launch, so one plan is enough.
+_FEWEST_WORKERS = 16  # No GPU that is served has fewer multiprocessors.
 _VECTOR_ROWS = 4  # Up to this many rows of a product each stream the weights for themselves.
 _TMA_DEPTH = 512  # A shorter sum does not pay for making descriptors.
 # TMA's one block on each multiprocessor leaves the tensor cores idle during its epilogue, where two would take turns.
@@ -34,7 +35,7 @@ _CHEAP_EPILOGUE, _TMA_DEPTH_FOR_EACH_INSTRUCTION = 8, 128
 @dataclass(frozen=True)
 class Plan:
     blocks: Blocks
-    schedule: Schedule
+    config: Config
     alignment: Alignment | None  # None in the general plan
     at_most: Mapping[Size, int] = field(default_factory=dict)
     at_least: Mapping[Size, int] = field(default_factory=dict)
@@ -46,50 +47,56 @@ class Plan:
 
     @property
     def is_tf32(self) -> bool:
-        return self.schedule.precision is Precision.TF32
+        return self.config.precision is Precision.TF32
 
     @property
     def warps(self) -> int:
         """Four warps make one group for `wgmma`. With no more, two tiles of a product share a multiprocessor."""
         is_tiled = sum(not dim.is_scalar for dim in self.blocks.grid) == 2
-        return self.schedule.warps or (
+        return self.config.warps or (
             8 if self.blocks.largest > (8192 * (1 + is_tiled) if self.has_dots else 2048) else 4
         )
 
     @cached_property
     def shared(self) -> list[Use]:
         """The reductions that several programs may each take a part of. A plan that fills the device needs none."""
-        return [] if self.fill or self.schedule.resident else find_shared(self.blocks)
+        return [] if self.fill or self.config.resident else find_shared(self.blocks)
 
     @cached_property
     def descriptors(self) -> dict[Use, list[Descriptor]]:
-        return find_descriptors(self.blocks, self.alignment) if self.schedule.resident and self.alignment else {}
+        return find_descriptors(self.blocks, self.alignment) if self.config.resident and self.alignment else {}
 
     @property
     def description(self) -> str:
         sides = "x".join(
             str(dim.block) for dim in (*self.blocks.grid, *self.blocks.columns.values()) if not dim.is_scalar
         )
-        kind = f"{self.schedule.precision.value} products" if self.has_dots else "rows" if sides else "one row"
-        parts = ["matrix-vector" if self.schedule.is_vector else kind, *[f"tiles of {sides}"] * bool(sides)]
+        kind = f"{self.config.precision.value} products" if self.has_dots else "rows" if sides else "one row"
+        parts = ["matrix-vector" if self.config.is_vector else kind, *[f"tiles of {sides}"] * bool(sides)]
         parts += [f"widths up to {most}" for most in set(self.blocks.room.bounds.values())]
         parts += ["TMA"] * bool(self.descriptors) + ["split sums"] * bool(self.shared)
         return ", ".join(parts + (["general"] if not self.alignment else ["unaligned"] * bool(self.alignment.loose)))
 
     @property
+    def may_fill(self) -> bool:
+        """Whether it may have enough tiles for its `fill` on even the smallest GPU."""
+        tiles = sizes.product(self.blocks.counts).literal
+        return tiles is None or tiles >= self.fill * _FEWEST_WORKERS
+
+    @property
     def is_possible(self) -> bool:
-        """Whether some call may meet its conditions, and it does what its schedule says."""
+        """Whether some call may meet its conditions, and it does what its config says."""
         return (
             all((size.literal or 0) <= most for size, most in self.at_most.items())
             and all(size.literal is None or size.literal >= least for size, least in self.at_least.items())
             and (self.has_dots or not self.is_tf32)
-            and bool(self.descriptors or not self.schedule.resident)
+            and bool(self.descriptors or not self.config.resident)
         )
 
 
 def _is_half(step: Step) -> bool:
-    assert step.op.product
-    left, right = step.op.product.left.element.type, step.op.product.right.element.type
+    assert step.op.contraction
+    left, right = step.op.contraction.left.element.type, step.op.contraction.right.element.type
     return bool(left == right and left.width == 16)
 
 
@@ -98,70 +105,70 @@ class Planner:
         self.grid = grid = Grid(steps := Steps(kernel))
         self.aligned, *self.odd = find_alignments(steps)
         self.is_slight = kernel.work.literal is not None and kernel.work.literal <= _SLIGHT_WORK
-        self.has_few_rows = FEW_ROWS in kernel.stages[0].op.op.operation.parent.attributes
-        self.is_tiled = bool(grid.products) and len(grid.sides) == 2
-        self.exact = Precision.HALF if all(map(_is_half, grid.products)) else Precision.FULL
+        self.has_few_rows = kernel.has_few_rows
+        self.is_tiled = bool(grid.contractions) and len(grid.sides) == 2
+        self.exact = Precision.HALF if all(map(_is_half, grid.contractions)) else Precision.FULL
         self.precisions = [self.exact] if self.exact is Precision.HALF else [Precision.TF32, self.exact]
 
-    def _plans(self, schedule: Schedule, alignment: Alignment, streams: bool = True) -> Iterator[Plan]:
+    def _plans(self, config: Config, alignment: Alignment, streams: bool = True) -> Iterator[Plan]:
         """One for each bound on the run-time widths that lets whole rows be held, and one that streams them."""
         widths = self.grid.widths()
-        for bound in schedule.widths if widths else ():
-            blocks = self.grid.blocks(schedule, bounds := dict.fromkeys(widths, bound))
+        for bound in config.widths if widths else ():
+            blocks = self.grid.blocks(config, bounds := dict.fromkeys(widths, bound))
             uses_bound = any(dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values())
             if uses_bound and not scratch_users(blocks):
-                yield Plan(blocks, schedule, alignment, bounds)
+                yield Plan(blocks, config, alignment, bounds)
         if streams:
-            plan = Plan(self.grid.blocks(schedule, {}), schedule, alignment)
+            plan = Plan(self.grid.blocks(config, {}), config, alignment)
             depths = {use.summed[0].volume: 1 for use in plan.descriptors}  # A descriptor cannot be empty.
             yield replace(plan, at_least=depths) if depths else plan
 
-    def _for_vectors(self, schedule: Schedule, alignments: Sequence[Alignment]) -> Iterator[Plan]:
+    def _for_vectors(self, config: Config, alignments: Sequence[Alignment]) -> Iterator[Plan]:
         few = {} if self.has_few_rows else {self.grid.volume(self.grid.sides[0]): _VECTOR_ROWS}
-        return (Plan(self.grid.blocks(schedule, {}), schedule, alignment, few) for alignment in alignments)
+        return (Plan(self.grid.blocks(config, {}), config, alignment, few) for alignment in alignments)
 
-    def _vector(self) -> Schedule:
+    def _vector(self) -> Config:
         step = self.grid.heaviest
         weights = [x for x in step.layouts if x.strides[step.op.rank - 1] != 0 and x.strides[-1] != 0]
-        return schedules.VECTORS[any(layout.strides[-1] == 1 for layout in weights)]
+        return configs.VECTORS[any(layout.strides[-1] == 1 for layout in weights)]
 
     def _for_tiles(self) -> Iterator[Plan]:
         yield from self._for_vectors(self._vector(), [self.aligned, *self.odd[-1:]])
         rows, depth = self.grid.volume(self.grid.sides[0]), self.grid.heaviest.volume(self.grid.heaviest.summed_loops)
-        factors = {root_of(x.root) for step in self.grid.products for x in step.layouts if x.strides[-1] != 0}
+        factors = {root_of(x.root) for step in self.grid.contractions for x in step.layouts if x.strides[-1] != 0}
         epilogue = sum(step.op.cost for step in self.grid.steps.all if not step.op.combiner)
         tma_depth = max(_TMA_DEPTH, _TMA_DEPTH_FOR_EACH_INSTRUCTION * (epilogue - _CHEAP_EPILOGUE))
         # Where only the results are not aligned, the loop is as good as ever.
         suited = [self.aligned, *(alignment for alignment in self.odd if not alignment.loose & factors)]
         for precision, alignment in itertools.product(self.precisions, suited):
-            *larger, smallest = schedules.TILES[precision]
-            for schedule in larger:
-                least = {rows: schedule.rows // 2 + 1} | ({depth: tma_depth} if schedule.resident else {})
-                for plan in self._plans(schedule, alignment):
-                    yield replace(plan, at_least=least, fill=2 if schedule.resident else 0.7)
+            *larger, smallest = configs.TILES[precision]
+            for config in larger:
+                least = {rows: config.rows // 2 + 1} | ({depth: tma_depth} if config.resident else {})
+                for plan in self._plans(config, alignment):
+                    yield replace(plan, at_least=least, fill=2 if config.resident else 0.7)
             yield from self._plans(smallest, alignment)
         for alignment in (alignment for alignment in self.odd if alignment not in suited):
-            schedule = schedules.ODD_TILES[self.exact]
-            least = {rows: schedule.rows // 2 + 1} if schedule.precision is Precision.SPLIT else {}
-            yield from (replace(plan, at_least=least) for plan in self._plans(schedule, alignment))
+            config = configs.ODD_TILES[self.exact]
+            least = {rows: config.rows // 2 + 1} if config.precision is Precision.SPLIT else {}
+            yield from (replace(plan, at_least=least) for plan in self._plans(config, alignment))
 
     def _for_chains(self) -> Iterator[Plan]:
-        if self.grid.sides and self.grid.ends_in_products:
+        if self.grid.sides and self.grid.ends_in_contractions:
             yield from self._for_vectors(self._vector(), [self.aligned])
         elif self.grid.sides and self.grid.batch:
-            *held, streamed = self._plans(schedules.ONE_ROW, self.aligned)
+            *held, streamed = self._plans(configs.ONE_ROW, self.aligned)
             one = {self.grid.volume(self.grid.sides[0]): 1}
             yield from (replace(plan, at_most={**plan.at_most, **one}) for plan in held or [streamed])
         for precision in self.precisions:
-            yield from self._plans(schedules.CHAINS[precision], self.aligned)
+            yield from self._plans(configs.CHAINS[precision], self.aligned)
 
     def _usual(self) -> Iterator[Plan]:
-        if not self.grid.products:
+        if not self.grid.contractions:
             is_long = self.has_few_rows or not self.grid.sides
-            schedule = schedules.LONG_ROWS if is_long else schedules.MEMORY
-            yield from self._plans(schedule, self.aligned)
+            config = configs.LONG_ROWS if is_long else configs.MEMORY
+            yield from self._plans(config, self.aligned)
             for alignment in self.odd[-1:]:
-                yield from self._plans(replace(schedule, widths=schedules.ODD_WIDTHS), alignment, streams=False)
+                yield from self._plans(replace(config, widths=configs.ODD_WIDTHS), alignment, streams=False)
         elif self.has_few_rows:
             yield from self._for_vectors(self._vector(), [self.aligned, *self.odd[-1:]])
         elif self.is_tiled:
@@ -171,34 +178,34 @@ class Planner:
 
     def _general(self) -> Plan:
         is_long = self.has_few_rows or not self.grid.sides
-        schedule = schedules.LONG_ROWS if is_long else schedules.MEMORY
-        if self.grid.products:
-            schedule = self._vector() if self.has_few_rows else schedules.GENERAL[self.exact]
-        return Plan(self.grid.blocks(schedule, {}), schedule, None)
+        config = configs.LONG_ROWS if is_long else configs.MEMORY
+        if self.grid.contractions:
+            config = self._vector() if self.has_few_rows else configs.GENERAL[self.exact]
+        return Plan(self.grid.blocks(config, {}), config, None)
 
     def _as_asked(self, plans: Sequence[Plan]) -> Iterator[Plan]:
         """`@schedule` takes the place of the cost model's choice among tile sizes."""
         for plan in plans:
-            if plan.schedule.rows != 1 and not plan.fill and (blocks := self.grid.as_asked(plan.blocks)):
-                yield replace(plan, blocks=blocks, schedule=replace(plan.schedule, warps=0))
+            if plan.config.rows != 1 and not plan.fill and (blocks := self.grid.as_asked(plan.blocks)):
+                yield replace(plan, blocks=blocks, config=replace(plan.config, warps=0))
 
     def plans(self) -> list[Plan]:
         """The host takes the first that suits a call."""
         usual = [plan for plan in self._usual() if plan.is_possible]
         chosen = list(self._as_asked(usual)) or ([] if self.is_slight else usual)
-        return [*chosen, self._general()]
+        return [*(plan for plan in chosen if plan.may_fill), self._general()]
 
     def candidates(self) -> dict[str, list[Plan]]:
         """What tuning may put before the usual plans, by name."""
         if self.is_slight:
             return {}
         alignments, found = [self.aligned, *self.odd], dict[str, list[Plan]]()
-        listed = [] if self.grid.products else schedules.MEMORY_CANDIDATES
+        listed = [] if self.grid.contractions else configs.MEMORY_CANDIDATES
         listed = [replace(x, columns=x.room.elements // 2) if self.has_few_rows else x for x in listed]
-        if self.grid.products and self.grid.sides and self.grid.ends_in_products:
-            found |= {x.name: list(self._for_vectors(x, alignments)) for x in schedules.VECTOR_CANDIDATES}
-        if self.grid.products and not self.has_few_rows:
-            tables = schedules.TILE_CANDIDATES if self.is_tiled else schedules.CHAIN_CANDIDATES
-            listed = [x for p in self.precisions for x in (*schedules.TILES[p] * self.is_tiled, *tables[p])]
+        if self.grid.contractions and self.grid.sides and self.grid.ends_in_contractions:
+            found |= {x.name: list(self._for_vectors(x, alignments)) for x in configs.VECTOR_CANDIDATES}
+        if self.grid.contractions and not self.has_few_rows:
+            tables = configs.TILE_CANDIDATES if self.is_tiled else configs.CHAIN_CANDIDATES
+            listed = [x for p in self.precisions for x in (*configs.TILES[p] * self.is_tiled, *tables[p])]
         found |= {x.name: [plan for each in alignments for plan in self._plans(x, each)] for x in listed}
         return {name: usable for name, plans in found.items() if (usable := [x for x in plans if x.is_possible])}

@@ -11,11 +11,11 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, scalars, sizes
 from shapescript.lowering.cuda.blocks import Dim, Kind, Pass, Use, elements
 from shapescript.lowering.cuda.bodies import Bodies
+from shapescript.lowering.cuda.configs import Precision
 from shapescript.lowering.cuda.exchange import print_exchange
 from shapescript.lowering.cuda.library import COMBINERS
 from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.plans import Plan
-from shapescript.lowering.cuda.schedules import Precision
 from shapescript.lowering.cuda.spelling import constant, slots, spell, type_name
 from shapescript.lowering.cuda.steps import Element, Source, Step
 from shapescript.lowering.cuda.text import Block, shape
@@ -167,7 +167,7 @@ class Printer:
             # A step that is all masked adds nothing. A path with no step would make ptxas serialise `wgmma`.
             start, stop, step = scope.bounds
             scope.bounds = start, f"tl.maximum({stop}, {'1' if start == '0' else f'{start} + 1'})", step
-        peels = has_dots and self.places.is_narrow and bool(self.blocks.steps.kernel.limits) and not self.plan.shared
+        peels = has_dots and self.places.is_narrow and bool(self.blocks.steps.kernel.masked) and not self.plan.shared
         for dim in reversed(loops):
             self.places.scope(dim).close(peels)
         if has_dots and loops[0].parent is None:
@@ -179,9 +179,9 @@ class Printer:
     def dot(self, use: Use, start: str | None, weight: tuple[ir.Value, Block] | None = None) -> str:
         """An expression that adds one block of a product to `start`. `weight` stands in for the factor that is not its first."""
         op, (depth,) = use.step.op, use.summed
-        assert use.sides and op.product
+        assert use.sides and op.contraction
         rows, columns = use.sides
-        factors = op.product.left.element, op.product.right.element
+        factors = op.contraction.left.element, op.contraction.right.element
         is_half = factors[0].type == factors[1].type and factors[0].type.width == 16
         operands = []
         for i, (factor, (down, across)) in enumerate(zip(factors, ((rows, [depth]), ([depth], columns)), strict=True)):
@@ -200,7 +200,7 @@ class Printer:
         is_flat = len(rows) == len(columns) == 1
         if start:
             operands.append(start if is_flat else f"tl.reshape({start}, {[elements(rows), elements(columns)]})")
-        precision = Precision.HALF if is_half else self.plan.schedule.precision
+        precision = Precision.HALF if is_half else self.plan.config.precision
         if precision is Precision.TF32:  # Tensor cores would drop the last bits, which biases a sum.
             operands[:2] = (f"_as_tf32({operand})" for operand in operands[:2])
         result = f'tl.dot({", ".join(operands)}, input_precision="{"tf32" if precision is Precision.TF32 else "ieee"}")'
@@ -227,6 +227,7 @@ class Printer:
             total = results[use] = self.accumulator(0, element, dims, dim)
             faded = f"({total.name} * {text.aligned(fade, dims)})"
             if use.sides:
+                assert partner is not None
                 update = self.dot(use, faded, (partner, weights))
             else:
                 terms = weights

@@ -32,7 +32,7 @@ def find_shared(blocks: Blocks) -> list[Use]:
     """The reductions of a kernel's only loop. Where programs repeat a prologue anyway, those of its products' loop."""
     groups = [uses for dim, uses in blocks.siblings.items() if not dim.parent]
     if blocks.columns:
-        groups = [uses for uses in groups if any(use.step.op.product for use in uses)]
+        groups = [uses for uses in groups if any(use.step.op.contraction for use in uses)]
     if len(groups) != 1 or blocks.read_back:
         return []
     (uses,), steps = groups, _steps(blocks, groups[0][0]).literal

@@ -13,7 +13,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cuda.steps import Element, Place, Result, Source, Step, loop_place
+from shapescript.lowering.cuda.steps import Element, Place, Result, Source, Step, Steps, loop_place
 from shapescript.lowering.linalg.generics import loop_symbol
 
 _CONVERSIONS = ("arith.extf", "arith.truncf")
@@ -54,7 +54,7 @@ class _Matcher:
                 *(str(op.attributes[name]) for name in op.attributes),
             )
             if op.name in ("linalg.index", "scf.if"):
-                key = place[op.attributes["dim"].value] if op.name == "linalg.index" else op.result
+                key = step.indices(place)[mlir.number(op, "dim")] if op.name == "linalg.index" else op.result
             known[op.result] = self.numbers.setdefault(key, len(self.numbers))
         return of(value)
 
@@ -89,7 +89,11 @@ class _Matcher:
         return SoftmaxSum(peak) if theirs == self.number(step, value, place) else None
 
 
-def find_softmax_sum(step: Step) -> SoftmaxSum | None:
+def find_softmax_sums(steps: Steps) -> dict[Step, SoftmaxSum]:
+    return {step: found for step in steps.all if (found := _as_softmax_sum(step))}
+
+
+def _as_softmax_sum(step: Step) -> SoftmaxSum | None:
     op = step.op
     if op.combiner != "add" or len(step.summed_loops) != 1:
         return None

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from shapescript.dialect import sizes
+from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size, Symbol
 
 _TYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "index": "int64"}
@@ -45,7 +45,7 @@ _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">
 
 
 def type_name(type_: ir.Type) -> str:
-    return "tl." + (_TYPES.get(str(type_)) or f"int{type_.width}")
+    return "tl." + (_TYPES.get(str(type_)) or f"int{mlir.width(type_)}")
 
 
 def pointer_type(element: ir.Type) -> str:
@@ -79,11 +79,11 @@ def spell(op: ir.OpView, operands: Sequence[str]) -> str:
         return _OPS[op.name].format(*operands, type=type_name(op.result.type))
     a, b = operands
     if op.name == "arith.cmpi":
-        predicate = arith.CmpIPredicate(op.attributes["predicate"].value).name
+        predicate = arith.CmpIPredicate(mlir.number(op, "predicate")).name
         if predicate.startswith("u"):
             a, b = (f"{x}.to({type_name(op.operands[0].type).replace('int', 'uint')})" for x in operands)
         return f"{a} {_RELATIONS[predicate[-2:]]} {b}"
-    predicate = arith.CmpFPredicate(op.attributes["predicate"].value).name.lower()
+    predicate = arith.CmpFPredicate(mlir.number(op, "predicate")).name.lower()
     special = {"uno": f"({a} != {a}) | ({b} != {b})", "one": f"({a} < {b}) | ({a} > {b})"}
     return special.get(predicate) or f"{a} {_RELATIONS[predicate[-2:]]} {b}"
 

@@ -1,6 +1,7 @@
-"""Reads a kernel's stages as steps over whole tensors, so that each plan can choose tiles of its own.
+"""Links the stages of a kernel into a graph of steps over whole tensors.
 
-Every tile axis is parallel in every stage, so any tile size gives the same result.
+Each plan then chooses blocks of its own. On a GPU every shared axis is parallel in every op, so any size of block along
+those axes gives the same result.
 """
 
 from __future__ import annotations
@@ -12,8 +13,10 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
+from shapescript.lowering.kernel.axes import Span
+from shapescript.lowering.kernel.masked_loops import STEPS
 from shapescript.lowering.kernel.reading import Kernel
-from shapescript.lowering.kernel.stages import Stage, needed
+from shapescript.lowering.kernel.stages import Stage, backward_slice, read_stages
 from shapescript.lowering.linalg.generics import Generic, loop_symbol
 from shapescript.lowering.linalg.shapes import VIEWS, Layout, ravel, reassociation, root_of, row_major
 
@@ -67,19 +70,26 @@ Source = Element | Result
 @dataclass(eq=False)
 class Step:
     stage: Stage
-    extents: tuple[Size, ...]
     free_loops: list[int]  # the loop along each free axis
     sources: dict[ir.Value, Source] = field(default_factory=dict)  # for each element that the body reads
     target: Element | None = None  # if it is one of the kernel's results
     layouts: list[Layout] = field(default_factory=list)  # of the sources in memory and the target, over the loops
     upstream: set[Step] = field(default_factory=set)  # itself, and every step that it comes from
     # Whether each element takes a reduction. A row's statistic is computed once for the row, so it does not count.
-    is_dear: bool = False
+    is_expensive: bool = False
     level: int = 0  # the most reductions on any path that ends in it
 
     @property
     def op(self) -> Generic:
         return self.stage.op
+
+    @property
+    def extents(self) -> tuple[Size, ...]:
+        return self.stage.extents
+
+    def indices(self, place: Place) -> Place:
+        """Gives what `linalg.index` is for each loop. It differs from `place` along a masked loop that starts late."""
+        return tuple(at + self.stage.origins.get(loop, ZERO) for loop, at in enumerate(place))
 
     @property
     def inner_loops(self) -> list[int]:
@@ -98,42 +108,55 @@ class Step:
         return sizes.product(self.extents[loop] for loop in loops)
 
     def needs(self, value: ir.Value) -> tuple[list[ir.OpView], list[ir.Value]]:
-        return needed(self.stage.body, value, self.stage.elements)
+        return backward_slice(self.stage.body, value, self.stage.elements)
 
 
 class Steps:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.free = kernel.axes
-        self._whole = {a.position: ZERO for a in self.free} | {a.extent: a.size for a in self.free}
-        # An upper bound on each size that differs from tile to tile.
-        self.largest: Mapping[Symbol, Size] = {
-            symbol: size.substitute(self._whole) for symbol, (size, _) in kernel.limits.items()
-        }
+        self.shared = kernel.extents
+        # This bounds the one size that differs from tile to tile.
+        self.largest: Mapping[Symbol, Size] = {STEPS: kernel.masked.size} if kernel.masked else {}
+        self._tile = [(Symbol(f"origin{k}"), Symbol(f"extent{k}")) for k in range(len(self.shared))]
+        spans = [Span(Size.of(origin), Size.of(extent)) for origin, extent in self._tile]
+        self._needed = kernel.masked.needed(kernel, spans) if kernel.masked else ZERO
         self._made: dict[ir.Value, Step] = {}
-        self.all = [self._read(stage) for stage in kernel.stages]
+        self.all = [self._read(stage) for stage in read_stages(kernel, kernel.whole, guards_gathers=True)]
 
-    def whole(self, size: Size) -> Size:
-        return size.substitute(self._whole)
+    @property
+    def buffers(self) -> list[ir.Value]:
+        """The tensors that the steps load and store at strides, in the order in which they first do."""
+        return list(dict.fromkeys(root_of(layout.root) for step in self.all for layout in step.layouts))
+
+    def ends_masked_loop(self, axis: int) -> bool:
+        """Whether the steps of the masked loop depend on where a tile ends along a shared axis."""
+        return self._tile[axis][1] in self._needed.symbols()
+
+    def masked_steps(self, tile: Sequence[Span]) -> Size:
+        """Gives the number of steps that the masked loop takes in a tile."""
+        values = {
+            x: size for pair, span in zip(self._tile, tile, strict=True) for x, size in zip(pair, span[:2], strict=True)
+        }
+        return sizes.minimum(self.largest[STEPS], self._needed.substitute(values))
 
     def _read(self, stage: Stage) -> Step:
         op = stage.op
-        step = Step(stage, tuple(map(self.whole, op.extents)), [op.extents.index(Size.of(a.extent)) for a in self.free])
-        loops = loop_place(len(op.extents))
+        step, loops = Step(stage, self.kernel.shared_loops(op)), loop_place(len(op.extents))
 
         def element(layout: Layout) -> Element:
-            strides, offset = tuple(map(self.whole, layout.strides)), self.whole(layout.offset)
-            step.layouts.append(Layout(layout.root, step.extents, strides, offset))
-            return Element(root_of(layout.root), offset + ravel(loops, strides))
+            step.layouts.append(Layout(layout.root, step.extents, layout.strides, layout.offset))
+            return Element(root_of(layout.root), layout.offset + ravel(loops, layout.strides))
 
         for name, (value, map_), layout in zip(stage.elements, op.inputs, stage.operands, strict=False):
             is_own = root_of(value) in self._made
             step.sources[name] = self._link(value, [loops[loop] for loop in map_]) if is_own else element(layout)
-        if op.result not in self.kernel.scratch:
+        if op in self.kernel.outputs:
             step.target = element(stage.operands[-1])
         self._made[op.result] = step
         step.upstream = {step}.union(*(link.step.upstream for link in step.links))
-        step.is_dear = bool(op.combiner) or any(x.step.is_dear and x.step.op.rank >= op.rank for x in step.links)
+        step.is_expensive = bool(op.combiner) or any(
+            x.step.is_expensive and x.step.op.rank >= op.rank for x in step.links
+        )
         step.level = bool(op.combiner) + max((link.step.level for link in step.links), default=0)
         return step
 
@@ -141,10 +164,10 @@ class Steps:
         shapes = self.kernel.shapes
         while (view := mlir.defined_by(value, *VIEWS)) is not None:
             source = view.operands[0]
-            before, after = ([self.whole(size) for size in shapes.of(x)] for x in (source, value))
+            before, after = shapes.of(source), shapes.of(value)
             if view.name == "tensor.extract_slice":
                 window = shapes.window_of(view)
-                place = [self.whole(a) + b * c for a, b, c in zip(window.starts, place, window.steps, strict=True)]
+                place = [a + b * c for a, b, c in zip(window.starts, place, window.steps, strict=True)]
             elif view.name == "tensor.expand_shape":
                 place = [ravel([place[i] for i in g], row_major([after[i] for i in g])) for g in reassociation(view)]
             else:

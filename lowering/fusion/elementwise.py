@@ -23,7 +23,7 @@ _CHEAP = 8
 _INDEXING = (*LINEAR, "linalg.index", "arith.index_cast", "arith.constant")
 
 
-def inline_elementwise(module: ir.Module) -> None:
+def fuse_elementwise(module: ir.Module) -> None:
     for function in mlir.functions(module):
         for op in list(mlir.walk(function)):
             if op.operation.name in VIEWS:
@@ -32,7 +32,7 @@ def inline_elementwise(module: ir.Module) -> None:
         for op in list(mlir.walk(function))[::-1]:
             if op.operation.name in ("func.func", "scf.for", "scf.if"):
                 for block in mlir.blocks(op):
-                    Inliner(block).run()
+                    ElementwiseFuser(block).run()
     mlir.clean(module)
 
 
@@ -70,7 +70,7 @@ def _keeps_sums_together(producer: Generic, root: Generic, map_: Map) -> bool:
     return not summed or loops[summed[0] : summed[-1] + 1] == list(range(root.rank, len(root.extents)))
 
 
-class Inliner:
+class ElementwiseFuser:
     def __init__(self, block: ir.Block) -> None:
         self.shapes = Shapes()
         self.ops: dict[ir.Value, Generic] = {}  # producers first
@@ -99,8 +99,8 @@ class Inliner:
     def is_free_at(self, op: Generic, place: Place) -> bool:
         root, map_ = place
         if _moves_only(op):
-            return not root.product or _keeps_sums_together(op, root, map_)
-        return (op in self.made_from_nothing or self.is_stencil(op)) and not root.product
+            return not root.contraction or _keeps_sums_together(op, root, map_)
+        return (op in self.made_from_nothing or self.is_stencil(op)) and not root.contraction
 
     def is_linear(self, value: ir.Value) -> bool:
         op = self.ops.get(value)

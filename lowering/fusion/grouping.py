@@ -21,48 +21,25 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, outer, sizes
 from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering.fusion.budget import Budget
+from shapescript.lowering.kernel.axes import FusedOps, SharedAxis, source_dimension, work
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.generics import Generic
-from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor, reassociation, root_of
+from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor, root_of
+from shapescript.lowering.locations import source_lines
 
-TileAxis = dict[Generic, int]
 LARGE_WEIGHTS = 1 << 17  # elements
 _FEW_TILES, _MUCH_WORK = 8, 1 << 22
 
 
 @dataclass(eq=False)
-class Group:
-    ops: list[Generic]
-    axes: list[TileAxis]
+class Group(FusedOps):
+    """The ops that are to make one kernel."""
+
     reason: str = "its results leave the block"  # why it grew no further
-
-    @staticmethod
-    def of(op: Generic) -> Group:
-        return Group([op], [{op: loop} for loop in range(op.rank)])
-
-    def tiled_loops(self, op: Generic) -> list[int]:
-        return [axis[op] for axis in self.axes]
-
-    @property
-    def extents(self) -> list[Size]:
-        return [self.ops[0].extents[axis[self.ops[0]]] for axis in self.axes]
 
     @cached_property
     def work(self) -> int:
         return sum(estimate(work(op)) for op in self.ops)
-
-    def splits_columns(self, op: Generic) -> bool:
-        return op.rank - 1 in self.tiled_loops(op)
-
-    @cached_property
-    def sums(self) -> list[Generic]:
-        """The ops that reduce over tile axes."""
-        return [op for op in self.ops if any(axis[op] >= op.rank for axis in self.axes)]
-
-    @property
-    def partial(self) -> Size:
-        """The elements of one tile's partial results."""
-        return sum((sizes.product(op.shape) for op in self.sums), sizes.ZERO)
 
     @cached_property
     def chain(self) -> dict[Generic, Generic]:
@@ -86,12 +63,12 @@ class Group:
     @property
     def weights(self) -> Size:
         """The elements that every tile of rows reads or writes in full."""
-        total = self.partial
+        total = self.partial_elements
         for op in self.ops:
             # Where the rows grow with the columns, they are never few beside them.
             if op in self.chain and outer.grow_together(*self.chain[op].shape[-2:]):
                 continue
-            if op.product and not (right := op.product.right.loops) & set(self.tiled_loops(op)):
+            if op.contraction and not (right := op.contraction.right.loops) & set(self.shared_loops(op)):
                 total += sizes.product(op.extents[loop] for loop in right)
         return total
 
@@ -100,34 +77,13 @@ class Group:
         return bool(self.axes) and estimate(self.weights) > LARGE_WEIGHTS
 
 
-def work(op: Generic) -> Size:
-    """In multiply-adds, or what takes as long."""
-    return sizes.product(op.extents) * (1 if op.product else op.cost + 2 * len(op.inputs) + 2)
-
-
 def _is_outer(op: Generic) -> bool:
-    if not op.product or op.rank - 2 in op.product.right.loops:
+    if not op.contraction or op.rank - 2 in op.contraction.right.loops:
         return False
-    batch = sizes.product(op.extents[loop] for loop in op.product.left.loops & op.product.right.loops if loop < op.rank)
+    batch = sizes.product(
+        op.extents[loop] for loop in op.contraction.left.loops & op.contraction.right.loops if loop < op.rank
+    )
     return outer.is_outer(batch, op.shape[-2], op.shape[-1], sizes.product(op.extents[op.rank :]))
-
-
-def source_dimension(shapes: Shapes, view: ir.OpView, dimension: int) -> int | None:
-    """The dimension of a view's source that is exactly `dimension` of its result, if there is one."""
-    source, result = shapes.of(view.operands[0]), shapes.of(view.result)
-    if view.name == "tensor.extract_slice":
-        window = shapes.window_of(view)
-        return (
-            dimension
-            if (window.starts[dimension], window.steps[dimension], result[dimension])
-            == (sizes.ZERO, 1, source[dimension])
-            else None
-        )
-    groups = reassociation(view)
-    if view.name == "tensor.collapse_shape":
-        wide = [i for i in groups[dimension] if source[i] != 1]
-        return wide[0] if len(wide) == 1 else None
-    return next((i for i, group in enumerate(groups) if [d for d in group if result[d] != 1] == [dimension]), None)
 
 
 def _root_dimension(shapes: Shapes, value: ir.Value, dimension: int) -> int | None:
@@ -142,7 +98,7 @@ def _joined(shapes: Shapes, group: Group, into: Group, op: Generic) -> Group:
     producers = {member.result: member for member in group.ops}
     reads = [(producers[root_of(value)], value, map_) for value, map_ in op.inputs if root_of(value) in producers]
 
-    def agree(theirs: TileAxis, loop: int) -> bool:
+    def agree(theirs: SharedAxis, loop: int) -> bool:
         return all(
             loop in map_ and _root_dimension(shapes, value, map_.index(loop)) == theirs[p] for p, value, map_ in reads
         )
@@ -155,16 +111,16 @@ def _joined(shapes: Shapes, group: Group, into: Group, op: Generic) -> Group:
 
 def _holds_a_batch(group: Group, op: Generic) -> bool:
     """Whether a tile has all of a loop along which both factors of a product change, such as attention's heads."""
-    batch = op.product.left.loops & op.product.right.loops if op.product else set()
-    return any(loop < op.rank and loop not in group.tiled_loops(op) for loop in batch)
+    batch = op.contraction.left.loops & op.contraction.right.loops if op.contraction else set()
+    return any(loop < op.rank and loop not in group.shared_loops(op) for loop in batch)
 
 
 def _why_not_in_chain(group: Group) -> str | None:
     """A kernel that is cut in two, now or by its other plan, would put an outer product's result in memory."""
     products = set(group.chain.values())
-    if any(not set(range(op.rank - 1)) <= set(group.tiled_loops(op)) for op in products):
+    if any(not set(range(op.rank - 1)) <= set(group.shared_loops(op)) for op in products):
         return "a tile would hold more than a few rows of an outer product"
-    if products and any(op.product and op not in group.chain for op in group.ops) and group.may_have_large_weights:
+    if products and any(op.contraction and op not in group.chain for op in group.ops) and group.may_have_large_weights:
         return "an outer product would share its kernel with large weights"
     return None
 
@@ -175,7 +131,7 @@ def readers(value: ir.Value) -> list[ir.OpView]:
 
 
 def _is_reduction(op: ir.OpView) -> bool:
-    return bool(op.result.type.rank < len(op.attributes["iterator_types"]))
+    return bool(op.result.type.rank < len(ir.ArrayAttr(op.attributes["iterator_types"])))
 
 
 def _rest_of_chain(op: Generic) -> list[ir.OpView]:
@@ -221,10 +177,10 @@ def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:
         return reason
     unit = 0
     for op in (op for op in group.ops if op not in group.sums):
-        kept = [size for loop, size in enumerate(op.shape) if loop not in group.tiled_loops(op)]
-        if op.rank > 1 and 0 not in group.tiled_loops(op) and estimate(op.shape[0]) > 16:
+        kept = [size for loop, size in enumerate(op.shape) if loop not in group.shared_loops(op)]
+        if op.rank > 1 and 0 not in group.shared_loops(op) and estimate(op.shape[0]) > 16:
             return "a tile would be a strip of columns"
-        if any(size.literal is None for loop, size in enumerate(op.shape[:-1]) if loop not in group.tiled_loops(op)):
+        if any(size.literal is None for loop, size in enumerate(op.shape[:-1]) if loop not in group.shared_loops(op)):
             return "a tile would hold an unknown number of rows"
         if _holds_a_batch(group, op) and group.may_have_large_weights:
             return "a tile with enough rows for the weights would hold a whole batch of products"
@@ -238,7 +194,7 @@ def why_not(group: Group, budget: Budget, has_sums: bool) -> str | None:
     return None
 
 
-Rule = Callable[[Group, Budget, bool], str | None]  # as `why_not`
+FusionRule = Callable[[Group, Budget, bool], str | None]  # as `why_not`
 
 
 def _describe_reader(op: ir.OpView) -> str:
@@ -253,7 +209,7 @@ def form_groups(
     shapes: Shapes,
     ops: Sequence[ir.OpView],
     budget: Budget,
-    rule: Rule = why_not,
+    rule: FusionRule = why_not,
     sums: Container[ir.Value] = (),
 ) -> list[Group]:
     """Groups the generics among `ops`. The groups come in an order in which they can run.
@@ -300,14 +256,3 @@ def form_groups(
         groups.append(current)
         open_ |= {member.result: current for member in current.ops}
     return groups
-
-
-def source_lines(location: ir.Location) -> list[str]:
-    """`file:line` for every position in a location."""
-    if isinstance(location, ir.FusedLoc):
-        return list(dict.fromkeys(line for inner in location.locations for line in source_lines(inner)))
-    return (
-        [f"{location.filename.rpartition('/')[2]}:{location.start_line}"]
-        if isinstance(location, ir.FileLineColLoc)
-        else []
-    )

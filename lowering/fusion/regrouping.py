@@ -10,7 +10,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering.fusion.budget import Budget
-from shapescript.lowering.fusion.elementwise import Inliner, Place
+from shapescript.lowering.fusion.elementwise import ElementwiseFuser, Place
 from shapescript.lowering.fusion.grouping import Group, readers, why_not
 from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.shapes import root_of
@@ -25,11 +25,6 @@ def _is_short(size: Size) -> bool:
     return size.literal is not None and size.literal <= _SHORT
 
 
-def _untiled(group: Group, op: Generic, loops: int) -> Size:
-    """What a tile of one row has of an op's first `loops`."""
-    return sizes.product(size for loop, size in enumerate(op.extents[:loops]) if loop not in group.tiled_loops(op))
-
-
 def why_not_on_gpu(group: Group, budget: Budget, has_sums: bool) -> str | None:
     last = group.ops[-1]
     is_copy = not last.body and not last.combiner
@@ -41,7 +36,7 @@ def why_not_on_gpu(group: Group, budget: Budget, has_sums: bool) -> str | None:
 
 
 def why_not_by_columns(group: Group, budget: Budget, has_sums: bool) -> str | None:
-    if group.axes and any(op.product and not group.splits_columns(op) for op in group.ops):
+    if group.axes and any(op.contraction and not group.shares_columns(op) for op in group.ops):
         return "this plan shares a product's columns among the cores"
     return why_not(group, budget, has_sums)
 
@@ -50,10 +45,13 @@ def why_not_with_prologue(group: Group, budget: Budget, has_sums: bool) -> str |
     """Every tile of columns may repeat what comes before a product, but what follows it has only those columns."""
     widths: dict[ir.Value, Size] = {}  # of the products and of what follows them
     for op in group.ops:
-        read, own = {widths[root_of(v)] for v, _ in op.inputs if root_of(v) in widths}, _untiled(group, op, op.rank)
+        read, own = (
+            {widths[root_of(v)] for v, _ in op.inputs if root_of(v) in widths},
+            group.unshared_volume(op, range(op.rank)),
+        )
         if read and (op.combiner or read != {own}):
             return "this plan shares a product's columns among the cores"
-        widths |= {op.result: own} if read or op.product else {}
+        widths |= {op.result: own} if read or op.contraction else {}
     if group.axes and group.weights != 0:
         return None
     return why_not_by_columns(group, budget, has_sums)
@@ -61,38 +59,42 @@ def why_not_with_prologue(group: Group, budget: Budget, has_sums: bool) -> str |
 
 def why_not_in_passes(group: Group, budget: Budget, has_sums: bool) -> str | None:
     """Workers can share a kernel's tiles and one reduction, but not a row that they must all wait for."""
-    if not all(_is_short(_untiled(group, op, op.rank)) for op in group.ops):
+    if not all(_is_short(group.unshared_volume(op, range(op.rank))) for op in group.ops):
         return "this plan shares each row among the workers"
-    if sum(not _is_short(_untiled(group, op, len(op.extents))) for op in group.ops) > 1:
+    if sum(not _is_short(group.unshared_volume(op, range(len(op.extents)))) for op in group.ops) > 1:
         return "this plan has a kernel for each pass over a row"
     return why_not(group, budget, has_sums)
 
 
 def row_length(group: Group, long: int) -> Size | None:
     """The elements in a row of a group, if its rows may be few and long, and workers cannot share one as it is."""
-    if not group.axes or any(op.product for op in group.ops):
+    if not group.axes or any(op.contraction for op in group.ops):
         return None
-    lengths = [_untiled(group, op, len(op.extents)) for op in group.ops]
+    lengths = [group.unshared_volume(op, range(len(op.extents))) for op in group.ops]
     length, rows, tile = max(lengths, key=estimate), sizes.product(group.extents), rows_in_a_tile(group)
     if (rows.literal or 0) >= _MANY_ROWS * tile or (length.literal is not None and length.literal * tile < long):
         return None
     is_one_pass = sum(not _is_short(size) for size in lengths) == 1
-    return None if is_one_pass and all(_is_short(_untiled(group, op, op.rank)) for op in group.ops) else length
+    return (
+        None
+        if is_one_pass and all(_is_short(group.unshared_volume(op, range(op.rank))) for op in group.ops)
+        else length
+    )
 
 
 def rows_in_a_tile(group: Group) -> int:
     """A reduction down columns takes many side by side, as they lie in memory."""
     widest = [(op, map_) for op in group.ops if op.combiner for _, map_ in op.inputs if len(map_) == len(op.extents)]
-    return _SIDE_BY_SIDE if any(map_[-1] in group.tiled_loops(op) for op, map_ in widest) else 1
+    return _SIDE_BY_SIDE if any(map_[-1] in group.shared_loops(op) for op, map_ in widest) else 1
 
 
-class _Recomputer(Inliner):
+class _Recomputer(ElementwiseFuser):
     def __init__(self, block: ir.Block, chosen: Container[ir.Value]) -> None:
         super().__init__(block)
         self.chosen = chosen
 
     def is_worth_it(self, op: Generic, places: set[Place]) -> bool:
-        fits = all(len(map_) == len(root.extents) and not root.product for root, map_ in places)
+        fits = all(len(map_) == len(root.extents) and not root.contraction for root, map_ in places)
         return op.result in self.chosen and fits
 
 

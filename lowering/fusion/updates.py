@@ -1,4 +1,15 @@
-"""Lets a kernel write straight into the tensor that its result would be copied into by an update."""
+"""Lets a kernel write straight into the tensor that an update would copy its result into.
+
+`expose_copies` runs before fusion, and gives each update a copy as its source. That copy joins a kernel like any other
+op. `fuse_updates` then moves the update into the kernel, and makes the updated tensor the kernel's destination:
+
+    %row = "kernel.fused"(%empty) ({             %new = "kernel.fused"(%cache) ({
+      "kernel.yield"(%tanh) })             =>    ^bb0(%destination):
+    %new = tensor.insert_slice %row into %cache    %all = tensor.insert_slice %tanh into %destination
+                                                   "kernel.yield"(%all) })
+
+A kernel that also reads the updated tensor is left alone, because one tile could overwrite what another reads.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +18,9 @@ from collections.abc import Mapping
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.sizes import ONE, ZERO
+from shapescript.lowering.kernel.ops import kernels_in
 from shapescript.lowering.linalg.generics import make_copy
-from shapescript.lowering.linalg.shapes import Shapes, Window, is_tensor, root_of
+from shapescript.lowering.linalg.shapes import Shapes, is_tensor, root_of
 
 
 def expose_copies(module: ir.Module) -> None:
@@ -33,7 +44,7 @@ def _adds_only_units(shapes: Shapes, view: ir.OpView) -> bool:
 
 
 def fuse_updates(module: ir.Module) -> None:
-    for kernel in [op for op in mlir.walk(module.operation) if op.name == "scf.forall"]:
+    for kernel in kernels_in(module):
         shapes = Shapes()
         read = {root_of(value) for op in mlir.walk(kernel) for value in op.operands if is_tensor(value)}
         found = ((position, _only_reader(shapes, result)) for position, result in enumerate(kernel.results))
@@ -41,7 +52,7 @@ def fuse_updates(module: ir.Module) -> None:
         if updates and (last := _common_place(kernel, updates)) is not None:
             kernel.move_before(last)  # There its checks have been made, and nothing else still reads a target.
             for position, update in updates.items():
-                _write_into(shapes, kernel, position, update)
+                _write_into(kernel, position, update)
     mlir.clean(module)
 
 
@@ -52,7 +63,7 @@ def _only_reader(shapes: Shapes, result: ir.Value) -> ir.OpView | None:
         value = users[0].result
     if len(users) != 1 or users[0].name != "tensor.insert_slice" or users[0].operands[0] != value:
         return None
-    is_beside = users[0].operation.block == result.owner.operation.block
+    is_beside = users[0].operation.block == mlir.owner(result).operation.block
     own, wanted = ([size for size in shapes.of(x) if size != 1] for x in (result, value))
     return users[0] if is_beside and own == wanted else None
 
@@ -64,24 +75,17 @@ def _common_place(kernel: ir.OpView, updates: Mapping[int, ir.OpView]) -> ir.OpV
     return last if all(mlir.comes_after(user, last) for value in given for user in mlir.users(value)) else None
 
 
-def _write_into(shapes: Shapes, kernel: ir.OpView, position: int, update: ir.OpView) -> None:
-    source, target = list(update.operands)[:2]
-    shared, last, outer = kernel.inner_iter_args[position], mlir.terminator(kernel.body), shapes.window_of(update)
-    old = mlir.body(last).operations[position]
-    tile = shapes.window_of(old)
-    triples = zip(tile.starts, tile.lengths, shapes.of(kernel.results[position]), strict=True)
-    parts = ((start, length) for start, length, size in triples if size != 1)
-    inner = [(ZERO, ONE) if length == 1 else next(parts) for length in outer.lengths]
-    starts = [first + start * step for first, (start, _), step in zip(outer.starts, inner, outer.steps, strict=True)]
+def _write_into(kernel: ir.OpView, position: int, update: ir.OpView) -> None:
+    """Moves an update, and the views that lead to it, into the kernel whose result it takes."""
+    result, body, target = kernel.results[position], mlir.body(kernel), update.operands[1]
+    moved, last = [update], mlir.terminator(body)
+    while (view := mlir.defined_by(moved[0].operands[0], "tensor.expand_shape")) is not None:
+        moved.insert(0, view)
+    for op in moved:
+        op.move_before(last)
+    update.result.replace_all_uses_with(result)
+    moved[0].operands[0], update.operands[1] = last.operands[position], body.arguments[position]
+    last.operands[position] = update.result
     kernel.operands[len(kernel.operands) - len(kernel.results) + position] = target
-    for value in (shared, kernel.results[position]):
+    for value in (body.arguments[position], result):
         value.set_type(target.type)
-    with ir.InsertionPoint(last), old.location:
-        window = Window(starts, [length for _, length in inner], outer.steps)
-        shapes.windowed("tensor.parallel_insert_slice", [], [old.operands[0], shared], window).move_before(old)
-    old.erase()
-    update.result.replace_all_uses_with(kernel.results[position])
-    update.erase()
-    while (view := mlir.defined_by(source, "tensor.expand_shape")) is not None:
-        source = view.operands[0]
-        view.erase()

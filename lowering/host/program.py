@@ -16,13 +16,16 @@ from torch_mlir import ir
 from torch_mlir.dialects import llvm, scf
 
 from shapescript.dialect import mlir, scalars, sizes
+from shapescript.dialect.attributes import from_attribute
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DTYPES, DType
-from shapescript.lowering.fusion.grouping import source_lines
 from shapescript.lowering.host.protocols import Backend, Device, RangeCheck
-from shapescript.lowering.kernel.reading import Primitive, read_kernel
+from shapescript.lowering.kernel.ops import FUSED, PLANS, destinations
+from shapescript.lowering.kernel.primitives import Primitive
+from shapescript.lowering.kernel.reading import read_kernel
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel, root_of
+from shapescript.lowering.locations import source_lines
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Unit, integer, pointer
 from shapescript.lowering.native.lanes import Lanes, Spread, held_type, memory_type
@@ -40,9 +43,9 @@ def _may_come_before_checks(op: ir.OpView) -> bool:
     """Whether an op leaves the waiting range checks for later, or sees to them itself."""
     if name := intrinsics.name_of(op):
         return name in ("range_check", "claim", "release", "argument", "workers", "choose")
-    if op.name == "scf.forall":  # One that works in place may overwrite what is to be checked.
-        return all(mlir.defined_by(start, "tensor.empty") for start in op.outputs)
-    return op.name.startswith(("arith.", "math.")) or "ss.plans" in op.attributes
+    if op.name == FUSED:  # One that works in place may overwrite what is to be checked.
+        return all(mlir.defined_by(start, "tensor.empty") for start in destinations(op))
+    return op.name.startswith(("arith.", "math.")) or PLANS in op.attributes
 
 
 @dataclass
@@ -67,7 +70,7 @@ class HostProgram:
         self.values: dict[ir.Value, ir.Value] = {}  # each scalar, and the address of each tensor that is no view
         self.sites: list[Any] = []
         self.externs: list[Any] = []
-        self.dtypes = [abi.DTYPES.index(name.value) for name in function.attributes["ss.dtypes"]]
+        self.dtypes = [abi.DTYPES.index(name) for name in from_attribute(function.attributes["ss.dtypes"])]
         body = mlir.body(function)
         self.returned = list(mlir.terminator(body).operands)
         with unit.function(abi.HOST_SYMBOL, [pointer()] * 4, public=True) as (
@@ -83,11 +86,19 @@ class HostProgram:
             }
             for index, (value, result) in enumerate(zip(self.returned, self.block(body), strict=True)):
                 if not is_tensor(value):
-                    self.service("give", Int(index).ir, Int(self.dtypes[index]).ir, self.bits(result))
+                    self.tell("give", Int(index).ir, Int(self.dtypes[index]).ir, self.bits(result))
 
-    def service(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
+    def service(self, name: str, *operands: ir.Value, result: ir.Type) -> ir.Value:
+        """Calls a service that gives a value."""
+        return self._call_service(name, operands, result).result
+
+    def tell(self, name: str, *operands: ir.Value) -> None:
+        """Calls a service that gives nothing."""
+        self._call_service(name, operands, None)
+
+    def _call_service(self, name: str, operands: Sequence[ir.Value], result: ir.Type | None) -> ir.OpView:
         function = code.load_slot(self.table, abi.SERVICES.index(name), pointer())
-        return llvm.call(result, [function, self.call, *operands], [], [])
+        return llvm.CallOp(result, [function, self.call, *operands], [], [])
 
     def bits(self, value: ir.Value) -> ir.Value:
         if value.type == integer():
@@ -135,8 +146,9 @@ class HostProgram:
         return llvm.mlir_zero(pointer()) if mlir.defined_by(root, "tensor.empty") else self.values[root]
 
     def allocate(self, tensor: ir.Value) -> ir.Value:
-        if (mark := f"ss.result{list(tensor.owner.results).index(tensor)}") in tensor.owner.attributes:
-            (index,) = tensor.owner.attributes[mark]
+        maker = mlir.owner(tensor)
+        if (mark := f"ss.result{mlir.results(maker).index(tensor)}") in maker.attributes:
+            (index,) = mlir.numbers(maker, mark)
             shape = self.array([self.size(size) for size in self.shapes.of(self.returned[index])])
             return self.service("result", Int(index).ir, Int(self.dtypes[index]).ir, *shape, result=pointer())
         factors = [*map(self.size, self.shapes.of(tensor)), Int(element_bytes(tensor.type.element_type)).ir]
@@ -153,7 +165,7 @@ class HostProgram:
     def temporary(self, *factors: Int | int) -> Iterator[ir.Value]:
         memory = self.service("allocate", *self.array([Int(factor).ir for factor in factors]), result=pointer())
         yield memory
-        self.service("release", memory)
+        self.tell("release", memory)
 
     def launch(
         self,
@@ -163,7 +175,7 @@ class HostProgram:
         scratch_bytes: Int | int = 0,
         work: Int | int = 0,
     ) -> None:
-        self.service("launch", handle, *self.array(arguments), *(Int(n).ir for n in (tiles, scratch_bytes, work)))
+        self.tell("launch", handle, *self.array(arguments), *(Int(n).ir for n in (tiles, scratch_bytes, work)))
 
     def slot(self, value: ir.Value) -> ir.Value:
         return self.bits(self.address(value) if is_tensor(value) else self.value(value))
@@ -178,7 +190,7 @@ class HostProgram:
         waiting, self.waiting = self.waiting, _Waiting()
         yield waiting.checks
         for address in waiting.releases:
-            self.service("release", address)
+            self.tell("release", address)
 
     def make_checks(self) -> None:
         with self.taking_checks() as checks:
@@ -214,7 +226,7 @@ class HostProgram:
         ]
 
     def on_scf_if(self, op: ir.OpView) -> list[ir.Value]:
-        branch = scf.IfOp(self.value(op.operands[0]), [_carried_type(result) for result in op.results], has_else=True)
+        branch = mlir.new_if(self.value(op.operands[0]), [_carried_type(result) for result in op.results])
         waiting = self.waiting
         for old, new in zip(mlir.blocks(op), mlir.blocks(branch), strict=True):
             self.waiting = _Waiting(list(waiting.checks), set(waiting.roots), list(waiting.releases))
@@ -231,20 +243,21 @@ class HostProgram:
             goes_on = Int(values[0]) < Int(stop)
             scf.ConditionOp(scalars.select(values[-1], 0, goes_on) if "breaks" in op.attributes else goes_on, values)
         with ir.InsertionPoint(step := loop.after.blocks.append(*types)):
-            self.values.update(zip(op.body.arguments, step.arguments, strict=True))
+            self.values.update(zip(mlir.body(op).arguments, step.arguments, strict=True))
             is_quick = all(
                 inner.name.startswith(("arith.", "scf.yield")) or intrinsics.name_of(inner) == "claim"
-                for inner in op.body.operations
+                for inner in mlir.body(op).operations
             )
             with code.when(Int(step.arguments[0]) % (_QUICK_STEPS if is_quick else 1) < 1):
-                self.service("poll")
-            scf.YieldOp([(Int(step.arguments[0]) + 1).ir, *self.block(op.body)])
-        return list(loop.results)[1:]
+                self.tell("poll")
+            scf.YieldOp([(Int(step.arguments[0]) + 1).ir, *self.block(mlir.body(op))])
+        return mlir.results(loop)[1:]
 
-    def on_scf_forall(self, op: ir.OpView) -> list[ir.Value]:
-        for start, result in zip(op.outputs, op.results, strict=True):
+    def on_kernel_fused(self, op: ir.OpView) -> list[ir.Value]:
+        kernel = read_kernel(op)
+        self.shapes = kernel.shapes  # The back end will ask for sizes in the kernel's own symbols.
+        for start, result in zip(destinations(op), op.results, strict=True):
             self.values[result] = self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
-        kernel = read_kernel(op, self.shapes, guards_gathers=self.device is not None)
         with self.taking_checks() as checks:
             self.backend.run_kernel(self, kernel, checks)
         return [self.values[result] for result in op.results]
@@ -253,7 +266,7 @@ class HostProgram:
         return [self.workers.ir]
 
     def on_choose(self, op: ir.OpView) -> list[ir.Value]:
-        return [self.choose([name.value for name in op.attributes["candidates"]])[1].ir]
+        return [self.choose(from_attribute(op.attributes["candidates"]))[1].ir]
 
     def on_argument(self, op: ir.OpView) -> list[ir.Value]:
         return [
@@ -264,13 +277,13 @@ class HostProgram:
         if op.operands[0] in self.waiting.roots:
             self.waiting.releases.append(self.value(op.operands[0]))
         else:
-            self.service("release", self.value(op.operands[0]))
+            self.tell("release", self.value(op.operands[0]))
 
     def on_store(self, op: ir.OpView) -> None:
         """`plan_buffers` has put the value in place."""
 
     def site(self, op: ir.OpView) -> int:
-        self.sites.append(json.loads(op.attributes["site"].value))
+        self.sites.append(json.loads(mlir.text(op, "site")))
         return len(self.sites) - 1
 
     def on_claim(self, op: ir.OpView) -> None:
@@ -285,25 +298,25 @@ class HostProgram:
         with code.when(scalars.compare("eq", fetch(condition), 0)):
             if self.device and self.waiting.checks:  # They come first.
                 self.device.run_checks(self, self.waiting.checks)
-            self.service("fail", Int(site).ir, *self.array([fetch(value) for value in values]))
+            self.tell("fail", Int(site).ir, *self.array([fetch(value) for value in values]))
 
     def on_range_check(self, op: ir.OpView) -> None:
         is_on, address, low, high, *values = map(self.value, op.operands)
-        tensor, dtype = op.operands[1], DTYPES[op.attributes["dtype"].value]
+        tensor, dtype = op.operands[1], DTYPES[mlir.text(op, "dtype")]
         count = Int(scalars.select(is_on, self.size(sizes.product(self.shapes.of(tensor))), Int(0).ir))
-        relations = op.attributes["above"].value, op.attributes["below"].value
+        relations = mlir.text(op, "above"), mlir.text(op, "below")
         self.waiting.checks.append(RangeCheck(self.site(op), dtype, relations, address, count, low, high, values))
         self.waiting.roots.add(root_of(tensor))
 
     def on_extern(self, op: ir.OpView) -> None:
         """A tensor is passed as its address, then its sizes."""
-        self.externs.append(json.loads(op.attributes["described"].value))
+        self.externs.append(json.loads(mlir.text(op, "described")))
         slots = [
             x
             for v in op.operands
             for x in (self.value(v), *(map(self.size, self.shapes.of(v)) if is_tensor(v) else ()))
         ]
-        self.service("call_extern", Int(len(self.externs) - 1).ir, *self.array(slots))
+        self.tell("call_extern", Int(len(self.externs) - 1).ir, *self.array(slots))
 
     def on_receive(self, op: ir.OpView) -> list[ir.Value]:
         return [self.from_bits(self.service("receive", result=integer()), _carried_type(op.result))]

@@ -11,7 +11,8 @@ from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
-from shapescript.lowering.kernel.reading import Kernel, Primitive
+from shapescript.lowering.kernel.primitives import Primitive
+from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.native.code import Int
 
 
@@ -36,7 +37,7 @@ class Host(Protocol):
     def workers(self) -> Int:
         """The threads, or the multiprocessors."""
 
-    def service(self, name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value: ...
+    def service(self, name: str, *operands: ir.Value, result: ir.Type) -> ir.Value: ...
 
     def size(self, size: Size) -> ir.Value: ...
 

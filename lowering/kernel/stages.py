@@ -1,90 +1,47 @@
-"""One op of a kernel, as a nest of loops over strided memory."""
+"""Describes what each op of a kernel reads and writes on one tile, as offsets and strides in memory.
+
+The target chooses the tile, and may describe it with symbols of its own.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.sizes import ZERO, Size, Symbol
+from shapescript.dialect.sizes import ONE, ZERO, Size
+from shapescript.lowering.kernel.axes import Span, source_dimension
+from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.linalg.generics import Generic, Read
-from shapescript.lowering.linalg.shapes import Layout, ravel
+from shapescript.lowering.linalg.shapes import VIEWS, Layout, Window, ravel, root_of, row_major, whole
 
-
-@dataclass(frozen=True)
-class TileAxis:
-    """Tile number `position` has `extent` units: `tile`, or what is left of `size`."""
-
-    position: Symbol
-    extent: Symbol
-    tile: Size
-    size: Size
-    count: Size
-    chain: int
-
-
-@dataclass(frozen=True, eq=False)
-class Loop:
-    """One loop of a stage, or several that memory lets run as one. The strides are the inputs', then the output's."""
-
-    extent: Size
-    strides: tuple[Size, ...]
-    is_reduction: bool
-    dimension: int | None = None  # which `linalg.index` it is, if the body asks
+SCRATCH_ALIGNMENT = 64  # bytes
+Spans = Mapping[int, Span]  # a tile's range along some loops of an op, or along some dimensions of a tensor
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One op on one tile. Its loops count from the tile's first element."""
+
     op: Generic
-    elements: tuple[ir.Value, ...]  # what each input is called in the body
-    operands: tuple[Layout, ...]  # the inputs, then the output
-    loops: tuple[Loop, ...]
-    body: tuple[ir.OpView, ...]  # the ops that are still needed once the inputs are read
-    gathered: dict[ir.Value, Layout]
+    extents: tuple[Size, ...]  # of its loops
+    origins: dict[int, Size]  # where the tile starts along each loop whose `linalg.index` the body needs
+    elements: tuple[ir.Value, ...]  # the value in the body that holds an element of each input
+    operands: tuple[Layout, ...]  # the inputs and then the result, each with a stride for every loop
+    body: tuple[ir.OpView, ...]  # the ops that are left to do once the inputs have been loaded
+    gathered: dict[ir.Value, Layout]  # the tensors that the body reads at computed places
 
     @property
-    def parallel(self) -> list[Loop]:
-        return [loop for loop in self.loops if not loop.is_reduction]
-
-    @property
-    def reductions(self) -> list[Loop]:
-        return [loop for loop in self.loops if loop.is_reduction]
-
-    @property
-    def factors(self) -> tuple[int, int] | None:
-        """Which inputs are the left and the right operand, if this is a product."""
-        product = self.op.product
-        if product is None or len(self.elements) != 2:
-            return None
-        return self.elements.index(product.left.element), self.elements.index(product.right.element)
-
-    def product_loops(self) -> tuple[list[Loop], list[Loop], list[Loop]]:
-        """A product's batch, row and column loops."""
-        assert self.factors
-        left, right = self.factors
-        rows = [loop for loop in self.parallel[:-1] if loop.strides[right] == 0]
-        columns = [loop for loop in self.parallel if loop.strides[left] == 0 and loop not in rows]
-        return [loop for loop in self.parallel if loop not in rows + columns], rows, columns
+    def shape(self) -> tuple[Size, ...]:
+        return self.extents[: self.op.rank]
 
 
-def _follows_on(outer: Loop, inner: Loop, axes: Sequence[TileAxis]) -> bool:
-    """Whether a step of `outer` goes on where `inner` ends, in every operand."""
-    if outer.is_reduction != inner.is_reduction or outer.dimension is not None or inner.dimension is not None:
-        return False
-    spans = [inner.extent]
-    for i, axis in enumerate(axes):
-        if outer.extent == Size.of(axis.extent):
-            # If this loop has a second step, the later axes of its chain are whole.
-            spans.append(inner.extent.substitute({a.extent: a.size for a in axes[i + 1 :] if a.chain == axis.chain}))
-    return all(any(a == b * span for span in spans) for a, b in zip(outer.strides, inner.strides, strict=True))
-
-
-def needed(
+def backward_slice(
     body: Sequence[ir.OpView], value: ir.Value, given: Sequence[ir.Value]
 ) -> tuple[list[ir.OpView], list[ir.Value]]:
-    """The ops of a body, and those of the values that are given, that one of its values comes from."""
+    """Finds the ops of a body that are needed to compute `value`, and which of the `given` values those use."""
     wanted, ops = {value}, []
     for inner in reversed(body):
         if inner.result in wanted and inner.result not in given:
@@ -93,33 +50,81 @@ def needed(
     return ops[::-1], [element for element in given if element in wanted]
 
 
-def _over_loops(read: Read, layout: Layout, op: Generic) -> Layout:
-    """A read's layout with a dimension for each loop."""
-    offset = layout.offset + ravel(read.starts, layout.strides)
+def read_stages(kernel: Kernel, tile: Sequence[Span], guards_gathers: bool) -> list[Stage]:
+    """`tile` has a span for each shared axis.
+
+    An output lies in the buffer of the kernel's result. Any other result lies densely in a buffer that holds only this
+    tile of it, and whose root is the op's own result.
+
+    A gather at linear places, such as a stencil's, is normally read as one more strided input. With `guards_gathers` it
+    stays a gather that can be masked, because a failed check on its indices does not stop a GPU.
+    """
+    reader = _StageReader(kernel, tile, guards_gathers)
+    return [reader.stage(op) for op in kernel.ops]
+
+
+def _window(shape: Sequence[Size], spans: Spans) -> Window:
+    parts = [spans.get(dimension, Span(ZERO, size)) for dimension, size in enumerate(shape)]
+    return Window([part.origin for part in parts], [part.extent for part in parts], [1] * len(shape))
+
+
+def _over_loops(read: Read, layout: Layout, extents: tuple[Size, ...], origins: Sequence[Size]) -> Layout:
+    """Gives the layout of a read with one dimension for each loop, where the loops start at `origins`."""
     pairs = list(zip(read.steps, layout.strides, strict=True))
-    strides = [
-        sum((steps[loop] * stride for steps, stride in pairs if loop in steps), ZERO) for loop in range(len(op.extents))
-    ]
-    return Layout(layout.root, op.extents, tuple(strides), offset)
+    strides = [sum((steps[i] * stride for steps, stride in pairs if i in steps), ZERO) for i in range(len(extents))]
+    offset = layout.offset + ravel(read.starts, layout.strides) + ravel(origins, strides)
+    return Layout(layout.root, extents, tuple(strides), offset)
 
 
-def read_stage(op: Generic, placed: dict[ir.Value, Layout], axes: Sequence[TileAxis], guards_gathers: bool) -> Stage:
-    """With `guards_gathers`, a stencil stays a gather: the check on its indices may not have stopped the device."""
-    reads, output = op.reads[: len(op.inputs) if guards_gathers else None], op.shapes.layout(op.result, placed)
-    layouts = [_over_loops(read, op.shapes.layout(read.tensor, placed), op) for read in reads]
-    layouts.append(replace(output, strides=(*output.strides, *[ZERO] * (len(op.extents) - op.rank))))
-    elements = tuple(read.element for read in reads)
-    body, _ = needed(op.body, op.value, elements)
-    nested = [inner for outer in body for inner in mlir.walk(outer)]
-    indexed = {inner.attributes["dim"].value for inner in nested if inner.name == "linalg.index"}
-    loops: list[Loop] = []
-    for i, extent in reversed(list(enumerate(op.extents))):
-        loop = Loop(extent, tuple(layout.strides[i] for layout in layouts), i >= op.rank, i if i in indexed else None)
-        if loops and _follows_on(loop, loops[0], axes):
-            loops[0] = replace(loops[0], extent=extent * loops[0].extent)
-        else:
-            loops.insert(0, loop)
-    gathered = {
-        inner.operands[0]: op.shapes.layout(inner.operands[0]) for inner in nested if inner.name == "tensor.extract"
-    }
-    return Stage(op, elements, tuple(layouts), tuple(loops), tuple(body), gathered)
+class _StageReader:
+    def __init__(self, kernel: Kernel, tile: Sequence[Span], guards_gathers: bool) -> None:
+        self.kernel, self.shapes, self.tile, self.guards_gathers = kernel, kernel.shapes, tile, guards_gathers
+        self.results: dict[ir.Value, Layout] = {}  # where the tile of each earlier op's result lies
+
+    def stage(self, op: Generic) -> Stage:
+        spans, masked = dict(zip(self.kernel.shared_loops(op), self.tile, strict=True)), self.kernel.masked
+        if masked and op in masked.loops:
+            spans[masked.loops[op]] = masked.span
+        loops = _window(op.extents, spans)
+        extents, reads = tuple(loops.lengths), op.reads[: len(op.inputs) if self.guards_gathers else None]
+        operands = []
+        for i, read in enumerate(reads):
+            if root_of(read.tensor) in self.results:
+                along = {dimension: spans[loop] for dimension, loop in enumerate(op.inputs[i][1]) if loop in spans}
+                operands.append(_over_loops(read, self.tile_of(read.tensor, along), extents, [ZERO] * len(extents)))
+            else:
+                operands.append(_over_loops(read, self.shapes.layout(read.tensor), extents, loops.starts))
+        result = self.results[op.result] = self.place(op, _window(op.shape, spans))
+        operands.append(replace(result, strides=(*result.strides, *[ZERO] * (len(extents) - op.rank))))
+
+        elements = tuple(read.element for read in reads)
+        body, _ = backward_slice(op.body, op.value, elements)
+        nested = [inner for outer in body for inner in mlir.walk(outer)]
+        indexed = sorted({ir.IntegerAttr(x.attributes["dim"]).value for x in nested if x.name == "linalg.index"})
+        gathered = {x.operands[0]: self.shapes.layout(x.operands[0]) for x in nested if x.name == "tensor.extract"}
+        origins = {loop: loops.starts[loop] for loop in indexed}
+        return Stage(op, extents, origins, elements, tuple(operands), tuple(body), gathered)
+
+    def place(self, op: Generic, window: Window) -> Layout:
+        """Gives the memory that a window of an op's result is written to."""
+        if op not in self.kernel.outputs:
+            return Layout(op.result, tuple(window.lengths), row_major(window.lengths))
+        output = self.kernel.outputs[op]
+        layout = self.shapes.layout(output.result)
+        if numbers := [self.tile[k].number for k in self.kernel.reduced_axes(op)]:
+            rest = whole(op.shape)
+            own = Window([*numbers, *rest.starts], [*[ONE] * len(numbers), *rest.lengths], [1] * len(layout.shape))
+            layout = layout.window(own).squeezed(op.shape)
+        elif output.window:
+            layout = layout.window(output.window).squeezed(op.shape)
+        return layout.window(window)
+
+    def tile_of(self, value: ir.Value, spans: Spans) -> Layout:
+        """Gives the memory of the tile's part of an earlier result, or of a view of one."""
+        if (view := mlir.defined_by(value, *VIEWS)) is None:
+            return self.results[value]
+        along = {k: span for d, span in spans.items() if (k := source_dimension(self.shapes, view, d)) is not None}
+        source, shape = self.tile_of(view.operands[0], along), _window(self.shapes.of(value), spans).lengths
+        if view.name == "tensor.extract_slice":
+            return source.window(replace(self.shapes.window_of(view), lengths=shape))
+        return source.regrouped(view, shape)

@@ -9,6 +9,7 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, scalars, sizes
+from shapescript.dialect.attributes import from_attribute
 from shapescript.dialect.builder import operand_dtype
 from shapescript.dialect.sizes import ZERO, Size, product
 from shapescript.dialect.types import DType
@@ -51,8 +52,8 @@ class _Lowering:
     def __init__(self, source: ir.OpView) -> None:
         self.source, self.shapes = source, Shapes()
         self.values: dict[ir.Value, Any] = {}  # a `Factored` for a tensor, and an `ir.Value` for a scalar
-        wishes = list(ir.DictAttr(source.attributes["ss.schedule"])) if "ss.schedule" in source.attributes else []
-        self.schedule: dict[str | None, int] = {wish.name: ir.IntegerAttr(wish.attr).value for wish in wishes}
+        wishes = from_attribute(source.attributes["ss.schedule"]) if "ss.schedule" in source.attributes else {}
+        self.schedule: dict[str | None, int] = wishes
 
     def function(self) -> None:
         block = mlir.body(self.source)

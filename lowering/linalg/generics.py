@@ -28,7 +28,7 @@ _COMBINERS = {
     **dict.fromkeys(("arith.maximumf", "arith.maxsi"), "max"),
     **dict.fromkeys(("arith.minimumf", "arith.minsi"), "min"),
 }
-_DEAR = {f"math.{name}" for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "powf", "sqrt")}
+_EXPENSIVE = {f"math.{name}" for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "powf", "sqrt")}
 _FREE = ("arith.constant", "arith.index_cast", "linalg.index", "linalg.yield", "scf.yield")
 
 
@@ -99,7 +99,7 @@ def make_copy(shapes: Shapes, tensor: ir.Value, shape: Sequence[Size]) -> ir.Val
 def cost_of(body: Sequence[ir.OpView]) -> int:
     """Roughly the instructions that one element takes."""
     names = [inner.name for op in body for inner in mlir.walk(op)]
-    return sum(16 if name in _DEAR else 4 if "div" in name else name not in _FREE for name in names)
+    return sum(16 if name in _EXPENSIVE else 4 if "div" in name else name not in _FREE for name in names)
 
 
 def loop_symbol(loop: int) -> Symbol:
@@ -121,7 +121,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Product:
+class Contraction:
     """A generic that is a matrix product: `right` and the result share their last loop, which `left` lacks."""
 
     left: Read
@@ -130,7 +130,8 @@ class Product:
 
 class Generic:
     def __init__(self, op: ir.OpView, shapes: Shapes) -> None:
-        self.op, self.result, self.block, self.shapes = op, op.result, mlir.body(op), shapes
+        self.op, self.block, self.shapes = op, mlir.body(op), shapes
+        self.result: ir.Value = op.result
         self.rank: int = self.result.type.rank
         maps = [
             tuple(ir.AffineDimExpr(e).position for e in ir.AffineMapAttr(attribute).value.results)
@@ -224,7 +225,7 @@ class Generic:
         return found
 
     @cached_property
-    def product(self) -> Product | None:
+    def contraction(self) -> Contraction | None:
         multiply = mlir.defined_by(self.value, "arith.mulf", "arith.muli")
         if self.combiner != "add" or multiply is None or not self.rank:
             return None
@@ -234,7 +235,9 @@ class Generic:
         left, right = sorted(self.reads, key=lambda read: self.rank - 1 in read.loops)
         has_rows = any(loop < self.rank for loop in left.loops - right.loops)
         shares_sums = set(range(self.rank, len(self.extents))) <= left.loops & right.loops
-        return Product(left, right) if has_rows and shares_sums and self.rank - 1 in right.loops - left.loops else None
+        return (
+            Contraction(left, right) if has_rows and shares_sums and self.rank - 1 in right.loops - left.loops else None
+        )
 
     def replay(self, arguments: Sequence[ir.Value], index: Callable[[int], ir.Value]) -> ir.Value:
         """Emits the body again, without its combiner, on other elements and loop positions."""

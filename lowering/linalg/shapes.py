@@ -106,6 +106,18 @@ class Layout:
             offset,
         )
 
+    def regrouped(self, view: ir.OpView, shape: Sequence[Size]) -> Layout:
+        """Gives the layout after a `tensor.expand_shape` or a `tensor.collapse_shape` to `shape`."""
+        groups = reassociation(view)
+        if not self.shape:
+            strides = list(row_major(shape))
+        elif view.name == "tensor.expand_shape":
+            pairs = zip(self.strides, groups, strict=True)
+            strides = [stride * inner for stride, group in pairs for inner in row_major([shape[i] for i in group])]
+        else:
+            strides = [next((self.strides[i] for i in group[::-1] if self.shape[i] != 1), ONE) for group in groups]
+        return Layout(self.root, tuple(shape), tuple(strides), self.offset)
+
 
 class Shapes:
     """An `index` value that is not arithmetic on others is a symbol."""
@@ -124,11 +136,7 @@ class Shapes:
         op = mlir.defining_op(value)
         if op is not None and op.name == "arith.constant":
             return Size.of(int(mlir.constant_value(value)))
-        if (
-            op is not None
-            and op.name in _FUNCTIONS
-            and not any(mark in op.attributes for mark in ("ss.chain", "ss.limit"))
-        ):
+        if op is not None and op.name in _FUNCTIONS:
             return _FUNCTIONS[op.name](*map(self.read, op.operands))
         return self.symbol(value)
 
@@ -180,27 +188,17 @@ class Shapes:
                 return self.of(mlir.terminator(mlir.body(op)).operands[position])
         return self.of(op.operands[position - len(op.results)])
 
-    def layout(self, value: ir.Value, placed: dict[ir.Value, Layout] | None = None) -> Layout:
-        """A tensor that is not a view is dense, unless `placed` says where it lies."""
-        if placed and value in placed:
-            return placed[value]
+    def layout(self, value: ir.Value) -> Layout:
+        """A tensor that is not a view is dense."""
         op, shape = mlir.defined_by(value, *VIEWS), self.of(value)
         if op is None:
             return Layout(value, shape, row_major(shape))
-        source = self.layout(op.operands[0], placed)
-        if op.name == "tensor.extract_slice" and not ("ss.cast" in op.attributes and source.is_dense):
-            return source.window(self.window_of(op))
-        if op.name == "tensor.extract_slice" or not source.shape:
+        source = self.layout(op.operands[0])
+        if op.name != "tensor.extract_slice":
+            return source.regrouped(op, shape)
+        if "ss.cast" in op.attributes and source.is_dense:
             return Layout(source.root, shape, row_major(shape), source.offset)
-        if op.name == "tensor.expand_shape":
-            groups = zip(source.strides, reassociation(op), strict=True)
-            strides = [stride * inner for stride, group in groups for inner in row_major([shape[i] for i in group])]
-        else:
-            strides = [
-                next((source.strides[i] for i in group[::-1] if source.shape[i] != 1), ONE)
-                for group in reassociation(op)
-            ]
-        return Layout(source.root, shape, tuple(strides), source.offset)
+        return source.window(self.window_of(op))
 
     def is_whole(self, value: ir.Value) -> bool:
         """Whether a tensor is all of its root's buffer, in order."""

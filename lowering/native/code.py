@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from torch_mlir import ir
-from torch_mlir.dialects import func, llvm, scf
+from torch_mlir.dialects import llvm
 
 from shapescript.dialect import mlir, scalars, sizes
 from shapescript.dialect.scalars import op
@@ -24,7 +24,7 @@ def integer(bits: int = 64) -> ir.Type:
 
 
 def pointer() -> ir.Type:
-    return llvm.PointerType.get()
+    return ir.Type.parse("!llvm.ptr")
 
 
 def vector_of(element: ir.Type, lanes: int | None) -> ir.Type:
@@ -36,19 +36,20 @@ def lanes_of(value: ir.Value) -> int | None:
 
 
 def element_of(value: ir.Value) -> ir.Type:
-    return getattr(value.type, "element_type", value.type)
+    type_: ir.Type = value.type
+    return type_.element_type if isinstance(type_, ir.ShapedType) else type_
 
 
 class Int:
     """An i64 that folds what is known, so that loops of no steps or of one are never emitted."""
 
     def __init__(self, value: Int | ir.Value | int) -> None:
-        self.known: int | None = value.known if isinstance(value, Int) else value if isinstance(value, int) else None
-        self._value: ir.Value = value._value if isinstance(value, Int) else value
+        self._value: ir.Value | int = value._value if isinstance(value, Int) else value
+        self.known = self._value if isinstance(self._value, int) else None
 
     @property
     def ir(self) -> ir.Value:
-        return self._value if self.known is None else mlir.constant(self.known, integer())
+        return mlir.constant(self._value, integer()) if isinstance(self._value, int) else self._value
 
     def _apply(self, name: str, fold: Callable[[int, int], int], other: Int | int, neutral: int | None = None) -> Int:
         other = Int(other)
@@ -125,14 +126,14 @@ def fold(
     steps = len(range(*known)) if len(known) == 3 else None
     if steps is not None and steps <= 1:
         return body(start, initial) if steps else initial
-    loop = scf.ForOp(start.ir, stop.ir, step.ir, list(initial))
+    loop = mlir.new_for(start.ir, stop.ir, step.ir, initial)
     # Loops here are already vectorised and unrolled as meant; more of either only costs compile time.
     rolled = "" if unroll and steps is not None and steps <= 4 else ", unroll = <disable = true>"
     loop.attributes["loop_annotation"] = ir.Attribute.parse(
         f"#llvm.loop_annotation<vectorize = <disable = true>{rolled}>"
     )
-    with ir.InsertionPoint(loop.body):
-        scf.YieldOp(list(body(Int(loop.induction_variable), list(loop.inner_iter_args))))
+    with ir.InsertionPoint(mlir.body(loop)):
+        mlir.yield_(body(Int(mlir.counter(loop)), mlir.carried(loop)))
     return list(loop.results)
 
 
@@ -147,27 +148,27 @@ def repeat(
 
 
 def choose(condition: ir.Value, then: Callable[[], Values], otherwise: Values) -> Values:
-    branch = scf.IfOp(condition, [value.type for value in otherwise], has_else=True)
-    with ir.InsertionPoint(branch.then_block):
-        scf.YieldOp(list(then()))
-    with ir.InsertionPoint(branch.else_block):
-        scf.YieldOp(list(otherwise))
+    branch = mlir.new_if(condition, [value.type for value in otherwise])
+    with ir.InsertionPoint(mlir.body(branch)):
+        mlir.yield_(then())
+    with ir.InsertionPoint(mlir.body(branch, 1)):
+        mlir.yield_(otherwise)
     return list(branch.results)
 
 
 def either(condition: ir.Value, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
-    branch = scf.IfOp(condition, has_else=True)
-    for block, emit in ((branch.then_block, then), (branch.else_block, otherwise)):
+    branch = mlir.new_if(condition)
+    for block, emit in zip(mlir.blocks(branch), (then, otherwise), strict=True):
         with ir.InsertionPoint(block):
             emit()
-            scf.YieldOp([])
+            mlir.yield_()
 
 
 @contextmanager
 def when(condition: ir.Value) -> Iterator[None]:
-    with ir.InsertionPoint(scf.IfOp(condition).then_block):
+    with ir.InsertionPoint(mlir.body(mlir.new_if(condition, has_else=False))):
         yield
-        scf.YieldOp([])
+        mlir.yield_()
 
 
 def advance(address: ir.Value, count: Int | ir.Value | int, element: ir.Type) -> ir.Value:
@@ -279,14 +280,19 @@ def multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return op("arith.addi", op("arith.muli", a, b), c)
 
 
+def intrinsic(name: str, result: ir.Type, operands: Values) -> ir.Value:
+    """Calls an LLVM intrinsic for which MLIR has no op."""
+    return llvm.CallIntrinsicOp(result, name, operands, [], []).result
+
+
 def stack_memory(element: ir.Type, count: int) -> ir.Value:
     """Memory that lasts for the enclosing function's call, however often this point is reached."""
-    function = ir.InsertionPoint.current.block.owner.operation
-    while function.name != "func.func":
-        function = function.parent
+    function = ir.InsertionPoint.current.block.owner
+    while function.operation.name != "func.func":
+        function = mlir.parent(function)
     with ir.InsertionPoint.at_block_begin(mlir.body(function)):
         size = Int(max(count, 1)).ir
-    with ir.InsertionPoint.after(size.owner):
+    with ir.InsertionPoint.after(mlir.owner(size)):
         alignment = ir.IntegerAttr.get(integer(), 64 if count * element_bytes(element) > 256 else 8)
         return mlir.create(
             "llvm.alloca", [pointer()], [size], elem_type=ir.TypeAttr.get(element), alignment=alignment
@@ -305,14 +311,14 @@ class Unit:
         self, name: str, inputs: Sequence[ir.Type], public: bool = False, features: Sequence[str] = ()
     ) -> Iterator[list[ir.Value]]:
         with ir.InsertionPoint(self.module.body):
-            function = func.FuncOp(name, (list(inputs), []))
+            function = mlir.new_function(name, inputs)
         if features:
             function.attributes["ss.features"] = ir.StringAttr.get(",".join(features))
         if not public:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
-        with ir.InsertionPoint(function.add_entry_block()):
-            yield list(function.arguments)
-            func.ReturnOp([])
+        with ir.InsertionPoint(mlir.body(function)):
+            yield mlir.arguments(mlir.body(function))
+            mlir.create("func.return")
 
     def once(self, key: object, stem: str, define: Callable[[str], None]) -> str:
         """The name of the function for `key`, which `define` is asked to make the first time."""
@@ -328,5 +334,5 @@ class Unit:
         if name not in self.names:
             self.names[name] = name
             with ir.InsertionPoint(self.module.body):
-                func.FuncOp(name, ([value.type for value in operands], [operands[0].type]), visibility="private")
+                mlir.declare_function(name, ir.FunctionType.get([x.type for x in operands], [operands[0].type]))
         return self.call(name, operands, [operands[0].type]).result

@@ -23,9 +23,9 @@ def multiplies_bf16(unit: Unit) -> ir.Value:
 
     def ask() -> Values:
         operands = [mlir.constant(number, word) for number in (_LEAF, _SUBLEAF)]
-        registers = llvm.StructType.get_literal([word] * 4)
-        reply = llvm.inline_asm(registers, operands, "cpuid", "={ax},={bx},={cx},={dx},0,2", has_side_effects=True)
-        answer = op("arith.ori", llvm.extractvalue(word, reply, [0]), mlir.constant(_ASKED, word))
+        registers = ir.Type.parse("!llvm.struct<(i32, i32, i32, i32)>")
+        reply = llvm.InlineAsmOp(registers, operands, "cpuid", "={ax},={bx},={cx},={dx},0,2", has_side_effects=True)
+        answer = op("arith.ori", llvm.extractvalue(word, reply.result, [0]), mlir.constant(_ASKED, word))
         code.store(answer, address)  # Threads that race here all store the same.
         return [answer]
 

@@ -223,7 +223,7 @@ class Lanes:
 
         for inner in ops:
             if inner.name == "linalg.index":
-                values[inner.result] = index(inner.attributes["dim"].value)
+                values[inner.result] = index(mlir.number(inner, "dim"))
             elif inner.name == "tensor.extract":
                 values[inner.result] = extract(inner, None)
             elif inner.name == "scf.if":  # a padded gather: an extract if in bounds, and otherwise zero

@@ -27,7 +27,7 @@ def to_llvm(module: ir.Module, cpu: Cpu) -> None:
         if function.operation.name == "llvm.func" and mlir.blocks(function):
             function.attributes["target_cpu"] = ir.StringAttr.get(cpu.llvm_cpu)
             function.attributes["no_inline"] = ir.UnitAttr.get()  # Code that is shared is to be compiled once.
-            own = function.attributes["ss.features"].value.split(",") if "ss.features" in function.attributes else []
+            own = mlir.text(function, "ss.features").split(",") if "ss.features" in function.attributes else []
             features = json.dumps([cpu.base_feature, *own])
             function.attributes["target_features"] = ir.Attribute.parse(f"#llvm.target_features<{features}>")
 
@@ -68,7 +68,7 @@ def _write_object(engine: ExecutionEngine, path: Path) -> None:
 def link(module: ir.Module) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         code, library = Path(folder, "code.o"), Path(folder, "code.so")
-        engine = ExecutionEngine(module, opt_level=2, enable_pic=True)
+        engine = ExecutionEngine(module, opt_level=2, enable_pic=True)  # type: ignore[call-arg]  # The stub lacks it.
         engine.raw_lookup(HOST_SYMBOL)  # Code is generated on demand, and dumping would ask for internal functions too.
         _write_object(engine, code)
         _run(

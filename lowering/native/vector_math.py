@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
 
+from shapescript.dialect import mlir
 from shapescript.dialect.mlir import constant
 from shapescript.dialect.scalars import compare, op, select
 from shapescript.lowering.kernel import approximations
+from shapescript.lowering.native import code
 from shapescript.lowering.native.code import integer, lanes_of, multiply_add, vector_of
 
 _LN2_HIGH = 0.693359375  # so few bits that a multiple of it is exact
@@ -76,7 +77,7 @@ def _scaled(x: ir.Value, exponent: ir.Value) -> ir.Value:
 
 
 def _ldexp(x: ir.Value, exponent: ir.Value) -> ir.Value:
-    return llvm.call_intrinsic(x.type, "llvm.ldexp", [x, exponent], [], [])
+    return code.intrinsic("llvm.ldexp", x.type, [x, exponent])
 
 
 def exp(x: ir.Value, by_ldexp: bool = False) -> ir.Value:
@@ -97,7 +98,7 @@ def _reduced_log(x: ir.Value, element: ir.Type, terms: int) -> tuple[ir.Value, i
     bits = _with("subi", _bits(select(is_subnormal, _with("mulf", x, 2.0**23), x)), _ROOT_HALF)
     exponent = _as("sitofp", _with("shrsi", bits, 23), element)
     m = _float(_with("addi", _with("andi", bits, 0x7FFFFF), _ROOT_HALF))
-    m = m if element.width == 32 else _as("extf", m, element)
+    m = m if mlir.width(element) == 32 else _as("extf", m, element)
     # log(m) = 2 atanh(s), and s is small, so that series converges quickly.
     s = op("arith.divf", _with("subf", m, 1), _with("addf", m, 1))
     series = op("arith.mulf", s, _polynomial([2 / (2 * k + 1) for k in range(terms)], op("arith.mulf", s, s)))

@@ -25,7 +25,7 @@ from shapescript.runtime.settings import Checks
 if TYPE_CHECKING:
     from shapescript.ahead_of_time import Targets
 
-_STAGES = ("ss", "linalg", "fused", "kernels", "llvm", "asm", "triton", "ptx")
+_STAGES = ("ss", "linalg", "fused", "scheduled", "tiled", "kernels", "llvm", "asm", "triton", "ptx")
 
 
 def _targets(options: argparse.Namespace, module: program.Module) -> Targets:

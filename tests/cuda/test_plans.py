@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from guarded import guarded
 
 import shapescript
-from shapescript.lowering.cuda import schedules
+from shapescript.lowering.cuda import configs
 
 pytestmark = pytest.mark.usefixtures("compiling_interpreter")
 
@@ -131,9 +131,9 @@ def test_each_plan_in_f32(name, each_plan):
 @pytest.mark.parametrize("name", ["chain", "slices of a product", "products along two axes"])
 def test_each_plan_with_few_registers(name, each_plan, monkeypatch):
     """What does not fit is streamed, or goes through scratch memory."""
-    half = schedules.CHAINS[schedules.Precision.HALF]
+    half = configs.CHAINS[configs.Precision.HALF]
     cramped = replace(half, rows=16, room=replace(half.room, elements=256, held=8, streamed=16, depth=16))
-    for table in (schedules.CHAINS, schedules.GENERAL):
+    for table in (configs.CHAINS, configs.GENERAL):
         monkeypatch.setitem(table, half.precision, cramped)
     text, twin, calls = PROGRAMS[name]
     check_plans(each_plan, compiled(text, "cramped"), twin, calls[:1], torch.float16)

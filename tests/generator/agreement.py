@@ -17,7 +17,7 @@ from generator.writer import generate
 from shapescript import modules
 from shapescript.frontend.emit import exits
 from shapescript.lowering import pipeline
-from shapescript.lowering.fusion import budget, fuse, tile_sizes
+from shapescript.lowering.fusion import budget, choices
 from shapescript.runtime.call.entries import supported_cpus
 
 # These make no new numbers. One may bring in the infinity that masks a score.
@@ -56,8 +56,7 @@ def low_thresholds():
     """Small programs and tensors then take the ways that are meant for large ones."""
     with (
         mock.patch.object(exits, "MOST_PATHS", 1),
-        mock.patch.object(fuse, "LARGE_WEIGHTS", 4),
-        mock.patch.object(tile_sizes, "LARGE_WEIGHTS", 4),
+        mock.patch.object(choices, "LARGE_WEIGHTS", 4),
         mock.patch.dict(pipeline._BUDGETS, cuda=replace(budget.CUDA, long_row=2)),
     ):
         yield

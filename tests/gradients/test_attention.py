@@ -206,12 +206,12 @@ def entries(name, device):
             (function,), shapes = mlir.functions(module), Shapes()
             for symbol, value in zip(names, list(function.arguments)[1:], strict=False):
                 shapes.symbol(value, symbol)
-            kernels = [op for op in mlir.walk(function) if op.name == "scf.forall"]
+            kernels = [op for op in mlir.walk(function) if op.name == "kernel.fused"]
             volumes = [sizes.product(shapes.of(result)) for op in kernels for result in op.results]
             powers = [
                 sum(n for atom, n in term if str(atom.as_size) in ("n", "m")) for v in volumes for term, _ in v.terms
             ]
-            found.append((max(powers), [len(read_kernel(op, shapes, False).limits) for op in kernels]))
+            found.append((max(powers), [int(read_kernel(op).masked is not None) for op in kernels]))
     return found
 
 

@@ -102,8 +102,8 @@ def release_at_each_step(loop):
     ],
 )
 def test_a_bad_plan_is_refused(plant, complaint, monkeypatch, tmp_path):
-    def plan_buffers(module, budget):
-        buffers.plan_buffers(module, budget)
+    def plan_buffers(module):
+        buffers.plan_buffers(module)
         plant(next(op for op in mlir.walk(module.operation) if op.name == "scf.for"))
 
     monkeypatch.setenv("SHAPESCRIPT_CACHE", str(tmp_path))

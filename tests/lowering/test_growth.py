@@ -76,12 +76,12 @@ def elements(module, generics):
         return [shapes.read(cast.operands[0]) for cast in casts] if all(casts) and " sge," in str(test) else None
 
     def count(op):
-        inner = [sum(map(count, block.operations)) for block in mlir.blocks(op) if op.name != "scf.forall"]
+        inner = [sum(map(count, block.operations)) for block in mlir.blocks(op) if op.name != "kernel.fused"]
         match op.operation.name:
             case "linalg.generic":
                 return number(sizes.product(Generic(op, shapes).extents))
-            case "scf.forall":
-                new = [x for x in op.outputs if mlir.defined_by(x, "tensor.empty")]
+            case "kernel.fused":
+                new = [x for x in op.operands if mlir.defined_by(x, "tensor.empty")]
                 return sum(number(sizes.product(shapes.of(x))) for x in new)
             case "scf.for":
                 return inner[0] * (7 if "breaks" in op.attributes else number(shapes.read(op.upperBound)))

@@ -263,4 +263,5 @@ def test_the_same_sums_give_the_same_bits_on_any_number_of_threads(text, shapes)
 
 def test_a_schedule_sets_the_tiles():
     text = "@schedule(tile=(m=77))\nfn f(x: [m n]) -> [m n] = x * 2"
-    assert "arith.constant 77 : index" in stage_of(text, "fused")
+    assert 'schedule = {rule = "requested", tiles = [77, "whole"]}' in stage_of(text, "scheduled")
+    assert "arith.constant 77 : index" in stage_of(text, "tiled")

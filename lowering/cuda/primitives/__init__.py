@@ -10,7 +10,7 @@ from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda.primitives import compaction, scan, scatter, sort
 from shapescript.lowering.cuda.primitives.launcher import Launcher
 from shapescript.lowering.host.protocols import Host
-from shapescript.lowering.kernel.reading import Primitive
+from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.native.code import Int
 from shapescript.runtime.abi import TritonKernel
 

@@ -15,6 +15,7 @@ from functools import partial
 
 from torch_mlir import ir
 
+from shapescript.dialect import mlir
 from shapescript.dialect.scalars import select
 from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, ceil_log2, kernel, null, two_to, up_to
 from shapescript.lowering.cuda.primitives.network import PARTNER, THREADS, WARPS, by_rank, rank_of, sorting
@@ -71,7 +72,7 @@ def _key_of_id(row, lowest, limit):
 
 
 def _greatest(element: ir.Type) -> str:
-    return f"tl.full([], {2 ** (element.width - 1) - 1}, {type_name(element)})"
+    return f"tl.full([], {2 ** (mlir.width(element) - 1) - 1}, {type_name(element)})"
 
 
 def _sort_runs(element: ir.Type, of_ids: bool) -> TritonKernel:
@@ -258,7 +259,7 @@ def sort_items(launcher: Launcher, items: Items, needed: Int, out: Sorted) -> No
 
     if items.element != integer(32):
         return merging()
-    radix = ids_by_digits if items.are_ids else partial(by_digits, items.source[0], Int(32))
+    radix = ids_by_digits if items.are_ids else lambda: by_digits(Int(items.source[0]).ir, Int(32))
     is_large = partial(up_to, rows * count, MOST_MERGED, merging, radix)
     up_to(needed, LONGEST_MERGED, merging, is_large)
 

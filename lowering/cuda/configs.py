@@ -18,7 +18,7 @@ class Precision(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Config:
     """About 64 registers a thread suit the largest block."""
 
     room: Room
@@ -41,26 +41,26 @@ class Schedule:
 
 def tile(
     precision: Precision, rows: int, columns: int, depth: int, warps: int, stages: int, resident: int = 0
-) -> Schedule:
+) -> Config:
     """For a product that is tiled along its rows and its columns."""
     room = Room(max(rows * columns, rows * depth, columns * depth), held=depth, streamed=64, depth=depth)
-    return Schedule(room, rows, columns, (), precision, warps, stages, resident=resident)
+    return Config(room, rows, columns, (), precision, warps, stages, resident=resident)
 
 
-def chain(precision: Precision, rows: int, step: int, elements: int, warps: int = 0, stages: int = 3) -> Schedule:
+def chain(precision: Precision, rows: int, step: int, elements: int, warps: int = 0, stages: int = 3) -> Config:
     """For products that feed each other, in a tile of whole rows."""
     widths = {Precision.HALF: (64, 128, 256), Precision.TF32: (64, 128)}.get(precision, (32, 64))
-    return Schedule(Room(elements, widths[-1], step, step), rows, 128, widths, precision, warps, stages)
+    return Config(Room(elements, widths[-1], step, step), rows, 128, widths, precision, warps, stages)
 
 
-def vector(columns: int, depth: int, warps: int) -> Schedule:
+def vector(columns: int, depth: int, warps: int) -> Config:
     """For a product that takes one row at a time, and so only streams its weights."""
     room = Room(columns * depth, held=4096, streamed=depth, depth=depth)
-    return Schedule(room, 1, columns, warps=warps, stages=1, is_vector=True)
+    return Config(room, 1, columns, warps=warps, stages=1, is_vector=True)
 
 
-def memory(elements: int, streamed: int, warps: int = 0) -> Schedule:
-    return Schedule(Room(elements, 8192, streamed, 0), widths=(64, 256, 1024, 4096, 8192), warps=warps, stages=1)
+def memory(elements: int, streamed: int, warps: int = 0) -> Config:
+    return Config(Room(elements, 8192, streamed, 0), widths=(64, 256, 1024, 4096, 8192), warps=warps, stages=1)
 
 
 _H, _T, _S, _F = Precision
@@ -76,7 +76,7 @@ CHAINS = {_H: chain(_H, 128, 64, 16384), _T: chain(_T, 64, 32, 8192), _F: chain(
 # For weights that run along their columns, and along their sum
 VECTORS = vector(32, 128, 4), vector(8, 512, 4)
 # For a chain with one row in each of its batch, as attention has for one new token
-ONE_ROW = Schedule(Room(8192, held=256, streamed=128, depth=128), rows=1, widths=(128,), warps=8, stages=1)
+ONE_ROW = Config(Room(8192, held=256, streamed=128, depth=128), rows=1, widths=(128,), warps=8, stages=1)
 MEMORY, LONG_ROWS = memory(2048, 512), replace(memory(4096, 4096, 8), columns=2048)
 ODD_WIDTHS = (1024, 8192)
 # Addresses of 64 bits, one for each element, leave fewer registers.
