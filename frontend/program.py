@@ -12,22 +12,21 @@ from shapescript.dialect.recursion import deep_recursion
 from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DTYPES, RANGES, DType, Range
 from shapescript.frontend.check.call_graph import CallGraph
+from shapescript.frontend.check.functions import check_body, check_despite_signature
 from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure, error, limits, unknown
 from shapescript.frontend.items.annotations import Annotations, ShapeAlias, Struct, check_not_reserved
 from shapescript.frontend.items.constants import evaluate_constant
 from shapescript.frontend.items.functions import Definition
+from shapescript.frontend.items.namespace import Observer
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.parser import parse
 from shapescript.frontend.syntax.reading import import_folders, read_source
-from shapescript.frontend.typed.types import Type
 
 _MODULE_ATTRIBUTES = ("__class__", "__dict__", "__getattr__", "__spec__")
 _OBJECT_ATTRIBUTES = ("__class__", "__dict__", "__weakref__")
 DEVICES = ("cpu", "cuda")
 Entity = Size | ShapeAlias | DType | Range | Struct | Definition | bool | int | float
-# Is told the type of each expression and variable, once for each choice of its function's dtype variables.
-Observer = Callable[[Span, Type, Mapping[str, DType]], None]
 
 
 class DefineError(ValueError):
@@ -214,7 +213,7 @@ class Module:
         return None
 
     def _function(self, item: s.Function) -> Definition:
-        function = Definition(self, item)
+        function = Definition(self, item, check_body)
         try:
             function.declare()
         except Failure:
@@ -275,7 +274,7 @@ class Module:
                         entity.check()
         for function in self.undeclared:
             with self.program.recovering(function.syntax.name.span):
-                function.check_despite_signature()
+                check_despite_signature(function)
 
 
 def parse_dtype(name: str, value: object) -> DType:
@@ -301,7 +300,10 @@ def analyse(
             program.report(failure.diagnostic)
         for module in list(program.modules.values()):
             module.check()
-        CallGraph(program).check()
+        graph = CallGraph(program)
+        for module in program.modules.values():
+            for function in module.functions.values():
+                graph.visit(function)
     program.diagnostics.sort(key=lambda d: (d.span.source.path, d.span.start))
     return program
 

@@ -10,12 +10,12 @@ from shapescript.dialect.sizes import ZERO, Size
 from shapescript.dialect.types import Axis, DType, Index, Kind, TensorType
 from shapescript.frontend.builtins import making
 from shapescript.frontend.builtins.registry import Use, builtin, composite
-from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import error
 from shapescript.frontend.rules import indexing
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import describe
 from shapescript.frontend.rules.promotion import stored_as
+from shapescript.frontend.rules.size_expressions import check_axis
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr, Operation
 from shapescript.frontend.typed.types import TupleType, show_shape
@@ -63,7 +63,7 @@ def take_along(use: Use) -> Expr:
 
 
 def _one_hot_rule(use: Use) -> Expr:
-    axis = expressions.check_axis(use.scope, use.nodes["n"])
+    axis = check_axis(use.scope, use.nodes["n"])
     ids = indexing.guarded(use.scope, use.tensor("ids"), axis.size, wraps=False)
     type_ = TensorType(DType.I64, (*ids.tensor.axes, axis))
     ops.require_shape(use.scope, type_, use.span)
@@ -133,7 +133,7 @@ def sort(use: Use) -> Expr:
 
 @composite("topk", "x k over?")
 def topk(use: Use) -> Expr:
-    return _sorted(use, ops.literal(True, use.span), expressions.check_axis(use.scope, use.nodes["k"]))
+    return _sorted(use, ops.literal(True, use.span), check_axis(use.scope, use.nodes["k"]))
 
 
 @composite("nonzero", "mask size? fill?")
@@ -155,7 +155,7 @@ def nonzero(use: Use) -> Expr:
             for i, size in enumerate(shape)
         ]
     if "size" in use.nodes:
-        room, fill = expressions.check_axis(use.scope, use.nodes["size"]), use.scalar("fill", DType.I64, -1)
+        room, fill = check_axis(use.scope, use.nodes["size"]), use.scalar("fill", DType.I64, -1)
         site = tree.Site("ShapeError", use.span, "`nonzero` found {0} elements, but has room for only {1}")
         ops.require(use.scope, [(hits, "<=", room.size)], site, hits, room.size)
         results = [

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from shapescript.dialect.sizes import ZERO, Size
 from shapescript.dialect.types import Axis, DType, Index, TensorType
 from shapescript.frontend.builtins.registry import Use, builtin, composite
-from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import Failure, error
 from shapescript.frontend.rules import axes
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.promotion import common_dtype, expect_tensor, stored_as
+from shapescript.frontend.rules.size_expressions import check_axis
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed.tree import Expr
 
@@ -55,7 +55,7 @@ def full(use: Use) -> Expr:
 
 
 def _counting_rule(use: Use) -> Expr:
-    axis = expressions.check_axis(use.scope, use.nodes["n"])
+    axis = check_axis(use.scope, use.nodes["n"])
     type_ = (
         TensorType(DType.F32, (axis, axis)) if use.name == "eye" else TensorType(DType.I64, (axis,), Index(axis.size))
     )
@@ -107,7 +107,7 @@ def _operands(use: Use, keywords: Sequence[str]) -> list[Expr]:
     nodes = [argument.value for argument in use.call.arguments if not argument.keyword]
     if not nodes:
         raise error("E0301", f"{use.user} needs tensors to join", use.span)
-    values = use.scope.each(lambda node: expect_tensor(expressions.check(use.scope, node), use.user), nodes)
+    values = use.scope.each(lambda node: expect_tensor(use.scope.check(node), use.user), nodes)
     dtype = common_dtype(values, use.user, use.span)
     return [ops.convert(value, dtype) for value in values]
 
@@ -174,5 +174,5 @@ def padded(use: Use, x: Expr, axis: int, before: Size, after: Size, value: Expr)
 @composite("pad", "x before after over? value?")
 def pad(use: Use) -> Expr:
     x = use.tensor("x")
-    before, after = (expressions.check_axis(use.scope, use.nodes[name]).size for name in ("before", "after"))
+    before, after = (check_axis(use.scope, use.nodes[name]).size for name in ("before", "after"))
     return padded(use, x, use.along(x, single=True)[0], before, after, use.scalar("value", x.tensor.dtype, False))

@@ -9,7 +9,6 @@ from shapescript.dialect.sizes import ONE, Size
 from shapescript.dialect.types import Axis, TensorType
 from shapescript.frontend.builtins import contractions, reductions
 from shapescript.frontend.builtins.registry import Use, composite
-from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import count, error, unknown
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import describe, with_value
@@ -46,9 +45,7 @@ class _Pattern:
         if at is None or at == 0 or (at > 1 and use.name != "einsum") or len(nodes) != at + 1 + extra:
             wanted, example = _USAGE[use.name]
             raise error("E0407", f"{use.user} takes {wanted}", use.span, help=f"write it like `{use.name}({example})`")
-        self.operands = use.scope.each(
-            lambda node: expect_tensor(expressions.check(use.scope, node), use.user), nodes[:at]
-        )
+        self.operands = use.scope.each(lambda node: expect_tensor(use.scope.check(node), use.user), nodes[:at])
         pattern, self.extra = nodes[at], nodes[at + 1 :]
         assert isinstance(pattern, s.Pattern)
         if len(pattern.inputs) != at:

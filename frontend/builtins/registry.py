@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shapescript.dialect.types import DType, Kind, ScalarType
-from shapescript.frontend.check import calls, expressions
 from shapescript.frontend.diagnostics import error, unknown
 from shapescript.frontend.rules import axes
 from shapescript.frontend.rules import operations as ops
+from shapescript.frontend.rules.arguments import bind_arguments
 from shapescript.frontend.rules.promotion import expect_kind, expect_tensor
 from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.source import Span
@@ -138,9 +138,9 @@ def call_builtin(scope: Scope, call: s.Call) -> Expr:
     found = BUILTINS[name]
     words = (found.parameters or "").split()
     order, optional = [word.rstrip("?") for word in words], [word[:-1] for word in words if word.endswith("?")]
-    nodes = {} if found.parameters is None else calls.bind_arguments(call, order, optional)
+    nodes = {} if found.parameters is None else bind_arguments(call, order, optional)
     names = [parameter for parameter in nodes if parameter not in _NOT_VALUES]
-    values = scope.each(lambda parameter: expressions.check(scope, nodes[parameter]), names)
+    values = scope.each(lambda parameter: scope.check(nodes[parameter]), names)
     checked = dict(zip(names, values, strict=True))
     return found.rule(Use(scope, name, call, found.operation, nodes, {p: checked[p] for p in order if p in checked}))
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from shapescript.dialect.types import TensorType
-from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import error
 from shapescript.frontend.items.annotations import check_not_reserved
 from shapescript.frontend.rules import indexing
+from shapescript.frontend.rules.fields import field_position
 from shapescript.frontend.rules.matching import members, prove
 from shapescript.frontend.rules.operations import retype
 from shapescript.frontend.rules.scope import Scope, unwrapped
@@ -76,10 +76,10 @@ def assign(scope: Scope, target: s.Node, value: Expr) -> None:
             for item, part in zip(items, parts, strict=True):
                 assign(scope, item, part)
         case s.Subscript(_, inner) if _path(inner):
-            assign(scope, inner, indexing.check_update(scope, target, expressions.check(scope, inner), value))
+            assign(scope, inner, indexing.check_update(scope, target, scope.check(inner), value))
         case s.Field(span, inner, name) if _path(inner):
-            whole = expressions.check(scope, inner)
-            position = expressions.field_position(whole, name)
+            whole = scope.check(inner)
+            position = field_position(whole, name)
             assert isinstance(whole.type, StructType)
             fields = members(scope, whole)
             fields[position] = prove(scope, value, whole.type.members[position], f"the field `{name.text}`")

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from shapescript.frontend.diagnostics import Diagnostic, limits
 from shapescript.frontend.items.functions import Definition
+from shapescript.frontend.items.namespace import Reporter
 from shapescript.frontend.typed import tree
-
-if TYPE_CHECKING:
-    from shapescript.frontend.program import Program
 
 
 class _Extent(NamedTuple):
@@ -33,15 +31,10 @@ def _operations(*roots: tree.Expr) -> int:
 
 
 class CallGraph:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Reporter) -> None:
         self.program = program
-        self.extents: dict[Definition, _Extent] = {}
+        self.extents: dict[tree.Callee, _Extent] = {}
         self.path: dict[Definition, None] = {}
-
-    def check(self) -> None:
-        for module in self.program.modules.values():
-            for function in module.functions.values():
-                self.visit(function)
 
     def visit(self, function: Definition) -> None:
         if function in self.extents:

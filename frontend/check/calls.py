@@ -2,59 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
-
 from shapescript.dialect.sizes import Origin, Size, Symbol
 from shapescript.dialect.types import Axis, DType, ScalarType, TensorType
-from shapescript.frontend.check import assignments, expressions
-from shapescript.frontend.diagnostics import count, error, unknown
+from shapescript.frontend.check import assignments
+from shapescript.frontend.diagnostics import error
 from shapescript.frontend.items.annotations import Struct
+from shapescript.frontend.items.functions import Definition
+from shapescript.frontend.rules.arguments import bind_arguments
 from shapescript.frontend.rules.axes import describe
-from shapescript.frontend.rules.matching import Matcher, members, solvable
+from shapescript.frontend.rules.matching import Matcher, members
 from shapescript.frontend.rules.operations import SIZE_OF, apply, known_size, literal, require_size, size_value
 from shapescript.frontend.rules.promotion import expect_tensor
 from shapescript.frontend.rules.scope import Scope
+from shapescript.frontend.rules.size_expressions import check_size
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
-from shapescript.frontend.typed.types import StructType, TupleType, Type, forget, symbols_in
-
-if TYPE_CHECKING:
-    from shapescript.frontend.items.functions import Definition
-
-
-_TORCH_KEYWORDS = {
-    "axis": "write `over=` and the axis's name, such as `over=n`",
-    "keepdim": "leave it out: a reduced tensor broadcasts back by the names of its axes",
-    "keepdims": "leave it out: a reduced tensor broadcasts back by the names of its axes",
-    "dtype": "write the dtype before the shape, as in `zeros(f16[n])`, or convert with `to`",
-    "device": "leave it out: everything runs on the device that the arguments are on",
-}
-
-
-def bind_arguments(call: s.Call, names: Sequence[str], optional: Collection[str] = ()) -> dict[str, s.Node]:
-    """Each parameter's argument, in the order written."""
-    callee, bound = call.callee.text, dict[str, s.Node]()
-    usage = f"it takes ({', '.join(name + '=' * (name in optional) for name in names)})"
-    for i, argument in enumerate(call.arguments):
-        if keyword := argument.keyword:
-            if keyword.text not in names:
-                message = f"`{callee}` has no parameter `{keyword.text}`"
-                if keyword.text in _TORCH_KEYWORDS:
-                    raise error("E0104", message, keyword.span, help=_TORCH_KEYWORDS[keyword.text])
-                raise unknown("E0301", message, keyword.span, names, usage)
-            if keyword.text in bound:
-                raise error("E0301", f"`{keyword.text}` is already given by position", keyword.span, note=usage)
-        elif i and call.arguments[i - 1].keyword:
-            raise error("E0301", "an argument by position cannot follow one by name", argument.value.span)
-        elif i >= len(names):
-            message = f"`{callee}` takes {count(len(names), 'argument')}, but got {len(call.arguments)}"
-            raise error("E0301", message, argument.value.span, note=usage)
-        bound[keyword.text if keyword else names[i]] = argument.value
-    if missing := [f"`{name}`" for name in names if name not in bound and name not in optional]:
-        raise error("E0301", f"`{callee}` needs {', '.join(missing)}", call.span, note=usage)
-    return bound
+from shapescript.frontend.typed.types import StructType, TupleType, Type, forget, solvable, symbols_in
 
 
 def _choose_dtypes(callee: Definition, values: dict[str, Expr]) -> tuple[DType, ...]:
@@ -104,8 +68,8 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
     def argument(name: str) -> Expr:
         type_ = by_name[name].type
         if isinstance(type_, ScalarType) and type_.size is not None:
-            return size_value(expressions.check_size(scope, nodes[name]), nodes[name].span)
-        return expressions.check(scope, nodes[name])
+            return size_value(check_size(scope, nodes[name]), nodes[name].span)
+        return scope.check(nodes[name])
 
     values = dict(zip(nodes, scope.each(argument, nodes), strict=True))
     values |= {
@@ -152,7 +116,7 @@ def make_struct(scope: Scope, call: s.Call, struct: Struct) -> Expr:
     nodes, matcher = bind_arguments(call, generic.fields), Matcher(scope, symbols)
 
     def field(item: tuple[str, Type]) -> Expr:
-        return matcher.add(expressions.check(scope, nodes[item[0]]), item[1], f"`{item[0]}` of `{generic.name}`")
+        return matcher.add(scope.check(nodes[item[0]]), item[1], f"`{item[0]}` of `{generic.name}`")
 
     values = scope.each(field, zip(generic.fields, generic.members, strict=True))
     solved = matcher.finish()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shapescript.dialect.sizes import ONE, Size, Symbol
-from shapescript.dialect.types import DTYPES, Axis, Index, ScalarType, TensorType
+from shapescript.dialect.types import DTYPES, Index, ScalarType, TensorType
 from shapescript.frontend import builtins
 from shapescript.frontend.check import calls, claims
 from shapescript.frontend.diagnostics import Failure, error, limits, unknown
@@ -14,13 +14,14 @@ from shapescript.frontend.items import functions
 from shapescript.frontend.items.annotations import Struct, check_distinct
 from shapescript.frontend.rules import indexing
 from shapescript.frontend.rules import operations as ops
-from shapescript.frontend.rules.axes import describe
+from shapescript.frontend.rules.fields import no_shape, read_field
 from shapescript.frontend.rules.promotion import TENSOR_DTYPES, dtype_of
 from shapescript.frontend.rules.scope import Checked, Scope, unwrapped
+from shapescript.frontend.rules.size_expressions import check_axis, check_size, names_in
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
-from shapescript.frontend.typed.types import StructType, TupleType, show, symbols_in
+from shapescript.frontend.typed.types import TupleType, show, symbols_in
 
 
 def check(scope: Scope, node: s.Node) -> Expr:
@@ -56,12 +57,12 @@ def _check(scope: Scope, node: s.Node) -> Expr:
         case s.Subscript(_, s.Field(_, source, s.Name(_, "shape")) as field, (index,)):
             whole = check(scope, source)
             if isinstance(whole.type, TensorType):
-                raise _no_shape(whole, node, ops.known_size(check(scope, index)))
-            return indexing.check_subscript(scope, node, _field(field, whole))
+                raise no_shape(whole, node, ops.known_size(check(scope, index)))
+            return indexing.check_subscript(scope, node, read_field(field, whole))
         case s.Subscript(_, source):
             return indexing.check_subscript(scope, node, check(scope, source))
         case s.Field(_, source):
-            return _field(node, check(scope, source))
+            return read_field(node, check(scope, source))
         case s.Tuple(span, items):
             members = scope.each(lambda item: check(scope, item), items)
             return tree.Group(
@@ -152,76 +153,12 @@ def _extreme(scope: Scope, call: s.Call) -> Expr:
                 raise
     else:
         own = [axis.name for axis in value.type.axes] if isinstance(value.type, TensorType) else []
-        values = [x for x in _names_in(second.value) if isinstance(scope.locals.get(x.text), TensorType)]
+        values = [x for x in names_in(second.value) if isinstance(scope.locals.get(x.text), TensorType)]
         if not isinstance(second.value, s.Literal | s.Unary) and all(x.text in own for x in values):
             checked = s.Argument(None, Checked(first.value.span, value, unwrapped(first.value)))
             return builtins.call_builtin(scope, replace(call, arguments=(checked, second)))
         help += f", or `{name}(x, over=n)` to reduce an axis"
     raise error("E0104", f"`{name}` reduces a tensor, or compares two sizes", call.callee.span, help=help)
-
-
-def _field(node: s.Field, whole: Expr) -> Expr:
-    position = field_position(whole, node.name)
-    assert isinstance(whole.type, StructType)
-    return tree.Member(whole.type.members[position], node.span, whole, position)
-
-
-def _no_shape(value: Expr, node: s.Node, index: Size | None) -> Failure:
-    axes, at, size = value.tensor.axes, None if index is None else index.constant, None
-    if at is not None and -len(axes) <= at < len(axes):
-        passed = axes[at:] if at < 0 else axes[: at + 1]
-        size = None if any(axis.is_block for axis in passed) else axes[at].name or f"({axes[at].size})"
-    help = f"a size is written as in a type: `{size}`" if size else "an axis's name is its size"
-    return error("E0104", "a tensor has no `.shape`", node.span, describe(value), help=help, replacement=size)
-
-
-def field_position(value: Expr, name: s.Name) -> int:
-    if isinstance(value.type, TensorType):
-        if name.text == "shape":
-            raise _no_shape(value, name, None)
-        help = "transpose with `rearrange(x, i j -> j i)`" if name.text in ("T", "mT") else None
-        raise error("E0104", f"a tensor has no `.{name.text}`", name.span, describe(value), help=help)
-    fields = value.type.fields if isinstance(value.type, StructType) else ()
-    if name.text not in fields:
-        help = f"its fields are {', '.join(fields)}" if fields else None
-        raise unknown("E0207", f"`{show(value.type)}` has no field `{name.text}`", name.span, fields, help)
-    return fields.index(name.text)
-
-
-def _names_in(node: s.Node) -> list[s.Name]:
-    match node:
-        case s.Name():
-            return [node]
-        case s.Unary(_, _, operand):
-            return _names_in(operand)
-        case s.Binary(_, _, left, right):
-            return _names_in(left) + _names_in(right)
-        case s.Call(_, _, arguments):
-            return [name for argument in arguments for name in _names_in(argument.value)]
-    return []
-
-
-def check_size(scope: Scope, node: s.Node) -> Size:
-    """A size among values. `/` is exact here, as in a type."""
-    node = unwrapped(node)
-    if isinstance(node, s.Call) and node.callee.text == "range":
-        raise error("E0104", "a loop runs over a size, with no `range`", node.span, help="write `for t in n:`")
-    for name in _names_in(node):
-        if scope.local(name) is not None and ops.known_size(value := _name(scope, name)) is None:
-            help = (
-                "a parameter that is used as a size is declared `n: size`"
-                if isinstance(value.type, ScalarType)
-                else None
-            )
-            raise error("E0402", f"`{name.text}` is `{show(value.type)}` here, not a size", name.span, help=help)
-    return scope.annotations().size(node)
-
-
-def check_axis(scope: Scope, node: s.Node) -> Axis:
-    """A size that an axis will have. If it is written as an axis's name, the new axis has that name."""
-    size = check_size(scope, node)
-    ops.require_size(scope, size, node.span)
-    return Axis(size, node.text if isinstance(node, s.Name) and node.text not in scope.locals else None)
 
 
 def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s.Name, s.Node]]) -> Expr:

@@ -15,6 +15,7 @@ from shapescript.frontend.rules.axes import describe
 from shapescript.frontend.rules.matching import prove
 from shapescript.frontend.rules.promotion import dtype_of
 from shapescript.frontend.rules.scope import Scope, Unusable
+from shapescript.frontend.rules.size_expressions import check_axis
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
@@ -190,7 +191,7 @@ class StatementChecker:
             raise error("E0302", "a loop runs over a size or a list", over.span, describe(over), help=help)
         if over and isinstance(over.type, ListType):
             return over.type.length, scope.named(over)
-        return expressions.check_axis(scope, node).size, None
+        return check_axis(scope, node).size, None
 
     def loop(self, node: s.For) -> None:
         scope, variable, is_spoilt = self.scope, node.variable, False

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from shapescript.dialect.sizes import Call, Origin, Size, Symbol
+from shapescript.dialect.sizes import Atom, Call, Origin, Size, Symbol
 from shapescript.dialect.types import DType, Range, ScalarType, TensorType
 from shapescript.frontend.items.annotations import Struct
 from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.program import Module
-from shapescript.frontend.rules.matching import solvable
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.types import (
     ListType,
@@ -20,26 +19,21 @@ from shapescript.frontend.typed.types import (
     map_sizes,
     show,
     show_shape,
+    solvable,
     symbols_in,
 )
 
 Json = dict[str, Any]
+Postfix = list[int | str | list[str]]
 
 
-def _postfix(size: Size) -> list[int | str | list[str]]:
-    """Numbers, symbols (each in a list) and binary operators, in reverse Polish notation."""
-    tokens: list[int | str | list[str]] = []
-    for i, (monomial, factor) in enumerate(size.terms):
-        tokens.append(int(factor))
-        for atom, power in monomial:
-            operand = (
-                [*_postfix(atom.left), *_postfix(atom.right), atom.function]
-                if isinstance(atom, Call)
-                else [[atom.name]]
-            )
-            tokens += [*operand, "*"] * power
-        tokens += ["+"] * (i > 0)
-    return tokens or [0]
+def _postfix(size: Size) -> Postfix:
+    """Writes a size in reverse Polish notation: numbers, symbols (each in a list of its own) and binary operators."""
+
+    def symbol(atom: Atom) -> Postfix | None:
+        return None if isinstance(atom, Call) else [[atom.name]]
+
+    return size.fold(lambda number: [number], symbol, lambda operator, left, right: [*left, *right, operator])
 
 
 def _size(size: Size) -> Json:
@@ -89,7 +83,7 @@ def _leaf_dtypes(type_: Type) -> list[DType | None]:
     return [type_.dtype if isinstance(type_, TensorType) else None]
 
 
-def _result_variables(function: Definition) -> dict[str, str]:
+def _result_variables(function: tree.Callee) -> dict[str, str]:
     """The dtype variable of each leaf of the result that has one, by the leaf's position."""
     first, found = {name: dtypes[0] for name, dtypes in function.variables.items()}, dict[str, str]()
     for name, dtypes in function.variables.items():
@@ -100,12 +94,12 @@ def _result_variables(function: Definition) -> dict[str, str]:
     return found
 
 
-def describe_function(function: Definition, dtypes: tuple[DType, ...] | None = None) -> Json:
-    signature, syntax = function.signature(dtypes), function.syntax
+def describe_function(function: tree.Callee, dtypes: tuple[DType, ...] | None = None) -> Json:
+    signature = function.signature(dtypes)
     return {
         "name": function.name,
-        "doc": syntax.doc,
-        "where": str(syntax.name.span),
+        "doc": function.doc,
+        "where": str(function.span),
         "parameters": [_parameter(parameter) for parameter in signature.parameters],
         "generics": [symbol.name for symbol in signature.generics],
         "variables": {name: [str(dtype) for dtype in dtypes] for name, dtypes in function.variables.items()},
@@ -126,9 +120,9 @@ def show_signature(function: Definition, dtypes: tuple[DType, ...]) -> str:
     )
 
 
-def describe_extern(function: Definition, dtypes: tuple[DType, ...]) -> Json:
+def describe_extern(function: tree.Callee, dtypes: tuple[DType, ...]) -> Json:
     fresh = [symbol.name for symbol in symbols_in(function.signature(dtypes).result) if symbol.origin is Origin.FRESH]
-    return describe_function(function, dtypes) | {"extern": function.syntax.extern, "fresh": fresh}
+    return describe_function(function, dtypes) | {"extern": function.extern, "fresh": fresh}
 
 
 def describe_extras(

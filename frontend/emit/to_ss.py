@@ -241,7 +241,7 @@ class Frame:
         self.variables |= dict(zip(node.targets, results, strict=True))
 
     def enter(
-        self, callee: Definition, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False
+        self, callee: tree.Callee, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False
     ) -> list[Item]:
         """Inlines a function into this new frame. Gives its result, then each `mut` parameter's new value."""
         function = callee.instance(dtypes)
@@ -250,7 +250,7 @@ class Frame:
             self.variables[p.name] = self.flatten(item, p.type)[0] if isinstance(item, Value) else item
         if from_python:
             self.run(function.entry, lambda frame, _: [])
-        if callee.syntax.extern is not None:
+        if callee.extern is not None:
             self.call_python(callee, dtypes)
         changed = {p.name: p.type for p in signature.parameters if p.mutable}
         is_fresh = any(symbol.origin is Origin.FRESH for symbol in symbols_in(signature.result))
@@ -261,10 +261,10 @@ class Frame:
                 frame.evaluate(end.value), end.value.type if is_fresh else signature.result
             ) + frame.pack(changed)
 
-        leaves = iter(self.run(flatten_exits(function, callee.syntax.name.span), finish))
+        leaves = iter(self.run(flatten_exits(function, callee.span), finish))
         return [self.unflatten(leaves, type_) for type_ in (signature.result, *changed.values())]
 
-    def call_python(self, callee: Definition, dtypes: tuple[DType, ...]) -> None:
+    def call_python(self, callee: tree.Callee, dtypes: tuple[DType, ...]) -> None:
         signature = callee.signature(dtypes)
         operands = self.pack({p.name: p.type for p in signature.parameters})
         self.g.create("ss.extern", [], operands, callee=describe_extern(callee, dtypes))

@@ -15,7 +15,6 @@ from shapescript.dialect.recursion import deep_recursion
 from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DType, Kind, Range, ScalarType
 from shapescript.frontend.emit.interface import describe_extern, describe_module, describe_site
-from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.program import Module
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.types import symbols_in
@@ -205,7 +204,7 @@ class _FunctionWriter:
             case tree.Return(value):
                 self.line(f"return {', '.join([_bare(self.expression(value)), *self.outputs])}")
 
-    def write(self, name: str, callee: Definition, dtypes: tuple[DType, ...], is_entry: bool) -> list[str]:
+    def write(self, name: str, callee: tree.Callee, dtypes: tuple[DType, ...], is_entry: bool) -> list[str]:
         function = callee.instance(dtypes)
         parameters = function.signature.parameters
         names = [
@@ -216,9 +215,9 @@ class _FunctionWriter:
         if is_entry:
             self.block(function.entry)
             return [header, *self.lines]
-        if callee.syntax.doc:
-            self.line(_docstring(callee.syntax.doc))
-        if callee.syntax.extern is not None:
+        if callee.doc:
+            self.line(_docstring(callee.doc))
+        if callee.extern is not None:
             fresh = [
                 self.atom(x) for x in symbols_in(function.signature.result) if x not in function.signature.generics
             ]
@@ -235,7 +234,7 @@ class _Tuple(tuple[Any, ...]):
         return f"({', '.join(_bare(str(item)) for item in self)}{',' * (len(self) == 1)})"
 
 
-def _hidden(function: Definition) -> list[Symbol]:
+def _hidden(function: tree.Callee) -> list[Symbol]:
     """The generic sizes, which are passed after the arguments."""
     return [symbol for symbol in function.signature().generics if symbol.name not in function.size_parameters]
 
@@ -258,7 +257,7 @@ class _ModuleWriter:
         for instance in self.instances:  # before any local takes one of these names
             self.function(*instance)
 
-    def function(self, function: Definition, dtypes: tuple[DType, ...]) -> str:
+    def function(self, function: tree.Callee, dtypes: tuple[DType, ...]) -> str:
         return self.names((function, dtypes), "_".join(["", function.name, *map(str, dtypes)]))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size, Symbol
@@ -23,13 +22,11 @@ from shapescript.dialect.types import (
     TensorType,
 )
 from shapescript.frontend.diagnostics import Failure, count, error, limits, unknown
+from shapescript.frontend.items.namespace import Namespace
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.parse_expressions import PATTERN_CALLS, SIZE_CALLS, TYPE_CALLS
 from shapescript.frontend.typed.types import ListType, StructType, TupleType, Type
-
-if TYPE_CHECKING:
-    from shapescript.frontend.program import Module
 
 RESERVED = frozenset((*DTYPES, *PATTERN_CALLS, *TYPE_CALLS, "causal"))
 _SCALARS = {"int": Kind.INT, "float": Kind.FLOAT, "bool": Kind.BOOL}
@@ -62,13 +59,13 @@ def _blaming(use: s.Node) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ShapeAlias:
-    module: Module
+    module: Namespace
     shape: tuple[s.Node, ...]
 
 
 @dataclass(frozen=True)
 class Struct:
-    module: Module
+    module: Namespace
     syntax: s.Struct
     _instances: dict[tuple[Size, ...], StructType] = field(default_factory=dict, compare=False)
 
@@ -107,7 +104,7 @@ class Annotations:
 
     def __init__(
         self,
-        module: Module,
+        module: Namespace,
         axes: dict[str, Axis] | None = None,
         dtypes: Mapping[str, DType] | None = None,
         invents: bool = False,

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from shapescript.dialect.sizes import Size
 from shapescript.frontend.diagnostics import error, unknown
+from shapescript.frontend.items.namespace import Namespace
 from shapescript.frontend.syntax import nodes as s
-
-if TYPE_CHECKING:
-    from shapescript.frontend.program import Module
 
 
 def _power(base: float, exponent: float) -> float:
@@ -38,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., int | float]] = {
 }
 
 
-def evaluate_constant(node: s.Node, module: Module) -> bool | int | float:
+def evaluate_constant(node: s.Node, module: Namespace) -> bool | int | float:
     value: bool | int | float
     match node:
         case s.Literal(_, value):

@@ -1,4 +1,4 @@
-"""A function's signature and body.
+"""A function's declaration: its parameters, its result and its dtype variables.
 
 A dtype-generic function is checked at each dtype that it admits, so no type rule has to reason about
 a dtype that it does not know. Sizes stay symbolic throughout.
@@ -6,22 +6,16 @@ a dtype that it does not know. Sizes stay symbolic throughout.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shapescript.dialect.sizes import Origin, Size, Symbol
 from shapescript.dialect.types import BLOCK, Axis, DType, Index, Kind, ScalarType, TensorType
-from shapescript.frontend.check import statements
-from shapescript.frontend.check.claims import check_domain
-from shapescript.frontend.diagnostics import Diagnostic, Failure, error, limits, unknown
+from shapescript.frontend.diagnostics import Diagnostic, Failure, error, limits
 from shapescript.frontend.items.annotations import Annotations, check_distinct, check_not_reserved
 from shapescript.frontend.items.constants import evaluate_constant
-from shapescript.frontend.rules.matching import members, solvable
-from shapescript.frontend.rules.operations import literal
-from shapescript.frontend.rules.scope import Scope, Unusable
+from shapescript.frontend.items.namespace import Namespace
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
@@ -33,17 +27,17 @@ from shapescript.frontend.typed.types import (
     TupleType,
     Type,
     holds_list,
+    kind_of,
     parts,
     show,
     sizes_in,
+    solvable,
     symbols_in,
 )
 
-if TYPE_CHECKING:
-    from shapescript.frontend.program import Module
-
-_FLOATS = (DType.F32, DType.F64, DType.F16, DType.BF16)
-_INTS = (DType.I64, DType.I32, DType.I16, DType.I8, DType.U8)
+# The first dtype of each kind is the one that a dtype variable has unless a call says otherwise.
+_FLOATS = (DType.F32, *(dtype for dtype in DType if dtype.is_float and dtype is not DType.F32))
+_INTS = tuple(dtype for dtype in DType if dtype.kind is Kind.INT)
 _ADMITTED = {None: _FLOATS + _INTS, "float": _FLOATS, "int": _INTS}
 
 
@@ -63,14 +57,22 @@ def _check_mutable(path: str, type_: Type, span: Span) -> None:
 
 
 class Definition:
-    def __init__(self, module: Module, syntax: s.Function) -> None:
-        self.module, self.syntax, self.name = module, syntax, syntax.name.text
+    """A function of the program. `check_body` turns its body into the typed tree, when that is first asked for."""
+
+    def __init__(
+        self,
+        module: Namespace,
+        syntax: s.Function,
+        check_body: Callable[[Definition, tuple[DType, ...]], tree.Function],
+    ) -> None:
+        self.module, self.syntax, self._check_body = module, syntax, check_body
+        self.name, self.span, self.doc, self.extern = syntax.name.text, syntax.name.span, syntax.doc, syntax.extern
         self.callees: dict[Definition, Span] = {}
         self.size_parameters = [p.name.text for p in syntax.parameters if p.type and p.type.span.text == "size"]
         self.variables: dict[str, tuple[DType, ...]] = {}
         self._signatures: dict[tuple[DType, ...], tuple[tree.Signature, dict[str, Axis]]] = {}
         self._instances: dict[tuple[DType, ...], tree.Function] = {}
-        self._doubtful: set[str] = set()  # names that the wrong parts of the signature may have meant to bind
+        self.doubtful: set[str] = set()  # A wrong part of the signature may have meant to bind these names.
 
     @property
     def default_dtypes(self) -> tuple[DType, ...]:
@@ -91,7 +93,7 @@ class Definition:
         self.signature()
 
     def report(self, diagnostic: Diagnostic | None, dtypes: Mapping[str, DType]) -> None:
-        if diagnostic and diagnostic.span.text in self._doubtful:
+        if diagnostic and diagnostic.span.text in self.doubtful:
             return
         if diagnostic and tuple(dtypes.values()) != self.default_dtypes:
             when = "this is when " + " and ".join(f"`{name}` is `{dtype}`" for name, dtype in dtypes.items())
@@ -111,7 +113,12 @@ class Definition:
             self._signatures[dtypes] = self._resolve(dict(zip(self.variables, dtypes, strict=True)))
         return self._signatures[dtypes][0]
 
-    def _parameter(self, annotations: Annotations, node: s.Parameter) -> tree.Parameter:
+    def axes(self, dtypes: tuple[DType, ...]) -> dict[str, Axis]:
+        """Returns the axes that the signature names, which the body starts with."""
+        self.signature(dtypes)
+        return dict(self._signatures[dtypes][1])
+
+    def resolve_parameter(self, annotations: Annotations, node: s.Parameter) -> tree.Parameter:
         check_not_reserved(node.name)
         name, span = node.name.text, node.name.span
         default = evaluate_constant(node.default, self.module) if node.default else None
@@ -122,20 +129,18 @@ class Definition:
         elif node.type:
             type_ = annotations.type(node.type)
         elif default is not None:
-            type_ = ScalarType(
-                Kind.BOOL if isinstance(default, bool) else Kind.INT if isinstance(default, int) else Kind.FLOAT
-            )
+            type_ = ScalarType(kind_of(default))
         else:
             raise error(
                 "E0306", f"`{name}` needs a type", span, help=f"write it like `{name}: [b n]` or `{name}: float`"
             )
         if node.default and default is not None:
             default = float(default) if type_ == ScalarType(Kind.FLOAT) and not isinstance(default, bool) else default
-            found = literal(default, node.default.span).type
-            assert isinstance(found, ScalarType)
+            if isinstance(default, int) and default >= 2**63:
+                raise error("E0304", "this integer does not fit in 64 bits", node.default.span)
             if (
                 not isinstance(type_, ScalarType)
-                or found.kind is not type_.kind
+                or kind_of(default) is not type_.kind
                 or (type_.size is not None and default < 0)
             ):
                 raise error(
@@ -157,7 +162,7 @@ class Definition:
             with self.module.program.recovering(node.name.span):
                 # The runtime reads dtype variables from whole parameters only.
                 annotations.dtypes = {} if isinstance(node.type, s.Tuple) else dtypes
-                parameters.append(self._parameter(annotations, node))
+                parameters.append(self.resolve_parameter(annotations, node))
         if len(parameters) < len(self.syntax.parameters):
             raise Failure
         for name, _ in self.syntax.variables:
@@ -175,9 +180,9 @@ class Definition:
                 raise error(
                     "E0204", f'"{self.syntax.extern}" is not like "package.module.function"', self.syntax.name.span
                 )
-        return tree.Signature(tuple(parameters), generics, self._result(axes, dtypes)), axes
+        return tree.Signature(tuple(parameters), generics, self.resolve_result(axes, dtypes)), axes
 
-    def _result(self, axes: Mapping[str, Axis], dtypes: Mapping[str, DType]) -> Type:
+    def resolve_result(self, axes: Mapping[str, Axis], dtypes: Mapping[str, DType]) -> Type:
         result: Type = NOTHING
         if written := self.syntax.result:
             result = Annotations(self.module, dict(axes), dtypes, fresh=lambda name: Symbol(name, Origin.FRESH)).type(
@@ -192,37 +197,6 @@ class Definition:
             _check_readable([result], [x for x in used if x.origin is Origin.FRESH], written.span, "the result")
         return result
 
-    def check_despite_signature(self) -> None:
-        """Reports the body's own errors. Nothing is said of a name that the signature's errors leave in doubt."""
-        dtypes = dict(zip(self.variables, self.default_dtypes, strict=True))
-        annotations, known = Annotations(self.module, dtypes=dtypes, invents=True), dict[str, Type]()
-        for node in self.syntax.parameters:
-            with contextlib.suppress(Failure):  # It has been reported.
-                known[node.name.text] = self._parameter(annotations, node).type
-        wrong = [p for p in self.syntax.parameters if p.name.text not in known]
-        axes = annotations.axes
-        if wrong or isinstance(self.syntax.result, s.Unparsed):
-            axes["..."] = Axis(Size.of(BLOCK))
-        scope, result = Scope(self, dtypes, axes), None
-
-        def doubt(*nodes: object) -> None:
-            names = {node.text for node in s.walk(nodes) if isinstance(node, s.Name)}
-            names.update(*(node.names for node in nodes if isinstance(node, s.Unparsed)))
-            self._doubtful |= names - {*axes, *known, *dtypes, *self.module.items}
-
-        doubt(wrong, self.syntax.variables)
-        try:
-            result = None if isinstance(self.syntax.result, s.Unparsed) else self._result(axes, dtypes)
-        except Failure as failure:
-            self.report(failure.diagnostic, dtypes)
-        doubt(self.syntax.result if result is None else ())
-        scope.locals = {name: type_ for name, type_ in known.items() if name not in self.size_parameters}
-        scope.locals |= dict.fromkeys([*self._doubtful, *(p.name.text for p in wrong)], Unusable())
-        for p in self.syntax.parameters:
-            if p.name.text in known:
-                scope.observe(p.name.span, known[p.name.text])
-        statements.StatementChecker(scope, result).block(self.syntax.body)
-
     def tile_size(self, node: s.Node) -> int:
         if (size := Annotations(self.module).size(node).constant or 0) < 1:
             raise error("E0504", "a tile's size is a positive constant", node.span)
@@ -230,35 +204,8 @@ class Definition:
 
     def instance(self, dtypes: tuple[DType, ...]) -> tree.Function:
         if dtypes not in self._instances:
-            self._instances[dtypes] = self._check_body(dtypes)
+            self._instances[dtypes] = self._check_body(self, dtypes)
         return self._instances[dtypes]
-
-    def _check_body(self, dtypes: tuple[DType, ...]) -> tree.Function:
-        signature, syntax = self.signature(dtypes), self.syntax
-        scope = Scope(self, dict(zip(self.variables, dtypes, strict=True)), dict(self._signatures[dtypes][1]))
-        scope.locals = {p.name: p.type for p in signature.parameters if p.name not in self.size_parameters}
-        scope.mutable = {p.name: p.type for p in signature.parameters if p.mutable}
-        with scope.block("entry") as entry:
-            for p in signature.parameters:
-                scope.observe(p.span, p.type)
-                check_domains(
-                    scope, tree.Local(p.type, p.span, p.name), f"argument `{p.name}", f"` of `{self.name}` should be"
-                )
-        if syntax.extern is None:
-            checker = statements.StatementChecker(scope, signature.result)
-            if checker.block(syntax.body) and not checker.is_spoilt:
-                if syntax.result:
-                    message = f"`{self.name}` can end without returning `{show(signature.result)}`"
-                    scope.report(Diagnostic("E0502", message, syntax.name.span, help="end it with `return`"))
-                scope.emit(tree.Return(tree.Group(NOTHING, syntax.span, ())))
-        else:
-            # An extern's body is what follows the Python call: the checks on what it returned, `%result`.
-            result = tree.Local(signature.result, syntax.name.span, "%result")
-            check_domains(scope, result, f"the result of `{self.name}", "` should be")
-            scope.emit(tree.Return(result))
-        if syntax.schedule:
-            _check_schedule(scope, syntax.schedule)
-        return tree.Function(signature, tuple(entry), tuple(scope.statements))
 
 
 def _check_readable(types: Sequence[Type], symbols: Sequence[Symbol], span: Span, where: str) -> None:
@@ -267,25 +214,6 @@ def _check_readable(types: Sequence[Type], symbols: Sequence[Symbol], span: Span
         if symbol not in readable:
             note = f"some axis must be `{symbol.name}`, or `a*{symbol.name} + c` with constant `a` and `c`"
             raise error("E0413", f"`{Size.of(symbol)}` cannot be read from {where}", span, note=note)
-
-
-def check_domains(scope: Scope, value: tree.Expr, path: str, suffix: str, *counters: Size) -> None:
-    """Checks every domain in a value that comes from Python."""
-    type_ = value.type
-    if not any(isinstance(part, TensorType) and part.domain for part in parts(type_)):
-        return
-    if isinstance(type_, TensorType) and type_.domain:
-        check_domain(scope, value, type_.domain, value.span, path + suffix, *counters)
-    elif isinstance(type_, ListType):
-        counter = scope.symbol("i", Origin.LOOP, type_.length)
-        with scope.block("for") as body:
-            element = tree.Element(type_.element, value.span, value, Size.of(counter))
-            check_domains(scope, element, f"{path}[{{{len(counters)}}}]", suffix, *counters, Size.of(counter))
-        scope.emit(tree.For(value.span, counter, type_.length, {}, tuple(body)))
-    else:
-        for i, member in enumerate(members(scope, value)):
-            step = f".{type_.fields[i]}" if isinstance(type_, StructType) else f"[{i}]"
-            check_domains(scope, member, path + step, suffix, *counters)
 
 
 def read_schedule(schedule: s.Call) -> tuple[list[s.Name], list[tuple[s.Name, s.Node]]]:
@@ -301,12 +229,3 @@ def read_schedule(schedule: s.Call) -> tuple[list[s.Name], list[tuple[s.Name, s.
             case _:
                 raise error("E0504", "expected `parallel=M` or `tile=(M=64, N=128)`", setting.value.span)
     return parallel, tiles
-
-
-def _check_schedule(scope: Scope, schedule: s.Call) -> None:
-    parallel, tiles = read_schedule(schedule)
-    for name in (*parallel, *(name for name, _ in tiles)):
-        if name.text not in scope.axis_names and not isinstance(scope.module.lookup(name), Size):
-            raise unknown("E0504", f"`{scope.function.name}` has no axis `{name.text}`", name.span, scope.axis_names)
-    for _, node in tiles:
-        scope.function.tile_size(node)

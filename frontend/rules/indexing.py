@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, at_least
 from shapescript.dialect.types import Axis, DType, Index, Kind, ScalarType, TensorType, implies
-from shapescript.frontend.check import expressions
 from shapescript.frontend.diagnostics import count, error
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import broadcast, describe, pair, with_value
 from shapescript.frontend.rules.operations import Window, apply, operation
 from shapescript.frontend.rules.promotion import expect_kind, expect_tensor, stored_as
 from shapescript.frontend.rules.scope import Scope
+from shapescript.frontend.rules.size_expressions import check_size
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
@@ -109,7 +109,7 @@ def _bound(scope: Scope, node: s.Node | None) -> tuple[Size, bool] | None:
     """A slice's bound, and whether it counts from the end."""
     if node is None:
         return None
-    size = expressions.check_size(scope, node)
+    size = check_size(scope, node)
     if at_least(-size, 1) and not size.symbols():
         return -size, True
     if isinstance(node, s.Unary) and size.symbols():
@@ -126,7 +126,7 @@ def _bound(scope: Scope, node: s.Node | None) -> tuple[Size, bool] | None:
 def _slice(scope: Scope, node: s.Slice, size: Size, clamps: bool) -> Window | None:
     if not (node.start or node.stop or node.step):
         return None
-    step = expressions.check_size(scope, node.step).constant if node.step else 1
+    step = check_size(scope, node.step).constant if node.step else 1
     if step is None or step < 1:
         raise error("E0412", "a step is a positive constant", node.span, help="to reverse an axis, use `flip`")
     (start, start_back), (stop, stop_back) = (
@@ -152,7 +152,7 @@ def _items(scope: Scope, node: s.Subscript, value: Expr) -> list[tuple[Item, int
     """Each item with the first axis that it applies to. Axes under `...` get none."""
 
     def checked(item: s.Node) -> Item | s.Dots:
-        return item if isinstance(item, s.Slice | s.NewAxis | s.Dots) else expressions.check(scope, item)
+        return item if isinstance(item, s.Slice | s.NewAxis | s.Dots) else scope.check(item)
 
     def width(item: Item | s.Dots) -> int:
         if isinstance(item, Expr) and isinstance(item.type, TensorType) and item.type.dtype is DType.BOOL:
@@ -222,7 +222,7 @@ def check_subscript(scope: Scope, node: s.Subscript, value: Expr) -> Expr:
     if isinstance(value.type, ListType | TupleType):
         if len(node.items) != 1 or isinstance(node.items[0], s.Slice | s.Dots | s.NewAxis):
             raise error("E0412", f"`{show(value.type)}` takes one int as its index", node.span)
-        index = expressions.check(scope, node.items[0])
+        index = scope.check(node.items[0])
         if isinstance(value.type, ListType) and isinstance(index.type, ScalarType):
             return tree.Element(value.type.element, node.span, value, position(scope, index, value.type.length))
         known = ops.known_size(index)

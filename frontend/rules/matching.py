@@ -14,20 +14,17 @@ from shapescript.frontend.rules.operations import convert, merge, retype, unmerg
 from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
-from shapescript.frontend.typed.types import ListType, StructType, TupleType, Type, map_sizes, parts, show, show_shape
-
-
-def solvable(size: Size, unknown: Iterable[Symbol]) -> tuple[Symbol, Size, Size] | None:
-    """`(g, a, c)` if the size is `a*g + c`, with `g` unknown and `a` and `c` constant."""
-    symbols = size.symbols()
-    if (
-        len(symbols) == 1
-        and symbols[0] in unknown
-        and (found := size.linear(symbols[0]))
-        and (found[0].constant or 0) > 0
-    ):
-        return symbols[0], *found
-    return None
+from shapescript.frontend.typed.types import (
+    ListType,
+    StructType,
+    TupleType,
+    Type,
+    map_sizes,
+    parts,
+    show,
+    show_shape,
+    solvable,
+)
 
 
 def members(scope: Scope, value: Expr) -> list[Expr]:

@@ -13,6 +13,7 @@ from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import Axis, DType, Kind, ScalarType, TensorType
 from shapescript.frontend.diagnostics import error
+from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.source import Span
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr, Operation
@@ -20,7 +21,6 @@ from shapescript.frontend.typed.types import Type, show_shape
 
 if TYPE_CHECKING:
     from shapescript.dialect.builder import Builder, Value
-    from shapescript.frontend.rules.scope import Scope
 
 BOOL = ScalarType(Kind.BOOL)
 

@@ -6,20 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Dim, Origin, Size, Symbol
 from shapescript.dialect.types import Axis, DType, ScalarType
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error, limits
 from shapescript.frontend.items.annotations import Annotations, check_not_reserved
+from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.types import Type
-
-if TYPE_CHECKING:
-    from shapescript.frontend.items.functions import Definition
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -46,7 +44,14 @@ def unwrapped(node: s.Node) -> s.Node:
 
 
 class Scope:
-    def __init__(self, function: Definition, dtypes: Mapping[str, DType], axes: dict[str, Axis]) -> None:
+    def __init__(
+        self,
+        function: Definition,
+        dtypes: Mapping[str, DType],
+        axes: dict[str, Axis],
+        check: Callable[[Scope, s.Node], tree.Expr],
+    ) -> None:
+        self._check = check
         self.function, self.module, self.dtypes = function, function.module, dtypes
         self.axes = axes
         self.generics = {name for name, axis in axes.items() if axis.size.atom == Symbol(name)}
@@ -60,6 +65,10 @@ class Scope:
         self._symbol_names = set(axes)
         self._symbol_numbers: dict[str, Iterator[int]] = {}
         self._temporaries = count(1)
+
+    def check(self, node: s.Node) -> tree.Expr:
+        """Checks an expression. The type rules reach their operands through this, so they need not import the checker."""
+        return self._check(self, node)
 
     def report(self, diagnostic: Diagnostic | None) -> None:
         self.function.report(diagnostic, self.dtypes)

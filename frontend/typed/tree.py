@@ -7,9 +7,9 @@ broadcast is explicit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.types import DType, Range, TensorType
@@ -18,7 +18,6 @@ from shapescript.frontend.typed.types import Type
 
 if TYPE_CHECKING:
     from shapescript.dialect.builder import Value
-    from shapescript.frontend.items.functions import Definition
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,7 @@ class Call:
 
     span: Span
     targets: tuple[str, ...]
-    callee: Definition
+    callee: Callee
     dtypes: tuple[DType, ...]
     arguments: tuple[Expr, ...]
     sizes: Mapping[Symbol, Size]
@@ -202,3 +201,18 @@ class Function:
     signature: Signature
     entry: tuple[Statement, ...]
     body: tuple[Statement, ...]
+
+
+class Callee(Hashable, Protocol):
+    """What the back ends need to know of a function that is called."""
+
+    name: str
+    span: Span  # This is where its name is written.
+    doc: str | None
+    extern: str | None  # For an `extern`, this is the dotted name of the Python callable.
+    size_parameters: list[str]
+    variables: dict[str, tuple[DType, ...]]  # Each dtype variable has the dtypes that it admits.
+
+    def signature(self, dtypes: tuple[DType, ...] | None = None) -> Signature: ...
+
+    def instance(self, dtypes: tuple[DType, ...]) -> Function: ...

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from shapescript.dialect.sizes import Size, Symbol
-from shapescript.dialect.types import Axis, DType, Index, ScalarType, TensorType
+from shapescript.dialect.types import Axis, DType, Index, Kind, ScalarType, TensorType
 
 
 @dataclass(frozen=True)
@@ -110,3 +110,20 @@ def map_sizes(type_: Type, size: Callable[[Size], Size], axis: Callable[[Axis], 
 def forget(type_: Type) -> Type:
     """The type without what is known of its values: domains, and which size an int is."""
     return map_type(type_, lambda t: TensorType(t.dtype, t.axes) if isinstance(t, TensorType) else ScalarType(t.kind))
+
+
+def solvable(size: Size, unknown: Iterable[Symbol]) -> tuple[Symbol, Size, Size] | None:
+    """Returns `(g, a, c)` if the size is `a*g + c`, where `g` is unknown and `a` and `c` are constant."""
+    symbols = size.symbols()
+    if (
+        len(symbols) == 1
+        and symbols[0] in unknown
+        and (found := size.linear(symbols[0]))
+        and (found[0].constant or 0) > 0
+    ):
+        return symbols[0], *found
+    return None
+
+
+def kind_of(number: bool | int | float) -> Kind:
+    return Kind.BOOL if isinstance(number, bool) else Kind.INT if isinstance(number, int) else Kind.FLOAT

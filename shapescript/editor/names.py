@@ -102,7 +102,7 @@ def builtins() -> dict[str, Meaning]:
     return found
 
 
-class Place:
+class Cursor:
     """The names that can be seen from one place in a file."""
 
     def __init__(self, analysis: Analysis, offset: int) -> None:

@@ -19,7 +19,7 @@ from pygls.lsp.server import LanguageServer
 from shapescript.editor.analysis import Analysis
 from shapescript.editor.completion import completions
 from shapescript.editor.lifecycle import Lifecycle
-from shapescript.editor.names import Meaning, Place
+from shapescript.editor.names import Cursor, Meaning
 from shapescript.frontend.diagnostics import CompileError, Diagnostic
 from shapescript.frontend.formatter import format_source
 from shapescript.frontend.source import Source, Span
@@ -98,9 +98,9 @@ class _Server(LanguageServer):
         path = os.path.abspath(span.source.file)
         return lsp.Location(self.open_files.get(path) or Path(path).as_uri(), self.range(span))
 
-    def place(self, at: lsp.HoverParams | lsp.DefinitionParams | lsp.CompletionParams) -> Place:
+    def cursor(self, at: lsp.HoverParams | lsp.DefinitionParams | lsp.CompletionParams) -> Cursor:
         analysis = self.analysis(at.text_document)
-        return Place(analysis, self.offset(analysis.source, at.position))
+        return Cursor(analysis, self.offset(analysis.source, at.position))
 
     def diagnostic(self, found: Diagnostic) -> lsp.Diagnostic:
         notes = [f"{kind}: {text}" for kind, text in (("note", found.note), ("help", found.help)) if text]
@@ -191,23 +191,23 @@ def _hints(ls: _Server, params: lsp.InlayHintParams) -> list[lsp.InlayHint]:
 
 
 def _hover(ls: _Server, params: lsp.HoverParams) -> lsp.Hover | None:
-    place = ls.place(params)
-    if meaning := place.meaning():
-        return lsp.Hover(_markdown(meaning), ls.range(place.word))
-    if (span := place.expression()) and (shown := place.analysis.show_type(span)):
+    cursor = ls.cursor(params)
+    if meaning := cursor.meaning():
+        return lsp.Hover(_markdown(meaning), ls.range(cursor.word))
+    if (span := cursor.expression()) and (shown := cursor.analysis.show_type(span)):
         return lsp.Hover(_markdown(Meaning("", "variable", shown)), ls.range(span))
     return None
 
 
 def _definition(ls: _Server, params: lsp.DefinitionParams) -> lsp.Location | None:
-    meaning = ls.place(params).meaning()
+    meaning = ls.cursor(params).meaning()
     return ls.location(meaning.span) if meaning and meaning.span else None
 
 
 def _complete(ls: _Server, params: lsp.CompletionParams) -> list[lsp.CompletionItem]:
     return [
         lsp.CompletionItem(each.name, kind=_KINDS[each.kind], detail=each.declaration or None, documentation=each.doc)
-        for each in completions(ls.place(params))
+        for each in completions(ls.cursor(params))
     ]
 
 
