@@ -10,6 +10,7 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops
+from shapescript.dialect.affine import Line, to_map
 from shapescript.dialect.scalars import FUNCTIONS
 from shapescript.dialect.sizes import ONE, Size, Symbol, product
 from shapescript.dialect.types import Axis, DType, Kind, ScalarType, TensorType
@@ -68,16 +69,16 @@ class Value:
     def map(self, function: str, *others: Operand) -> Value:
         return self.builder.map(function, self, *others)
 
-    def with_slopes(self, *slopes: tuple[Value, Operand]) -> Value:
+    def with_derivatives(self, *derivatives: tuple[Value, Operand]) -> Value:
         """The same value, whose derivative is only the given one with respect to each given operand.
 
-        With none, it stops the gradient. A slope that is a bool lets the gradient through, or gives exactly 0.
+        With none, it stops the gradient. A derivative that is a bool lets the gradient through, or gives exactly 0.
         """
         if not (isinstance(self.type, TensorType) and self.dtype.is_float):
             return self
         value = self.map("detach")
-        for x, slope in slopes:
-            value = value.map("sloped", x, slope)
+        for x, derivative in derivatives:
+            value = value.map("derivative", x, derivative)
         return value
 
     def to(self, dtype: DType) -> Value:
@@ -150,8 +151,22 @@ class Value:
     def update(self, source: Value, starts: Sequence[Size], steps: Sequence[int]) -> Value:
         return self.builder.emit("ss.update", TensorType(self.dtype, self.axes), [self, source, *starts], steps=steps)
 
+    def window(self, lines: Sequence[Line], shape: Sequence[Size], padded: bool = False) -> Value:
+        """Reads each axis at the places that its line gives."""
+        if [line.axis for line in lines] == list(range(len(shape))) and tuple(shape) == self.shape:
+            return self
+        map_, symbols = to_map(lines, len(shape))
+        result = TensorType.of(self.dtype, shape)
+        return self.builder.emit("ss.window", result, [self, *symbols, *shape], map=map_, padded=padded)
+
     def gather(self, places: Sequence[int | Value], shape: Sequence[Size], padded: bool = False) -> Value:
-        """Each source axis follows a result axis, by position, or is read at an index tensor."""
+        """Each source axis follows a result axis, by position, or is read at an index tensor.
+
+        If every index is affine in the result's position, this makes a window, which later passes can read in place.
+        """
+        lines = [ops.line_of(place.ir) if isinstance(place, Value) else Line.along(place) for place in places]
+        if all(lines):
+            return self.window(list(filter(None, lines)), shape, padded)
         indices = [place.to(DType.I64).fit(shape) for place in places if isinstance(place, Value)]
         follows = [-1 if isinstance(place, Value) else place for place in places]
         result = TensorType.of(self.dtype, shape)
@@ -170,8 +185,10 @@ class Value:
 Operand = Value | Size | int | float | bool
 
 
-def _attribute(value: object) -> ir.Attribute:
+def make_attribute(value: object) -> ir.Attribute:
     match value:
+        case ir.Attribute():
+            return value
         case str():
             return ir.StringAttr.get(value)
         case int():
@@ -190,12 +207,14 @@ _SIZES_ARE_VARIADIC_FROM = {
     "ss.broadcast": 1,
     "ss.rearrange": 1,
     "ss.slice": 1,
+    "ss.window": 1,
     "ss.coordinate": 1,
     "ss.cast": 1,
     "ss.update": 2,
 }
 _VARIADIC = {"ss.map", "ss.gather", "ss.claim", "ss.range_check", "ss.extern"}
-_EFFECTS = {"ss.claim", "ss.range_check", "ss.store", "ss.extern", "ss.receive"}
+# Types refer to a symbol by its name, which is no SSA use, so it too must not be erased.
+_EFFECTS = {"ss.symbol", "ss.claim", "ss.range_check", "ss.store", "ss.extern", "ss.receive"}
 
 
 class Builder:
@@ -209,9 +228,7 @@ class Builder:
     def resume(function: ir.OpView) -> Builder:
         """A builder for adding to a function that is already built."""
         g = Builder()
-        g.symbols = {
-            Symbol(mlir.text(op, "symbol")): op.results[0] for op in mlir.walk(function) if "symbol" in op.attributes
-        }
+        g.symbols = {ops.symbol_of(op): op.results[0] for op in mlir.walk(function) if "symbol" in op.attributes}
         return g
 
     @property
@@ -238,7 +255,7 @@ class Builder:
 
     def create(self, name: str, results: Sequence[ir.Type], operands: Sequence[Any], **options: object) -> ir.OpView:
         values = [self.value(v).ir if isinstance(v, Operand) else v for v in operands]
-        attributes = {key: _attribute(value) for key, value in options.items()}
+        attributes = {key: make_attribute(value) for key, value in options.items()}
         if name in _VARIADIC:
             segments = [int(i < len(values)) for i in range(ops.MAX_OPERANDS)]
             attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get(segments)
@@ -262,7 +279,6 @@ class Builder:
     def symbol(self, hint: str, value: ir.Value) -> Size:
         symbol = self._new_symbol(hint)
         op = self.create("ss.symbol", [ir.IndexType.get()], [value], symbol=symbol.name)
-        op.attributes["effects"] = ir.UnitAttr.get()  # Types refer to it by name, which is no SSA use.
         self.symbols[symbol] = op.result
         return Size.of(symbol)
 
@@ -308,6 +324,21 @@ class Builder:
 
     def iota(self, size: Size, axis: int = 0, rank: int = 1) -> Value:
         return self.emit("ss.iota", TensorType.of(DType.I64, [size]), [size]).align([axis], rank)
+
+    def indices(self, line: Line, shape: Sequence[Size], value: Callable[[Size], Value] | None = None) -> Value:
+        """A line as an index tensor that broadcasts to `shape`. `value` gives each of its sizes."""
+        value, rank = value or self.value, len(shape)
+        index = self.broadcast(0, [ONE] * rank) + value(line.start)
+        for axis, step in line.steps.items():
+            index = index + self.iota(shape[axis], axis, rank) * value(step)
+        return index
+
+    def places(self, lines: Sequence[Line], source: Sequence[Size], shape: Sequence[Size]) -> list[int | Value]:
+        """The lines of a window of the shape `shape`, as `Value.gather` takes them."""
+        return [
+            line.axis if line.axis is not None and shape[line.axis] == size else self.indices(line, shape)
+            for line, size in zip(lines, source, strict=True)
+        ]
 
     def contract(
         self, a: Value, left: Sequence[Hashable], b: Value, right: Sequence[Hashable], out: Sequence[Hashable]

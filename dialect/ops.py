@@ -13,11 +13,14 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
-from shapescript.dialect import mlir, sizes
+from shapescript.dialect import affine, mlir, sizes
+from shapescript.dialect.attributes import to_attribute
 from shapescript.dialect.scalars import FUNCTIONS, REDUCTIONS
 from shapescript.dialect.types import DTYPES, Axis, DType, Kind, ScalarType, TensorType
 
 MAX_OPERANDS = 32
+# The last operands of these ops are the sizes of their result's axes.
+END_IN_SHAPE = ("ss.argument", "ss.receive", "ss.broadcast", "ss.iota", "ss.cast", "ss.slice", "ss.window")
 Numbers = Any  # a `DenseI64ArrayAttr`, which the bindings cannot name in a constraint
 
 
@@ -41,9 +44,12 @@ def to_mlir(type_: TensorType | ScalarType) -> ir.Type:
     if isinstance(type_, ScalarType):
         return mlir.element_type(type_.dtype)
     axes = [f"{a.name}={a.size}" if a.name and a.name != str(a.size) else str(a.size) for a in type_.axes]
-    text = ir.StringAttr.get
+    return tensor_of(str(type_.dtype), axes, str(type_.domain or ""))
+
+
+def tensor_of(dtype: str, axes: Sequence[str], domain: str) -> ir.Type:
     make: Callable[..., ir.Type] = Tensor.get
-    return make(text(str(type_.dtype)), ir.ArrayAttr.get([text(a) for a in axes]), text(str(type_.domain or "")))
+    return make(to_attribute(dtype), to_attribute(axes), to_attribute(domain))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -239,7 +245,7 @@ class RearrangeOp(Op, name="rearrange", traits=[ext.Pure]):
 
 
 class SliceOp(Op, name="slice", traits=[ext.Pure]):
-    """A strided window. `bounds` holds each axis's start, then each axis's length."""
+    """A strided part of a tensor. `bounds` holds each axis's start, then each axis's length."""
 
     steps: Numbers
     source: ext.Operand[Tensor]
@@ -251,8 +257,29 @@ class SliceOp(Op, name="slice", traits=[ext.Pure]):
         return _shape_problem(op, [size_of(v) for v in op.operands[1 + tensor_type(op.operands[0]).rank :]])
 
 
+class WindowOp(Op, name="window", traits=[ext.Pure]):
+    """Reads `source` at the places that an affine `map` gives for each position in the result.
+
+    Sliding windows, padding, flips and diagonals are all of this kind. `sizes` holds the map's symbols, and then the
+    result's shape. If `padded`, a place outside the source reads as zero; otherwise there is no such place.
+    """
+
+    map: ir.AffineMapAttr
+    padded: ir.IntegerAttr
+    source: ext.Operand[Tensor]
+    sizes: Sequence[ext.Operand[ir.IndexType]]
+    value: ext.Result[Tensor]
+
+    @verifier
+    def verify_invariants(op: Any) -> str | None:
+        map_, source, result = op.attributes["map"].value, tensor_type(op.operands[0]), tensor_type(op.result)
+        if (map_.n_dims, len(lines_of(op))) != (result.rank, source.rank):
+            return "needs a map from the result's axes to the source's"
+        return _shape_problem(op, [size_of(v) for v in op.operands[1 + map_.n_symbols :]])
+
+
 class UpdateOp(Op, name="update", traits=[ext.Pure]):
-    """`target`, with a strided window replaced by `source`."""
+    """`target`, with a strided part replaced by `source`."""
 
     steps: Numbers
     target: ext.Operand[Tensor]
@@ -437,6 +464,11 @@ class ReceiveOp(Op, name="receive"):
     value: ext.Result[Any]
 
 
+def symbol_of(op: ir.OpView) -> sizes.Symbol:
+    """The symbol that an `ss.symbol` or an `ss.compact` defines."""
+    return sizes.Symbol(mlir.text(op, "symbol"))
+
+
 def size_of(value: ir.Value) -> sizes.Size:
     """The size that an `ss.size` op gives."""
     return sizes.parse(mlir.text(mlir.owner(value), "expression"))
@@ -450,3 +482,45 @@ def pattern_of(op: ir.OpView) -> tuple[list[list[int]], list[list[int]], dict[in
         runs(mlir.numbers(op, "order"), mlir.numbers(op, "merges")),
         factors,
     )
+
+
+def lines_of(op: ir.OpView) -> list[affine.Line]:
+    """The place that an `ss.window` or an `ss.slice` reads along each axis of its source."""
+    given = [size_of(value) for value in op.operands[1:]]
+    if op.name == "ss.slice":
+        return [affine.Line.along(i, given[i], step) for i, step in enumerate(mlir.numbers(op, "steps"))]
+    return affine.from_map(op.attributes["map"], given)
+
+
+def line_of(index: ir.Value) -> affine.Line | None:
+    """An integer or an index tensor as a line, if it is made only of ranges and sizes, by sums and products."""
+
+    @functools.cache
+    def read(value: ir.Value) -> affine.Line | None:
+        return _line_of(value, read)
+
+    return read(index)
+
+
+def _line_of(index: ir.Value, read: Callable[[ir.Value], affine.Line | None]) -> affine.Line | None:
+    op = mlir.defining_op(index)
+    if op is None or from_mlir(index.type).dtype is not DType.I64:
+        return None
+    match mlir.text(op, "function") if op.name == "ss.map" else op.name:
+        case "arith.constant":
+            return affine.Line(sizes.Size.of(mlir.constant_value(index)))
+        case "ss.size":
+            return affine.Line(size_of(index))
+        case "ss.iota":
+            return affine.Line(sizes.ZERO) if tensor_type(index).shape[0] == 1 else affine.Line.along(0)
+        case "ss.cast" | "ss.broadcast":
+            return read(op.operands[0])
+        case "neg" if line := read(op.operands[0]):
+            return line * -1
+        case "ss.rearrange" if line := read(op.operands[0]):
+            source, result, _ = pattern_of(op)
+            is_whole = all(source[axis] in result for axis in line.steps)
+            return line.moved(lambda axis: result.index(source[axis])) if is_whole else None
+        case "add" | "sub" | "mul" as name if (a := read(op.operands[0])) and (b := read(op.operands[1])):
+            return a.times(b) if name == "mul" else a + b * (1 if name == "add" else -1)
+    return None

@@ -144,9 +144,9 @@ _MATH = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "f
 FUNCTIONS = {
     "convert": Function(1, lambda dtype, x: x),
     "ordered_bits": Function(1, _ordered_bits),
-    # These give their first operand. `Value.with_slopes` says what they do to its gradient.
+    # These give their first operand. `Value.with_derivatives` says what they do to its gradient.
     "detach": Function(1, lambda dtype, x: x),
-    "sloped": Function(3, lambda dtype, value, x, slope: value),
+    "derivative": Function(3, lambda dtype, value, x, derivative: value),
     "add": _by_kind("arith.addf", "arith.addi"),
     "sub": _by_kind("arith.subf", "arith.subi"),
     "mul": _by_kind("arith.mulf", "arith.muli"),

@@ -20,7 +20,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.autodiff.passes import erase_marks
-from shapescript.dialect.transforms.comprehensions import vectorise_comprehensions
+from shapescript.dialect.transforms.comprehensions import batch_comprehensions
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.transforms.range_checks import form_range_checks
 from shapescript.dialect.transforms.simplify import simplify
@@ -55,7 +55,7 @@ def lower(module: ir.Module, device: str, until: str = MLIR_STAGES[-1], is_tunab
     # A GPU shares a long reduction out inside its kernel, and pays most for launches.
     on_gpu, name = device == "cuda", mlir.function_name(mlir.functions(module)[0])
     steps: dict[str, list[Any]] = {
-        "ss": [erase_marks, vectorise_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
+        "ss": [erase_marks, batch_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
         "linalg": [*[form_range_checks] * on_gpu, lower_to_linalg],
         "fused": (
             [expose_copies, fuse_elementwise, partial(fuse, budget=limits), fuse_updates]

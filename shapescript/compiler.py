@@ -12,6 +12,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.autodiff import passes
 from shapescript.dialect.context import session
+from shapescript.dialect.text import printer
 from shapescript.dialect.types import DTYPES
 from shapescript.frontend.diagnostics import count
 from shapescript.frontend.emit import to_ss
@@ -113,7 +114,7 @@ def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str,
         if stage == "kernels":
             return "\n".join(map(_describe_kernels, names, modules))
         if stage in pipeline.MLIR_STAGES:
-            return "\n".join(map(mlir.print_module, modules))
+            return "\n".join(map(printer.print_module if stage == "ss" else mlir.print_module, modules))
         generated = [pipeline.generate(module, device, target.family()[cpu]) for module in modules]
         if stage == "llvm":
             return "\n".join(f"// {name}\n{code.module}" for name, code in zip(names, generated, strict=True))

@@ -67,7 +67,7 @@ def _edges(op: ir.OpView) -> Iterable[tuple[Node, Node]]:
             edge for block in mlir.blocks(op) for edge in zip(mlir.terminator(block).operands, op.results, strict=True)
         ]
     function = mlir.text(op, "function") if op.name == "ss.map" else None
-    sources = list(op.operands)[: {"detach": 0, "sloped": 2}.get(str(function))]
+    sources = list(op.operands)[: {"detach": 0, "derivative": 2}.get(str(function))]
     return [(source, result) for source in sources for result in op.results]
 
 

@@ -24,13 +24,13 @@ def home(node: Node) -> Node:
 
 
 @dataclass
-class Sums:
+class Adjoints:
     """A node that has no entry has a gradient of zero."""
 
     replay: Replay
     needed: set[Node]
     totals: dict[Node, Value] = field(default_factory=dict)
-    # For a product and an operand that all steps of a loop share: the two factors of this step's gradient.
+    # For a contraction and an operand that all steps of a loop share: the two factors of this step's gradient.
     after_loop: dict[tuple[ir.Value, int], tuple[Value, Value] | None] = field(default_factory=dict)
 
     def needs(self, node: Node) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops
-from shapescript.dialect.autodiff.adjoints import Sums
+from shapescript.dialect.autodiff.adjoints import Adjoints
 from shapescript.dialect.autodiff.chains import ends_chain, is_transient, span_of
 from shapescript.dialect.autodiff.copies import Copies, Pair, Rest
 from shapescript.dialect.builder import Builder, Value
@@ -37,7 +37,7 @@ def _is_map(op: ir.OpView | None, *functions: str) -> bool:
 @dataclass
 class ChainRules:
     g: Builder
-    sums: Sums
+    adjoints: Adjoints
     span: int | None = None
     gradients: dict[ir.Value, Value] = field(default_factory=dict)  # of the values that the sweep has passed
     waiting: list[_Waiting] = field(default_factory=list)
@@ -55,32 +55,32 @@ class ChainRules:
                     started.append((each, each.emit(copies)))
             for each, rest in started:
                 with each.location:
-                    self.sums.add(each.node, rest())
+                    self.adjoints.add(each.node, rest())
 
     def _add(self, node: ir.Value, is_transposed: bool, emit: Callable[[Copies], Rest]) -> None:
         """The gradient of a statistic cannot wait, so it takes a pass of its own."""
         if span_of(mlir.defining_op(node)) == self.span:
-            self.sums.add(node, emit(Copies(self.g))())
+            self.adjoints.add(node, emit(Copies(self.g))())
         else:
             self.waiting.append(_Waiting(node, is_transposed, emit, mlir.current_location()))
 
     def add(self, node: ir.Value, part: Value) -> None:
-        """As `Sums.add`, for a part that has the chain's shape."""
-        spread = [i for i, size in enumerate(self.sums.type(node).shape) if size == 1 and part.shape[i] != 1]
+        """As `Adjoints.add`, for a part that has the chain's shape."""
+        spread = [i for i, size in enumerate(self.adjoints.type(node).shape) if size == 1 and part.shape[i] != 1]
         if not spread or spread[-1] < part.rank - 2:
-            return self.sums.add(node, part)
+            return self.adjoints.add(node, part)
         is_transposed = spread[-1] == part.rank - 2
         pair = _pair(part.rank, is_transposed)
         return self._add(node, is_transposed, lambda copies: copies.reduce(part, pair, "add", spread))
 
-    def add_product(
+    def add_contraction(
         self, node: ir.Value, x: Value, left: Sequence[int], y: Value, right: Sequence[int], out: Sequence[int]
     ) -> None:
-        """Adds a product of `x`, which has the chain's shape."""
+        """Adds a contraction of `x`, which has the chain's shape."""
         is_transposed, shared = left[-1] in out, [label for label in out if label in left or label in right]
         if is_transposed and left[-2] in out:
             product = self.g.contract(x, left, y, right, shared)
-            return self.sums.add(node, product.align([out.index(label) for label in shared], len(out)))
+            return self.adjoints.add(node, product.align([out.index(label) for label in shared], len(out)))
 
         def emit(copies: Copies) -> Rest:
             rest = copies.contract(x, _pair(x.rank, is_transposed), left, y, right, shared)
@@ -93,7 +93,7 @@ class ChainRules:
         operand, function = op.operands[i], mlir.text(op, "function")
         if ops.tensor_type(operand).shape[-1] != 1 or span_of(mlir.defining_op(operand)) != self.span:
             return None
-        statistic = self.sums.replay[operand].widened()
+        statistic = self.adjoints.replay[operand].widened()
         if function == "sub" and i == 1:
             total = self._row_sums(op.result, is_weighted=False)
             return total and -total
@@ -134,7 +134,7 @@ class ChainRules:
         return self._row_sums(op.result, True) if is_weighted and is_linear else None
 
     def _at_end(self, op: ir.OpView) -> Value:
-        d, result = self.gradients[op.result], self.sums.replay[op.result]
+        d, result = self.gradients[op.result], self.adjoints.replay[op.result]
         if op.name == "ss.reduce":
             return d * result
         # The gradient is rounded as it is for the product that gives the chain's, so that the two cancel.

@@ -1,4 +1,4 @@
-"""Finds the products that are too large to keep, and marks them for the backward entry to compute again.
+"""Finds the contractions that are too large to keep, and marks them for the backward entry to compute again.
 
 A chain starts at outer products, goes through elementwise ops, and ends only in sums and maxima along one of its two
 long axes. Attention is one. Forward keeps those ends, which are small. Each chain is rewritten in the layout of
@@ -40,7 +40,7 @@ def span_of(op: ir.OpView | None) -> int | None:
 @dataclass(eq=False)
 class _Chain:
     pairs: dict[ir.Value, Pair]  # each large value, with its long axes
-    products: list[ir.OpView]
+    contractions: list[ir.OpView]
     ends: list[ir.OpView] = field(default_factory=list)
     escapes: bool = False
 
@@ -70,7 +70,7 @@ def _long_axes(op: ir.OpView, has_softmax: bool) -> Pair | None:
 
 
 def _summed(op: ir.OpView, i: int) -> list[int]:
-    """The axes of an operand that a reduction or a product sums away."""
+    """The axes of an operand that a reduction or a contraction sums away."""
     if op.name == "ss.reduce":
         return mlir.numbers(op, "axes")
     return [k for k, label in enumerate(_labels(op)[i]) if label >= ops.tensor_type(op.result).rank]
@@ -104,7 +104,7 @@ def _find(block: ir.Block) -> list[_Chain]:
             chain = read[0]
             for other in read[1:]:
                 chain.pairs |= other.pairs
-                chain.products += other.products
+                chain.contractions += other.contractions
                 chain.ends += other.ends
                 chain.escapes |= other.escapes
                 chains |= dict.fromkeys(other.pairs, chain)
@@ -152,14 +152,14 @@ def _stops(chain: _Chain, block: ir.Block) -> list[ir.Value] | None:
     reductions = [op for op in chain.ends if op.name == "ss.reduce"]
     peaks = [op for op in reductions if _function(op) != "add"]
     has_softmax = any(_function(mlir.owner(op.operands[0])) == "exp" for op in reductions)
-    if not all(_long_axes(op, has_softmax) for op in chain.products) or "mul" in map(_function, peaks):
+    if not all(_long_axes(op, has_softmax) for op in chain.contractions) or "mul" in map(_function, peaks):
         return None
     last = max(chain.ends, key=list(block.operations).index)
     # A statistic over more axes than one needs several tiles, so the chain would go through memory all the same.
     broad = [op for op in reductions if sum(ops.tensor_type(op.operands[0]).shape[i] != 1 for i in _summed(op, 0)) > 1]
     if any(x in chain.pairs for op in _downstream(block, broad, last) for x in op.results):
         return None
-    # A product that is computed again may round differently, and then no element would equal the maximum.
+    # A contraction that is computed again may round differently, and then no element would equal the maximum.
     for op in _downstream(block, peaks, last):
         if op.name == "ss.map" and op.result in chain.pairs and FUNCTIONS[mlir.text(op, "function")].gives_bool:
             return None
@@ -169,12 +169,12 @@ def _stops(chain: _Chain, block: ir.Block) -> list[ir.Value] | None:
 
 def _stop_gradient(g: Builder, value: ir.Value) -> None:
     with ir.InsertionPoint.after(mlir.owner(value)), value.location:
-        stopped = g.wrap(value).with_slopes().ir
+        stopped = g.wrap(value).with_derivatives().ir
     value.replace_all_uses_except(stopped, mlir.owner(stopped).operation)
 
 
 def _rewrite(g: Builder, chain: _Chain, block: ir.Block, number: int) -> None:
-    copies, ends = Copies(g, {op.result for op in chain.products}), []
+    copies, ends = Copies(g, {op.result for op in chain.contractions}), []
     for op in sorted(chain.ends, key=list(block.operations).index):
         i = next(i for i, x in enumerate(op.operands) if x in chain.pairs)
         x, summed = g.wrap(op.operands[i]), _summed(op, i)

@@ -35,11 +35,11 @@ def _order(shape: Sequence[Size], pair: Pair) -> Order:
 class Copies:
     """`made` has every op of the copies, and those that sum them.
 
-    With `swaps`, a product's operands change places. Such a copy is not merged with one that has them in order.
+    With `swaps`, a contraction's operands change places. Such a copy is not merged with one that has them in order.
     """
 
     g: Builder
-    products: Container[ir.Value] | None = None  # those that are copied, if not all
+    contractions: Container[ir.Value] | None = None  # those that are copied, if not all
     swaps: bool = False
     made: list[ir.OpView] = field(default_factory=list)
     _known: dict[tuple[ir.Value, Order, tuple[Size, ...]], Value] = field(default_factory=dict)
@@ -115,8 +115,8 @@ class Copies:
             return self.g.broadcast(operands[0], shape, ops.tensor_type(op.result).dtype)
         if op.name == "ss.rearrange":
             return self._rearranged(op, operands[0], order, axes)
-        if op.name == "ss.contract" and (self.products is None or op.result in self.products):
-            return self._product(op, operands, order, axes)
+        if op.name == "ss.contract" and (self.contractions is None or op.result in self.contractions):
+            return self._contraction(op, operands, order, axes)
         return None
 
     def _rearranged(self, op: ir.OpView, x: Value, order: Order, axes: tuple[Axis, ...]) -> Value | None:
@@ -131,7 +131,7 @@ class Copies:
         source, result = ([[f for f in axis if factors[f] != 1] for axis in pattern] for pattern in patterns)
         return self._noted(self._whole(x, inner).rearrange(source, result, factors)).fit([a.size for a in axes])
 
-    def _product(self, op: ir.OpView, operands: Sequence[Value], order: Order, axes: tuple[Axis, ...]) -> Value:
+    def _contraction(self, op: ir.OpView, operands: Sequence[Value], order: Order, axes: tuple[Axis, ...]) -> Value:
         spelt = {i: axis.size for i, axis in zip(order, axes, strict=True)}
         sides = [
             (x.cast([spelt.get(label, size) for label, size in zip(labels, x.shape, strict=True)]), labels)

@@ -1,9 +1,9 @@
-"""The gradient of a gather, in the cheapest of three forms.
+"""The gradient of a gather or a window, in the cheapest of three forms.
 
 | The gather | Its gradient |
 |---|---|
 | picks one element for each that it follows, as `cross_entropy` does | a comparison with the index |
-| reads at linear places, as `concat`, `flip` and convolutions do | a gather the other way, and a sum |
+| is a window with known steps, as `concat`, `flip` and convolutions are | a window the other way, and a sum |
 | any other | a scatter, which adds in a fixed order |
 
 The first two write all of the source's gradient. So a loop's step that reads a part of a larger tensor scatters.
@@ -14,13 +14,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
+from shapescript.dialect.affine import Line
 from shapescript.dialect.autodiff import copies
-from shapescript.dialect.builder import Builder, Operand, Value
+from shapescript.dialect.builder import Operand, Value
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
 
@@ -28,12 +28,16 @@ Places = Sequence[int | Value]
 _MUCH_LARGER = 8
 
 
-def gather_gradient(d: Value, places: Places, shape: Sequence[Size], total: Value | None, in_place: bool) -> Value:
-    """`total`, with the gradient of a source of `shape` added. A place outside the source gets nothing."""
-    for form in () if in_place else (_compared, _gathered):
-        if (part := form(d, places, shape)) is not None:
-            part = d.builder.broadcast(part, shape)
-            return part if total is None else total + part
+def gather_gradient(
+    d: Value, places: Places, lines: Sequence[Line] | None, shape: Sequence[Size], total: Value | None, in_place: bool
+) -> Value:
+    """`total`, with the gradient of a source of `shape` added. A place outside the source gets nothing.
+
+    A window gives its `lines` as well as the `places` that they stand for.
+    """
+    if not in_place and (part := _compared(d, places, shape) or (lines and _gathered(d, places, lines, shape))):
+        part = d.builder.broadcast(part, shape)
+        return part if total is None else total + part
     return _scattered(d, places, d.builder.broadcast(0.0, shape, d.dtype) if total is None else total, in_place)
 
 
@@ -77,65 +81,13 @@ def _compared(d: Value, places: Places, shape: Sequence[Size]) -> Value | None:
     return part
 
 
-@dataclass(frozen=True)
-class _Line:
-    """An index that is `offset`, plus the position along each axis times that axis's slope."""
-
-    slopes: dict[int, int]
-    offset: Value
-
-    def __add__(self, other: _Line) -> _Line:
-        slopes = {axis: self.slopes.get(axis, 0) + other.slopes.get(axis, 0) for axis in self.slopes | other.slopes}
-        return _Line({axis: slope for axis, slope in slopes.items() if slope}, self.offset + other.offset)
-
-    def __mul__(self, factor: int) -> _Line:
-        return _Line({axis: slope * factor for axis, slope in self.slopes.items() if factor}, self.offset * factor)
-
-
-def _literal(value: ir.Value) -> int | None:
-    while (view := mlir.defined_by(value, "ss.broadcast")) is not None:
-        value = view.operands[0]
-    number: int | None = ops.size_of(value).literal if mlir.defined_by(value, "ss.size") else mlir.constant_value(value)
-    return number
-
-
-def _line(g: Builder, value: ir.Value) -> _Line | None:
-    index, op = g.wrap(value), mlir.defining_op(value)
-    if not isinstance(value.type, ops.Tensor):
-        return _Line({}, index) if index.dtype is DType.I64 else None
-    if op is None or index.dtype is not DType.I64:
-        return None
-    if op.name == "ss.iota":
-        return _Line({0: 1} if index.shape[0] != 1 else {}, g.value(0))
-    function = mlir.text(op, "function") if op.name == "ss.map" else op.name
-    if function not in ("ss.cast", "ss.broadcast", "ss.rearrange", "neg", "add", "sub", "mul"):
-        return None
-    if (first := _line(g, op.operands[0])) is None or function in ("ss.cast", "ss.broadcast"):
-        return first
-    if function == "ss.rearrange":
-        source, result, _ = ops.pattern_of(op)
-        if not all(source[axis] in result for axis in first.slopes):
-            return None
-        return _Line({result.index(source[axis]): slope for axis, slope in first.slopes.items()}, first.offset)
-    if function == "neg":
-        return first * -1
-    if (second := _line(g, op.operands[1])) is None:
-        return None
-    if function != "mul":
-        return first + (second if function == "add" else second * -1)
-    factors = [(line, _literal(other)) for line, other in ((first, op.operands[1]), (second, op.operands[0]))]
-    return next((line * factor for line, factor in factors if factor is not None), None)
-
-
-def _gathered(d: Value, places: Places, shape: Sequence[Size]) -> Value | None:
+def _gathered(d: Value, places: Places, lines: Sequence[Line], shape: Sequence[Size]) -> Value | None:
     """Each index is solved for its longest axis. The result's other axes are summed over."""
     g = d.builder
-    found = [_Line({place: 1}, g.value(0)) if isinstance(place, int) else _line(g, place.ir) for place in places]
-    lines = [line for line in found if line and line.slopes]
-    if len(lines) < len(places):
+    if not all(line.steps and all(step.literal for step in line.steps.values()) for line in lines):
         return None
-    longest = [_may_be_longest(list(line.slopes), d.shape) for line in lines]
-    if any(sum(axis in line.slopes for line in lines) > 1 for axes in longest for axis in axes):
+    longest = [_may_be_longest(list(line.steps), d.shape) for line in lines]
+    if any(sum(axis in line.steps for line in lines) > 1 for axes in longest for axis in axes):
         return None
 
     def choose(open_: list[list[int]]) -> list[Value]:
@@ -158,7 +110,7 @@ def _may_be_longest(axes: Sequence[int], shape: Sequence[Size]) -> list[int]:
     return unknown or [max(axes, key=lambda axis: sizes.estimate(shape[axis]))]
 
 
-def _solved(d: Value, places: Places, shape: Sequence[Size], lines: Sequence[_Line], solved: Sequence[int]) -> Value:
+def _solved(d: Value, places: Places, shape: Sequence[Size], lines: Sequence[Line], solved: Sequence[int]) -> Value:
     g = d.builder
     others = [axis for axis in range(d.rank) if axis not in solved]
     wide = [*shape, *(d.shape[axis] for axis in others)]
@@ -167,12 +119,12 @@ def _solved(d: Value, places: Places, shape: Sequence[Size], lines: Sequence[_Li
         if isinstance(places[i], int):
             back[axis] = i
             continue
-        rest = g.iota(shape[i], i, len(wide)) - line.offset
-        for other, slope in line.slopes.items():
+        rest = g.iota(shape[i], i, len(wide)) - line.start
+        for other, step in line.steps.items():
             if other != axis:
-                rest = rest - g.iota(d.shape[other], len(shape) + others.index(other), len(wide)) * slope
-        slope = line.slopes[axis]
-        back[axis] = rest * slope if abs(slope) == 1 else g.where((rest % slope).equals(0), rest // slope, -1)
+                rest = rest - g.iota(d.shape[other], len(shape) + others.index(other), len(wide)) * step
+        stride = line.steps[axis].literal or 1
+        back[axis] = rest * stride if abs(stride) == 1 else g.where((rest % stride).equals(0), rest // stride, -1)
     summed = range(len(shape), len(wide))
     part = d.gather([back[axis] for axis in range(d.rank)], wide, padded=True)
     return part.reduce("add", summed).squeeze(summed) if others else part

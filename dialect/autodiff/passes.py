@@ -5,7 +5,7 @@
 | forward | the arguments | the results, every size, and the values that backward reads |
 | backward | the arguments, every size, those values, and gradients of results | gradients of arguments |
 
-Both replay the function. Backward takes whatever `replay.keepable` names as an argument, and the arguments that are
+Both replay the function. Backward takes whatever `replay.possible_residuals` names as an argument, and the arguments that are
 still read once it is pruned are the ones that forward keeps.
 """
 
@@ -18,13 +18,13 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.autodiff import activity
-from shapescript.dialect.autodiff.adjoints import Sums
+from shapescript.dialect.autodiff.adjoints import Adjoints
 from shapescript.dialect.autodiff.chains import mark_chains
-from shapescript.dialect.autodiff.replay import Key, Replay, keepable, sink_postponed
+from shapescript.dialect.autodiff.replay import Key, Replay, possible_residuals, sink_postponed
 from shapescript.dialect.autodiff.sweep import sweep
 from shapescript.dialect.builder import Builder, Value
 from shapescript.dialect.sizes import Size, Symbol
-from shapescript.dialect.transforms.comprehensions import vectorise_comprehensions
+from shapescript.dialect.transforms.comprehensions import batch_comprehensions
 from shapescript.dialect.transforms.pruning import prune
 from shapescript.dialect.types import DType, Kind, ScalarType, TensorType
 
@@ -38,9 +38,9 @@ class Backward:
     leaves: list[int]  # the leaves whose gradients it gives
 
 
-def _vectorised(module: ir.Module) -> ir.OpView:
-    """The other rewrites come after the gradient: a masked reduction computes places whose slope may be infinite."""
-    vectorise_comprehensions(module)
+def _prepared(module: ir.Module) -> ir.OpView:
+    """The other rewrites come after the gradient: a masked reduction computes places whose derivative may be infinite."""
+    batch_comprehensions(module)
     mlir.clean(module)
     mark_chains(function := mlir.functions(module)[0])
     return function
@@ -84,7 +84,7 @@ def _rounded_at_once(total: Value, dtype: DType) -> Value:
 
 
 def _apart_from(value: Value, results: Sequence[Value]) -> Value:
-    """A value that is both kept and returned needs two tensors. A copy that is an op joins the kernel that makes it."""
+    """A value that is both a residual and a result needs two tensors. A copy that is an op joins the kernel that makes it."""
     for result in (result.ir for result in results if value.rank):
         while result != value.ir and (view := mlir.defined_by(result, "ss.cast", "ss.rearrange")) is not None:
             result = view.operands[0]
@@ -94,7 +94,9 @@ def _apart_from(value: Value, results: Sequence[Value]) -> Value:
     return value
 
 
-def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[int], kept: Sequence[Key]) -> Backward:
+def _backward(
+    function: ir.OpView, wanted: Collection[int], given: Collection[int], residuals: Sequence[Key]
+) -> Backward:
     block, symbols, results = mlir.body(function), _symbol_ops(function), _results(function)
     seeds = {i: v for i, v in enumerate(results) if activity.is_differentiable(v) and i in given}
     needed = activity.needed(function, wanted, seeds.values())
@@ -111,32 +113,34 @@ def _backward(function: ir.OpView, wanted: Collection[int], given: Collection[in
             extras.append(replay.type(key))
             return g.argument(first + len(extras) - 1, extras[-1])
 
-        for number, key in enumerate(keepable(function)):
-            # What is not kept is not read either, so any slot will do.
-            replay.values[key] = take(key) if key in kept else g.argument(first, replay.type(key))
-            mlir.owner(replay.values[key].ir).attributes["kept"] = mlir.integers([number])
+        for number, key in enumerate(possible_residuals(function)):
+            # What is not a residual is not read either, so any slot will do.
+            replay.values[key] = take(key) if key in residuals else g.argument(first, replay.type(key))
+            mlir.owner(replay.values[key].ir).attributes["residual"] = mlir.integers([number])
         gradients = [(value, take(value).widened()) for value in seeds.values()]
         replay.run(op for op in block.operations if not mlir.blocks(op))
-        sums = Sums(replay, needed)
-        sweep(block, sums, gradients)
-        return [_rounded_at_once(sums[leaf], leaf.type.dtype) for leaf in leaves]
+        adjoints = Adjoints(replay, needed)
+        sweep(block, adjoints, gradients)
+        return [_rounded_at_once(adjoints[leaf], leaf.type.dtype) for leaf in leaves]
 
     module = _build(function, "backward", symbols, run)
     return Backward(module, names, extras, list(seeds), [leaf.number for leaf in leaves])
 
 
-def _kept(function: ir.OpView, wanted: Collection[int]) -> list[Key]:
-    keys, trial = keepable(function), _backward(function, wanted, range(len(_results(function))), []).module
+def _residuals(function: ir.OpView, wanted: Collection[int]) -> list[Key]:
+    keys, trial = possible_residuals(function), _backward(function, wanted, range(len(_results(function))), []).module
     return [
         keys[n]
-        for n in sorted(mlir.numbers(op, "kept")[0] for op in mlir.walk(trial.operation) if "kept" in op.attributes)
+        for n in sorted(
+            mlir.numbers(op, "residual")[0] for op in mlir.walk(trial.operation) if "residual" in op.attributes
+        )
     ]
 
 
 def forward_entry(module: ir.Module, wanted: Collection[int]) -> ir.Module:
     """`wanted` numbers the leaves whose gradients will be asked for."""
-    function = _vectorised(module)
-    block, symbols, kept = mlir.body(function), _symbol_ops(function), _kept(function, wanted)
+    function = _prepared(module)
+    block, symbols, residuals = mlir.body(function), _symbol_ops(function), _residuals(function, wanted)
 
     def run(replay: Replay, value_checks: Value) -> list[Value]:
         replay.values[block.arguments[0]] = value_checks
@@ -144,22 +148,22 @@ def forward_entry(module: ir.Module, wanted: Collection[int]) -> ir.Module:
             replay.tracked[name] = activity.needed(function, wanted, _results(function), externs)
         results = replay.block(block)
         made = [replay[op.results[0]] for op in symbols]
-        return [*results, *made, *(_apart_from(replay[key], results) for key in kept)]
+        return [*results, *made, *(_apart_from(replay[key], results) for key in residuals)]
 
     return _build(function, "forward", symbols[: len(block.arguments) - 1], run)
 
 
 def backward_entry(module: ir.Module, wanted: Collection[int], given: Collection[int]) -> Backward:
     """`given` numbers the results that have gradients."""
-    function = _vectorised(module)
-    return _backward(function, wanted, given, _kept(function, wanted))
+    function = _prepared(module)
+    return _backward(function, wanted, given, _residuals(function, wanted))
 
 
 def erase_marks(module: ir.Module) -> None:
-    """Removes `detach` and `sloped`, which mean something only to the gradient."""
+    """Removes `detach` and `derivative`, which mean something only to the gradient."""
     for function in mlir.functions(module):
         g = Builder.resume(function)
         for op in list(mlir.walk(function))[1:]:
-            if op.name == "ss.map" and mlir.text(op, "function") in ("detach", "sloped"):
+            if op.name == "ss.map" and mlir.text(op, "function") in ("detach", "derivative"):
                 with ir.InsertionPoint(op), op.location:
                     op.result.replace_all_uses_with(g.conform(g.wrap(op.operands[0]), ops.from_mlir(op.result.type)).ir)

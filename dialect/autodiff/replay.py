@@ -1,6 +1,6 @@
 """Emits a function's ops once more, keeping or recalling the values that the backward sweep should not recompute.
 
-Products and sorts are kept because they are dear, though of a chain only the ends are. So is what decided the course
+Contractions and sorts are kept because they are expensive, though of a chain only the ends are. So is what decided the course
 of the call (branches, compactions and the number of steps), because a recomputed float may round differently. A loop
 stacks its steps' values along a new first axis. One with a `break` only counts its steps, and backward runs it again to
 fill stacks of that height. Everything that could be kept is, and what no gradient reads is pruned afterwards.
@@ -21,7 +21,7 @@ from shapescript.dialect.builder import Builder, Value
 from shapescript.dialect.sizes import ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import Axis, DType, Kind, ScalarType, TensorType
 
-_CHEAP_SUM = 8  # A product that sums no more terms than this costs less to compute than to store and load.
+_CHEAP_SUM = 8  # A contraction that sums no more terms than this costs less to compute than to store and load.
 _PASSES_ON = ("ss.cast", "ss.rearrange", "ss.update", "ss.scatter", "ss.slice")
 
 
@@ -42,7 +42,7 @@ class Steps:
 Key = Any  # an `ir.Value`, a `Stack` or a `Steps`
 
 
-def _is_dear(op: ir.OpView) -> bool:
+def _is_expensive(op: ir.OpView) -> bool:
     if op.name != "ss.contract" or ends_chain(op):
         return op.name in ("ss.sort", "ss.read") or ends_chain(op)
     if is_transient(op.result):
@@ -54,7 +54,7 @@ def _is_dear(op: ir.OpView) -> bool:
 
 def _reads_carried(op: ir.OpView, loop: ir.OpView) -> bool:
     """Whether it takes a part of what the loop carries. Keeping that part spares keeping the whole at every step."""
-    if op.name not in ("ss.slice", "ss.gather"):
+    if op.name not in ("ss.slice", "ss.window", "ss.gather"):
         return False
     source = op.operands[0]
     while (view := mlir.defined_by(source, *_PASSES_ON)) is not None:
@@ -77,8 +77,8 @@ def outlives_step(value: ir.Value, reader: ir.OpView) -> bool:
 def stacked(loop: ir.OpView) -> list[ir.Value]:
     """A value whose shape changes from step to step cannot be stacked, and is recomputed."""
     body = list(mlir.body(loop).operations)
-    own = {Symbol(mlir.text(op, "symbol")) for op in body if "symbol" in op.attributes}
-    chosen = [op.result for op in body if _is_dear(op) or _reads_carried(op, loop)]
+    own = {ops.symbol_of(op) for op in body if "symbol" in op.attributes}
+    chosen = [op.result for op in body if _is_expensive(op) or _reads_carried(op, loop)]
     return [v for v in (*mlir.carried(loop), *chosen) if not any(own & set(s.symbols()) for s in _shape(v))]
 
 
@@ -100,14 +100,14 @@ def _loop_keys(loop: ir.OpView) -> list[Key]:
     return [Steps(mlir.counter(loop))] if "breaks" in loop.attributes else list(map(Stack, stacked(loop)))
 
 
-def keepable(function: ir.OpView) -> list[Key]:
+def possible_residuals(function: ir.OpView) -> list[Key]:
     """What the forward entry can hand to the backward one. A `mut` argument is among it, as it is overwritten."""
     body = list(mlir.body(function).operations)
     keys = [op.operands[1] for op in body if op.name == "ss.store"]
     for op in body:
         if op.name == "ss.compact":
             keys.append(op.results[1])
-        elif _is_dear(op) or mlir.blocks(op):
+        elif _is_expensive(op) or mlir.blocks(op):
             keys += [*op.results, *(_loop_keys(op) if op.name == "scf.for" else ())]
     return keys
 
@@ -147,7 +147,7 @@ class Replay:
 
     def name(self, op: ir.OpView, size: Size) -> None:
         """Gives the symbol that `op` defines its new size."""
-        self.symbols[Symbol(mlir.text(op, "symbol"))], self.values[op.results[0]] = size, self.g.value(size)
+        self.symbols[ops.symbol_of(op)], self.values[op.results[0]] = size, self.g.value(size)
 
     def postpone(self, op: ir.OpView) -> None:
         op.attributes["postponed"] = ir.UnitAttr.get()

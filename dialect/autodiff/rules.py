@@ -1,7 +1,7 @@
 """The derivative of each op that has no region.
 
 A rule takes the op, the gradient `d` of its result, and its operands. It adds to the operands' gradients through
-`Sums`. Gradients are held in the working dtype, so a narrow float is rounded only where it meets a product.
+`Adjoints`. Gradients are held in the working dtype, so a narrow float is rounded only where it meets a contraction.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops
+from shapescript.dialect.affine import Line
 from shapescript.dialect.autodiff.activity import leaf_of
-from shapescript.dialect.autodiff.adjoints import Sums
+from shapescript.dialect.autodiff.adjoints import Adjoints
 from shapescript.dialect.autodiff.chain_rules import ChainRules
 from shapescript.dialect.autodiff.chains import ends_chain, is_transient
 from shapescript.dialect.autodiff.gathers import gather_gradient, is_part, places_before
@@ -74,9 +75,11 @@ _PARTIALS: dict[str, Sequence[Partial | None]] = {
     "tanh": [lambda d, y, x: d * (1.0 - y * y)],
     "erf": [lambda d, y, x: d * ((-(x * x)).map("exp") * (2 / math.sqrt(math.pi)))],
     "where": [None, lambda d, y, c, a, b: d.builder.where(c, d, 0.0), lambda d, y, c, a, b: d.builder.where(c, 0.0, d)],
-    "sloped": [
-        lambda d, y, value, x, slope: d,
-        lambda d, y, value, x, slope: d.builder.where(slope, d, 0.0) if slope.dtype is DType.BOOL else d * slope,
+    "derivative": [
+        lambda d, y, value, x, derivative: d,
+        lambda d, y, value, x, derivative: (
+            d.builder.where(derivative, d, 0.0) if derivative.dtype is DType.BOOL else d * derivative
+        ),
         None,
     ],
     "floordiv": [_zero] * 2,
@@ -87,9 +90,9 @@ _PARTIALS: dict[str, Sequence[Partial | None]] = {
 class Rules:
     """The method `map` is the rule of `ss.map`, and so on."""
 
-    def __init__(self, replay: Replay, sums: Sums) -> None:
+    def __init__(self, replay: Replay, adjoints: Adjoints) -> None:
         self.g: Builder = replay.g
-        self.replay, self.sums, self.chain = replay, sums, ChainRules(replay.g, sums)
+        self.replay, self.adjoints, self.chain = replay, adjoints, ChainRules(replay.g, adjoints)
 
     def apply(self, op: ir.OpView, d: Value) -> None:
         self.chain.gradients[op.result] = d
@@ -102,32 +105,32 @@ class Rules:
         """Of a list's element."""
         leaf, positions = leaf_of(op)
         rank, starts = leaf.type.rank, [*map(self.replay.size, positions), *[ZERO] * d.rank]
-        self.sums.add_window(leaf, d.align(range(len(positions), rank), rank), starts, [1] * rank)
+        self.adjoints.add_window(leaf, d.align(range(len(positions), rank), rank), starts, [1] * rank)
 
     def map(self, op: ir.OpView, d: Value, *operands: Value) -> None:
         function, y = mlir.text(op, "function"), self.replay[op.result]
         wide = [_rounded(x, y) if function in ("max", "min", "pow") else x.widened() for x in operands]
         for i, (source, partial) in enumerate(zip(op.operands, _PARTIALS[function], strict=True)):
-            if not partial or not self.sums.needs(source):
+            if not partial or not self.adjoints.needs(source):
                 continue
             if not is_transient(op.result):
-                self.sums.add(source, partial(d, y.widened(), *wide))
+                self.adjoints.add(source, partial(d, y.widened(), *wide))
             elif whole := self.chain.of_statistic(op, i):
-                self.sums.add(source, whole)
+                self.adjoints.add(source, whole)
             else:
                 self.chain.add(source, partial(d, y.widened(), *wide))
 
     def broadcast(self, op: ir.OpView, d: Value, *_: Value) -> None:
-        if self.sums.needs(op.operands[0]):
-            (self.chain if is_transient(op.result) else self.sums).add(op.operands[0], d)
+        if self.adjoints.needs(op.operands[0]):
+            (self.chain if is_transient(op.result) else self.adjoints).add(op.operands[0], d)
 
     def cast(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
-        self.sums.add(op.operands[0], d.cast(x.shape))
+        self.adjoints.add(op.operands[0], d.cast(x.shape))
 
     def rearrange(self, op: ir.OpView, d: Value, *_: Value) -> None:
         source, result, factors = ops.pattern_of(op)
         sizes = {label: self.replay.size(size) for label, size in factors.items()}
-        self.sums.add(op.operands[0], d.rearrange(result, source, sizes))
+        self.adjoints.add(op.operands[0], d.rearrange(result, source, sizes))
 
     def reduce(self, op: ir.OpView, d: Value, x: Value) -> None:
         function, axes, where = mlir.text(op, "function"), mlir.numbers(op, "axes"), self.g.where
@@ -138,28 +141,28 @@ class Rules:
         elif function != "add":  # Ties share alike.
             wins = x.equals(self.replay[op.result]).to(d.dtype)
             d = d / wins.reduce("add", axes) * wins
-        self.sums.add(op.operands[0], d)
+        self.adjoints.add(op.operands[0], d)
 
     def contract(self, op: ir.OpView, d: Value, *operands: Value) -> None:
         d = _narrowed(d, operands[0].dtype)
         for i, source in enumerate(op.operands):
-            if (op.result, i) in self.sums.after_loop:
-                self.sums.after_loop[op.result, i] = d, operands[1 - i]
-            elif self.sums.needs(source):
+            if (op.result, i) in self.adjoints.after_loop:
+                self.adjoints.after_loop[op.result, i] = d, operands[1 - i]
+            elif self.adjoints.needs(source):
                 self.factor(op, i, d, operands[1 - i])
 
     def factor(self, op: ir.OpView, i: int, d: Value, other: Value) -> None:
-        """Of a product's operand `i`. `d` and the other operand may both have a first axis more, which is summed."""
+        """Of a contraction's operand `i`. `d` and the other operand may both have a first axis more, which is summed."""
         own, theirs = [mlir.numbers(op, name) for name in ("left_labels", "right_labels")][:: -1 if i else 1]
         out, steps = range(ops.tensor_type(op.result).rank), [-1] * (other.rank - len(theirs))
         if is_transient(op.result):
-            return self.chain.add_product(op.operands[i], d, out, other, theirs, own)
+            return self.chain.add_contraction(op.operands[i], d, out, other, theirs, own)
         if ends_chain(op) and i == 1:
-            return self.chain.add_product(op.operands[i], other, theirs, d, out, own)
+            return self.chain.add_contraction(op.operands[i], other, theirs, d, out, own)
         shared = [label for label in own if label in out or label in theirs]
         pair = [(d, [*steps, *out]), (other, [*steps, *theirs])][:: -1 if i else 1]
         product = self.g.contract(*pair[0], *pair[1], shared)
-        return self.sums.add(op.operands[i], product.align([own.index(label) for label in shared], len(own)))
+        return self.adjoints.add(op.operands[i], product.align([own.index(label) for label in shared], len(own)))
 
     def slice(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
         starts = self.sizes(op.operands[1 : 1 + x.rank])
@@ -167,26 +170,33 @@ class Rules:
         if len(cut) == 1 and d.shape[cut[0]] == 1 and 0 < (x.shape[cut[0]].literal or 0) <= _FEW_PIECES:
             # The pieces of a `split` are put together elementwise, which fuses.
             is_here = self.g.iota(x.shape[cut[0]], cut[0], x.rank).equals(starts[cut[0]])
-            self.sums.add(op.operands[0], self.g.where(is_here, d, 0.0))
+            self.adjoints.add(op.operands[0], self.g.where(is_here, d, 0.0))
         else:
-            self.sums.add_window(op.operands[0], d, starts, mlir.numbers(op, "steps"))
+            self.adjoints.add_window(op.operands[0], d, starts, mlir.numbers(op, "steps"))
 
     def update(self, op: ir.OpView, d: Value, target: Value, source: Value, *_: Value) -> None:
         starts, steps, zeros = self.sizes(op.operands[2:]), mlir.numbers(op, "steps"), _zero(source.widened())
-        if self.sums.needs(op.operands[1]):
+        if self.adjoints.needs(op.operands[1]):
             part = d.slice(starts, source.shape, steps)
             # The window is cleared in place only once nothing reads it. If more is to be added, it is copied out first.
             if len(mlir.users(op.operands[0])) > 1:
                 part = zeros.update(part, [ZERO] * d.rank, [1] * d.rank)
-            self.sums.add(op.operands[1], part)
-        if self.sums.needs(op.operands[0]):
+            self.adjoints.add(op.operands[1], part)
+        if self.adjoints.needs(op.operands[0]):
             cleared = d.update(zeros, starts, steps)
             self.replay.postpone(mlir.owner(cleared.ir))
-            self.sums.add(op.operands[0], cleared)
+            self.adjoints.add(op.operands[0], cleared)
 
     def gather(self, op: ir.OpView, d: Value, x: Value, *indices: Value) -> None:
         rest = iter(indices)
         places: list[int | Value] = [next(rest) if i < 0 else i for i in mlir.numbers(op, "follows")]
+        self._read(op, d, x, places, None)
+
+    def window(self, op: ir.OpView, d: Value, x: Value, *_: Value) -> None:
+        lines = [line.with_sizes(self.replay.size) for line in ops.lines_of(op)]
+        self._read(op, d, x, self.g.places(lines, x.shape, d.shape), lines)
+
+    def _read(self, op: ir.OpView, d: Value, x: Value, places: list[int | Value], lines: list[Line] | None) -> None:
         source, in_place = op.operands[0], outlives_step(op.operands[0], op) and is_part(d.shape, x.shape)
         # A view's own gradient would be as large as the view. Behind an outer one is a sum that this block lacks.
         while (
@@ -195,14 +205,14 @@ class Rules:
             if (before := places_before(view, d, places, self.replay.size)) is None:
                 break
             source, places = view.operands[0], before
-        shape = self.sums.type(source).shape
-        self.sums.change(source, lambda total: gather_gradient(d, places, shape, total, in_place))
+        shape = self.adjoints.type(source).shape
+        self.adjoints.change(source, lambda total: gather_gradient(d, places, lines, shape, total, in_place))
 
     def scatter(self, op: ir.OpView, d: Value, target: Value, ids: Value, rows: Value) -> None:
-        self.sums.add(op.operands[0], d)
-        self.sums.add(op.operands[2], d.take(0, ids.align([0], 2)))
+        self.adjoints.add(op.operands[0], d)
+        self.adjoints.add(op.operands[2], d.take(0, ids.align([0], 2)))
 
     def scan(self, op: ir.OpView, d: Value, x: Value) -> None:
         backwards = self.g.value(d.shape[1] - 1) - self.g.iota(d.shape[1], 1, 3)
         flipped = d.take(1, backwards)
-        self.sums.add(op.operands[0], self.g.emit("ss.scan", flipped.type, [flipped]).take(1, backwards))
+        self.adjoints.add(op.operands[0], self.g.emit("ss.scan", flipped.type, [flipped]).take(1, backwards))

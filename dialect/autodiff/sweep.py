@@ -13,7 +13,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.autodiff.activity import Node, leaf_of, received
-from shapescript.dialect.autodiff.adjoints import Sums, home
+from shapescript.dialect.autodiff.adjoints import Adjoints, home
 from shapescript.dialect.autodiff.chains import ends_chain, span_of
 from shapescript.dialect.autodiff.replay import Replay, pushed, stacked
 from shapescript.dialect.autodiff.rules import Rules
@@ -21,71 +21,71 @@ from shapescript.dialect.builder import Value
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import TensorType
 
-_MOST_GROWTH = 8  # A product's operand is stacked only if it is at most this many times as large as its result.
+_MOST_GROWTH = 8  # A contraction's operand is stacked only if it is at most this many times as large as its result.
 
 
-def sweep(block: ir.Block, sums: Sums, seeds: Sequence[tuple[ir.Value, Value]]) -> None:
+def sweep(block: ir.Block, adjoints: Adjoints, seeds: Sequence[tuple[ir.Value, Value]]) -> None:
     """`seeds` are the gradients of values that the block gives."""
     for value, d in seeds:
-        sums.add(value, d)
-    rules = Rules(sums.replay, sums)
+        adjoints.add(value, d)
+    rules = Rules(adjoints.replay, adjoints)
     for op in reversed(list(block.operations)):
         rules.chain.enter(span_of(op))
         with op.location:
             if op.name == "ss.extern":
-                _extern(op, sums)
+                _extern(op, adjoints)
             elif mlir.blocks(op):
-                if any(map(sums.needs, op.results)):
-                    (_loop if op.name == "scf.for" else _branch)(op, sums)
-            elif op.name != "ss.receive" and len(op.results) == 1 and op.result in sums.totals:
-                rules.apply(op, sums.totals.pop(op.result))
+                if any(map(adjoints.needs, op.results)):
+                    (_loop if op.name == "scf.for" else _branch)(op, adjoints)
+            elif op.name != "ss.receive" and len(op.results) == 1 and op.result in adjoints.totals:
+                rules.apply(op, adjoints.totals.pop(op.result))
     rules.chain.enter(None)
 
 
-def _extern(op: ir.OpView, sums: Sums) -> None:
-    given = {i: sums.totals.pop(value) for i, value in enumerate(received(op)) if value in sums.totals}
-    wanted = {i: value for i, value in enumerate(op.operands) if sums.needs(value)}
+def _extern(op: ir.OpView, adjoints: Adjoints) -> None:
+    given = {i: adjoints.totals.pop(value) for i, value in enumerate(received(op)) if value in adjoints.totals}
+    wanted = {i: value for i, value in enumerate(op.operands) if adjoints.needs(value)}
     if given:
         request = {"role": "differentiate", "given": list(given), "wanted": list(wanted)}
-        sums.replay.call_extern(op, request, list(given.values()))
-        types = [sums.replay[value].type for value in wanted.values()]
-        parts = [sums.replay.g.emit("ss.receive", t, t.shape) for t in types if isinstance(t, TensorType)]
+        adjoints.replay.call_extern(op, request, list(given.values()))
+        types = [adjoints.replay[value].type for value in wanted.values()]
+        parts = [adjoints.replay.g.emit("ss.receive", t, t.shape) for t in types if isinstance(t, TensorType)]
         for value, part in zip(wanted.values(), parts, strict=True):
-            sums.add(value, part.widened())
+            adjoints.add(value, part.widened())
 
 
-def _read_from_outside(op: ir.OpView, sums: Sums) -> list[Node]:
+def _read_from_outside(op: ir.OpView, adjoints: Adjoints) -> list[Node]:
     inside = list(mlir.walk(op))[1:]
     own = {result for inner in inside for result in mlir.results(inner)}
     own |= {value for inner in mlir.walk(op) for block in mlir.blocks(inner) for value in block.arguments}
     nodes: list[Node] = [
-        value for inner in inside for value in inner.operands if value not in own and sums.needs(value)
+        value for inner in inside for value in inner.operands if value not in own and adjoints.needs(value)
     ]
-    nodes += [leaf_of(inner)[0] for inner in inside if inner.name == "ss.argument" and sums.needs(inner.result)]
+    nodes += [leaf_of(inner)[0] for inner in inside if inner.name == "ss.argument" and adjoints.needs(inner.result)]
     return list(dict.fromkeys(map(home, nodes)))
 
 
-def _within(sums: Sums, replay: Replay, outside: Sequence[Node], totals: Sequence[Value | None]) -> Sums:
-    return replace(sums, replay=replay, totals={node: d for node, d in zip(outside, totals, strict=True) if d})
+def _within(adjoints: Adjoints, replay: Replay, outside: Sequence[Node], totals: Sequence[Value | None]) -> Adjoints:
+    return replace(adjoints, replay=replay, totals={node: d for node, d in zip(outside, totals, strict=True) if d})
 
 
-def _branch(op: ir.OpView, sums: Sums) -> None:
-    outside = _read_from_outside(op, sums)
+def _branch(op: ir.OpView, adjoints: Adjoints) -> None:
+    outside = _read_from_outside(op, adjoints)
 
     def side(block: ir.Block) -> list[Value]:
-        inner = _within(sums, sums.replay.inner(), outside, [sums.totals.get(node) for node in outside])
+        inner = _within(adjoints, adjoints.replay.inner(), outside, [adjoints.totals.get(node) for node in outside])
         inner.replay.run(block.operations)
         pairs = zip(mlir.terminator(block).operands, op.results, strict=True)
-        sweep(block, inner, [(value, sums.totals[result]) for value, result in pairs if result in sums.totals])
+        sweep(block, inner, [(value, adjoints.totals[result]) for value, result in pairs if result in adjoints.totals])
         return [inner[node] for node in outside]
 
     then, otherwise = mlir.blocks(op)
-    totals = sums.replay.g.branch(sums.replay[op.operands[0]], lambda: side(then), lambda: side(otherwise))
-    sums.totals |= zip(outside, totals, strict=True)
+    totals = adjoints.replay.g.branch(adjoints.replay[op.operands[0]], lambda: side(then), lambda: side(otherwise))
+    adjoints.totals |= zip(outside, totals, strict=True)
 
 
 def _shared_factors(loop: ir.OpView, outside: Sequence[Node]) -> list[tuple[ir.Value, int]]:
-    """Each stacked product with an operand that all steps share, such as a recurrent weight."""
+    """Each stacked contraction with an operand that all steps share, such as a recurrent weight."""
 
     def elements(value: ir.Value) -> int:
         return sizes.estimate(sizes.product(ops.tensor_type(value).shape))
@@ -99,19 +99,21 @@ def _shared_factors(loop: ir.OpView, outside: Sequence[Node]) -> list[tuple[ir.V
     ]
 
 
-def _loop(op: ir.OpView, sums: Sums) -> None:
+def _loop(op: ir.OpView, adjoints: Adjoints) -> None:
     """A shared operand's gradient is one product after the loop, of two factors that the steps stack."""
-    g, outside, count = sums.replay.g, _read_from_outside(op, sums), sums.replay.count_steps(op)
-    carried = [i for i, value in enumerate(mlir.carried(op)) if sums.needs(value)]
+    g, outside, count = adjoints.replay.g, _read_from_outside(op, adjoints), adjoints.replay.count_steps(op)
+    carried = [i for i, value in enumerate(mlir.carried(op)) if adjoints.needs(value)]
     shared, reached = _shared_factors(op, outside), set[int]()
 
     def empty_stack(like: ir.Value, product: ir.Value) -> Value:
-        return g.broadcast(0.0, [count, *sums.type(like).shape], ops.tensor_type(mlir.owner(product).operands[0]).dtype)
+        return g.broadcast(
+            0.0, [count, *adjoints.type(like).shape], ops.tensor_type(mlir.owner(product).operands[0]).dtype
+        )
 
     def step(done: Size, values: list[Value]) -> list[Value]:
         counter = g.symbol("t", g.value(count - 1 - done).ir)
         totals, stacks = values[: len(starts)], values[len(starts) :]
-        inner = _within(sums, sums.replay.recall(op, counter), outside, totals[len(carried) :])
+        inner = _within(adjoints, adjoints.replay.recall(op, counter), outside, totals[len(carried) :])
         inner.after_loop = dict.fromkeys(shared)
         yielded = mlir.terminator(mlir.body(op)).operands
         sweep(mlir.body(op), inner, [(yielded[i], d) for i, d in zip(carried, totals, strict=False)])
@@ -121,12 +123,12 @@ def _loop(op: ir.OpView, sums: Sums) -> None:
                 reached.add(k)
         return [*(inner[node] for node in (*(mlir.carried(op)[i] for i in carried), *outside)), *stacks]
 
-    starts = [sums[node] for node in (*(op.results[i] for i in carried), *outside)]
+    starts = [adjoints[node] for node in (*(op.results[i] for i in carried), *outside)]
     empty = [empty_stack(like, value) for value, i in shared for like in (value, mlir.owner(value).operands[1 - i])]
     results = g.loop("t", count, [*starts, *empty], step)
-    sums.totals |= zip(outside, results[len(carried) : len(starts)], strict=True)
+    adjoints.totals |= zip(outside, results[len(carried) : len(starts)], strict=True)
     for i, d in zip(carried, results, strict=False):
-        sums.add(mlir.initial(op)[i], d)
+        adjoints.add(mlir.initial(op)[i], d)
     for k in sorted(reached):
         (value, i), first = shared[k], len(starts) + 2 * k
-        Rules(sums.replay, sums).factor(mlir.owner(value), i, *results[first : first + 2])
+        Rules(adjoints.replay, adjoints).factor(mlir.owner(value), i, *results[first : first + 2])

@@ -32,7 +32,7 @@ def _hit_axes(value: ir.Value, count: Symbol) -> list[int]:
 
 def _users(compact: ir.OpView) -> list[ir.OpView] | None:
     """The ops that work on the hits, in order, if every chain of them ends in a reduction."""
-    count, hits, found = Symbol(mlir.text(compact, "symbol")), {compact.results[1]}, []
+    count, hits, found = ops.symbol_of(compact), {compact.results[1]}, []
     for op in mlir.walk(mlir.parent(compact)):
         if not any(operand in hits for operand in op.operands):
             continue
@@ -52,7 +52,7 @@ def _users(compact: ir.OpView) -> list[ir.OpView] | None:
 
 class _Spreader:
     def __init__(self, g: Builder, compact: ir.OpView) -> None:
-        self.g, self.count, self.mask = g, Symbol(mlir.text(compact, "symbol")), g.wrap(compact.operands[0])
+        self.g, self.count, self.mask = g, ops.symbol_of(compact), g.wrap(compact.operands[0])
         self.positions = {compact.results[1]}  # the positions, under any number of axes of size 1
         self.in_range = set(self.positions)
         with ir.InsertionPoint.after(compact), compact.location:

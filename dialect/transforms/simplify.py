@@ -13,7 +13,7 @@ def simplify(module: ir.Module) -> None:
         g = Builder.resume(function)
         for op in list(mlir.walk(function))[1:]:
             with ir.InsertionPoint(op), op.location:
-                _scale_after_product(g, op)
+                _scale_after_contraction(g, op)
 
 
 def _map(value: ir.Value, function: str) -> ir.OpView | None:
@@ -21,7 +21,7 @@ def _map(value: ir.Value, function: str) -> ir.OpView | None:
     return op if op is not None and mlir.text(op, "function") == function else None
 
 
-def _scale_after_product(g: Builder, op: ir.OpView) -> None:
+def _scale_after_contraction(g: Builder, op: ir.OpView) -> None:
     """`(exp(x) * r) @ v` to `(exp(x) @ v) * r`: a softmax is normalised on the smaller tensor."""
     scaled = _map(op.operands[0], "mul") if op.name == "ss.contract" else None
     if scaled is None or _map(scaled.operands[0], "exp") is None or len(mlir.users(scaled.result)) > 1:

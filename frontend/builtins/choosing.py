@@ -168,7 +168,7 @@ def nonzero(use: Use) -> Expr:
 @ops.operation("torch.log_softmax({0}, dim={axis}).gather({axis}, {1}.unsqueeze({axis})).squeeze({axis}).neg()")
 def CROSS_ENTROPY(g: Builder, scores: Value, labels: Value, axis: int) -> Value:
     chosen = scores.take(axis, labels.align([i + (i >= axis) for i in range(labels.rank)], scores.rank))
-    peak = scores.reduce("max", [axis]).with_slopes()
+    peak = scores.reduce("max", [axis]).with_derivatives()
     total = (scores.widened() - peak).map("exp").reduce("add", [axis])
     return (total.map("log") - (chosen.widened() - peak)).squeeze([axis]).to(scores.dtype)
 

@@ -179,14 +179,14 @@ def square(g: Builder, x: Value) -> Value:
 
 @builtin("sign", "x", numbers, "torch.sign({0})")
 def sign(g: Builder, x: Value) -> Value:
-    return ((x > 0).to(x.dtype) - (x < 0).to(x.dtype)).with_slopes((x, False))
+    return ((x > 0).to(x.dtype) - (x < 0).to(x.dtype)).with_derivatives((x, False))
 
 
 @builtin("rsqrt", "x", floats, "torch.rsqrt({0})")
 @_widened
 def rsqrt(g: Builder, x: Value) -> Value:
     y = 1.0 / x.map("sqrt")
-    return y.with_slopes((x, y * y * y * -0.5))
+    return y.with_derivatives((x, y * y * y * -0.5))
 
 
 @builtin("isnan", "x", rule(Kind.FLOAT, gives=DType.BOOL), "torch.isnan({0})")
@@ -201,13 +201,13 @@ def isinf(g: Builder, x: Value) -> Value:
 
 @builtin("clamp", "x lo hi", numbers, "torch.clamp({0}, {1}, {2})")
 def clamp(g: Builder, x: Value, low: Value, high: Value) -> Value:
-    slopes = (x, (x >= low) & (x <= high)), (low, (x < low) & (low < high)), (high, (x > high) | (high < low))
-    return x.map("max", low).map("min", high).with_slopes(*slopes)
+    derivatives = (x, (x >= low) & (x <= high)), (low, (x < low) & (low < high)), (high, (x > high) | (high < low))
+    return x.map("max", low).map("min", high).with_derivatives(*derivatives)
 
 
 @builtin("relu", "x", numbers, "torch.relu({0})")
 def relu(g: Builder, x: Value) -> Value:
-    return x.map("max", 0).with_slopes((x, ~(x <= 0)))
+    return x.map("max", 0).with_derivatives((x, ~(x <= 0)))
 
 
 @builtin("sigmoid", "x", floats, "torch.sigmoid({0})")
@@ -215,14 +215,14 @@ def relu(g: Builder, x: Value) -> Value:
 def sigmoid(g: Builder, x: Value) -> Value:
     # The chain rule would multiply 0 by infinity in the tail, here and in the functions below.
     y = 1.0 / (1.0 + (-x).map("exp"))
-    return y.with_slopes((x, y * (1.0 - y)))
+    return y.with_derivatives((x, y * (1.0 - y)))
 
 
 def _gated(x: Value, exponent: Value, rate: Operand) -> Value:
     """`x * sigmoid(-exponent)`, where `-exponent` grows with `x` at `rate`."""
     below = 1.0 + exponent.map("exp")
     gate = 1.0 / below
-    return (x / below).with_slopes((x, gate + gate * (1.0 - gate) * x * rate))
+    return (x / below).with_derivatives((x, gate + gate * (1.0 - gate) * x * rate))
 
 
 @builtin("silu", "x", floats, "F.silu({0})")
@@ -234,14 +234,14 @@ def silu(g: Builder, x: Value) -> Value:
 @builtin("softplus", "x", floats, "F.softplus({0})")
 @_widened
 def softplus(g: Builder, x: Value) -> Value:
-    return g.where(x > 20.0, x, x.map("exp").map("log1p")).with_slopes((x, g.where(x > 20.0, 1.0, sigmoid(g, x))))
+    return g.where(x > 20.0, x, x.map("exp").map("log1p")).with_derivatives((x, g.where(x > 20.0, 1.0, sigmoid(g, x))))
 
 
 @builtin("gelu", "x", floats, "F.gelu({0})")
 @_widened
 def gelu(g: Builder, x: Value) -> Value:
     below = (x * math.sqrt(0.5)).map("erf") * 0.5 + 0.5
-    return (x * below).with_slopes((x, below + x * (x * x * -0.5).map("exp") * (1 / math.sqrt(2 * math.pi))))
+    return (x * below).with_derivatives((x, below + x * (x * x * -0.5).map("exp") * (1 / math.sqrt(2 * math.pi))))
 
 
 @builtin("gelu_tanh", "x", floats, 'F.gelu({0}, approximate="tanh")')
@@ -282,4 +282,4 @@ def masked_fill(use: Use) -> Expr:
 
 @builtin("stop_gradient", "x", lambda use: use.apply(use.tensor("x").type, use.tensor("x")), "{0}.detach()")
 def stop_gradient(g: Builder, x: Value) -> Value:
-    return x.with_slopes()
+    return x.with_derivatives()

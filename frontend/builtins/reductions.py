@@ -92,7 +92,7 @@ def variance(g: Builder, x: Value, over: Over) -> Value:
 
 @reduction("logsumexp", "{0}.logsumexp(dim={over})")
 def logsumexp(g: Builder, x: Value, over: Over) -> Value:
-    peak = x.reduce("max", over).with_slopes()
+    peak = x.reduce("max", over).with_derivatives()
     shift = g.where(peak.map("abs").equals(math.inf), 0.0, peak)
     return (x - shift).map("exp").reduce("add", over).map("log") + shift
 
@@ -126,13 +126,13 @@ def _normalising(use: Use) -> Expr:
 @builtin("softmax", "x over?", _normalising, "_ss.along({0}, {over}, torch.softmax, -1)")
 def softmax(g: Builder, x: Value, over: Over) -> Value:
     # Shifting by the maximum keeps exp finite.
-    e = (x.widened() - x.reduce("max", over).with_slopes()).map("exp")
+    e = (x.widened() - x.reduce("max", over).with_derivatives()).map("exp")
     return (e * (1.0 / e.reduce("add", over))).to(x.dtype)
 
 
 @builtin("log_softmax", "x over?", _normalising, "_ss.along({0}, {over}, torch.log_softmax, -1)")
 def log_softmax(g: Builder, x: Value, over: Over) -> Value:
-    shifted = x.widened() - x.reduce("max", over).with_slopes()
+    shifted = x.widened() - x.reduce("max", over).with_derivatives()
     return (shifted - shifted.map("exp").reduce("add", over).map("log")).to(x.dtype)
 
 

@@ -13,14 +13,13 @@ from functools import partial
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.lowering.linalg.generics import CASTS, LINEAR, Generic, Input, Map, loop_index, make_generic
+from shapescript.lowering.linalg.generics import CASTS, WINDOW, Generic, Input, Map, loop_index, make_generic
 from shapescript.lowering.linalg.shapes import VIEWS, Shapes, tensor_type
 
-Place = tuple[Generic, Map]
+Site = tuple[Generic, Map]
 _MAX_BODY = 400  # keeps a very long chain from making one enormous loop body
 _MAX_COPIES = 3
 _CHEAP = 8
-_INDEXING = (*LINEAR, "linalg.index", "arith.index_cast", "arith.constant")
 
 
 def fuse_elementwise(module: ir.Module) -> None:
@@ -75,7 +74,7 @@ class ElementwiseFuser:
         self.shapes = Shapes()
         self.ops: dict[ir.Value, Generic] = {}  # producers first
         self.seen: set[ir.Value] = set()
-        self.inlined: set[tuple[Generic, Place]] = set()
+        self.inlined: set[tuple[Generic, Site]] = set()
         self.sizes: dict[Generic, int] = defaultdict(int)
         # What is cheap to compute from loop positions alone: constants, ranges and masks.
         self.made_from_nothing: dict[Generic, int] = {}
@@ -96,24 +95,13 @@ class ElementwiseFuser:
                 self.ops[value] = op
         return self.made_from_nothing.get(self.ops[value], _MAX_BODY) if value in self.ops else _MAX_BODY
 
-    def is_free_at(self, op: Generic, place: Place) -> bool:
+    def is_free_at(self, op: Generic, place: Site) -> bool:
         root, map_ = place
         if _moves_only(op):
             return not root.contraction or _keeps_sums_together(op, root, map_)
-        return (op in self.made_from_nothing or self.is_stencil(op)) and not root.contraction
+        return (op in self.made_from_nothing or WINDOW in op.op.attributes) and not root.contraction
 
-    def is_linear(self, value: ir.Value) -> bool:
-        op = self.ops.get(value)
-        if op is None or op not in self.made_from_nothing:
-            return False
-        return all(inner.name in _INDEXING for inner in op.body) and all(self.is_linear(v) for v, _ in op.inputs)
-
-    def is_stencil(self, op: Generic) -> bool:
-        """A gather at linear places is only a strided read."""
-        is_plain = mlir.defined_by(op.value, "tensor.extract") is not None and op.cost <= 1
-        return is_plain and all(self.is_linear(value) for value, _ in op.inputs)
-
-    def is_worth_it(self, op: Generic, places: set[Place]) -> bool:
+    def is_worth_it(self, op: Generic, places: set[Site]) -> bool:
         if any(len(map_) < len(root.extents) or self.sizes[root] > _MAX_BODY for root, map_ in places):
             return False  # It would be computed again for each step of a loop that it does not have.
         wide_inputs = sum(len(map_) == op.rank for _, map_ in op.inputs)
@@ -122,7 +110,7 @@ class ElementwiseFuser:
         )
 
     def run(self) -> None:
-        places: dict[Generic, set[Place]] = defaultdict(set)
+        places: dict[Generic, set[Site]] = defaultdict(set)
         roots = []
         for op in reversed(self.ops.values()):
             own = places[op]

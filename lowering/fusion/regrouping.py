@@ -10,7 +10,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering.fusion.budget import Budget
-from shapescript.lowering.fusion.elementwise import ElementwiseFuser, Place
+from shapescript.lowering.fusion.elementwise import ElementwiseFuser, Site
 from shapescript.lowering.fusion.grouping import Group, readers, why_not
 from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.shapes import root_of
@@ -93,7 +93,7 @@ class _Recomputer(ElementwiseFuser):
         super().__init__(block)
         self.chosen = chosen
 
-    def is_worth_it(self, op: Generic, places: set[Place]) -> bool:
+    def is_worth_it(self, op: Generic, places: set[Site]) -> bool:
         fits = all(len(map_) == len(root.extents) and not root.contraction for root, map_ in places)
         return op.result in self.chosen and fits
 

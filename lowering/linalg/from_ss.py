@@ -9,14 +9,17 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, scalars, sizes
+from shapescript.dialect.affine import Line
 from shapescript.dialect.attributes import from_attribute
 from shapescript.dialect.builder import operand_dtype
 from shapescript.dialect.sizes import ZERO, Size, product
 from shapescript.dialect.types import DType
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.factors import Factored, Factors, finest, flat, numbered, partition, unsplit
-from shapescript.lowering.linalg.generics import Input, loop_index, make_generic
-from shapescript.lowering.linalg.shapes import Shapes, Window, tensor_type, whole
+from shapescript.lowering.linalg.generics import WINDOW, Input, loop_index, make_generic
+from shapescript.lowering.linalg.shapes import Shapes, Window, row_major, tensor_type, whole
+
+_PLUS, _TIMES = (functools.partial(scalars.op, name) for name in ("arith.addi", "arith.muli"))
 
 
 def lower_to_linalg(module: ir.Module) -> ir.Module:
@@ -264,7 +267,45 @@ class _Lowering:
         return Factored(self.shapes, tensor, target.axes).without_units()
 
     def ss_gather(self, op: ir.OpView, x: Factored, *indices: Factored) -> Factored:
-        follows, axes = mlir.numbers(op, "follows"), self.broadcast_axes(op, indices)
+        return self.read(op, x, mlir.numbers(op, "follows"), indices, lambda elements, _: elements)
+
+    def ss_window(self, op: ir.OpView, x: Factored, *_: ir.Value) -> Factored:
+        lines, source, shape = ops.lines_of(op), ops.tensor_type(op.operands[0]).shape, ops.tensor_type(op.result).shape
+        follows = [
+            line.axis if line.axis is not None and shape[line.axis] == size else -1
+            for line, size in zip(lines, source, strict=True)
+        ]
+        moving = [line for line, axis in zip(lines, follows, strict=True) if axis < 0]
+        known = {size: self.shapes.emit(size) for line in moving for size in (line.start, *line.steps.values())}
+
+        def i64(value: ir.Value | Size) -> ir.Value:
+            if isinstance(value, Size) and value.literal is not None:
+                return mlir.constant(value.literal, mlir.element_type(DType.I64))
+            return scalars.convert(known[value] if isinstance(value, Size) else value, DType.I64, DType.I64)
+
+        def place(line: Line, axes: Sequence[Factors]) -> ir.Value:
+            terms = [i64(line.start)] if line.start != 0 or not any(axes[axis] for axis in line.steps) else []
+            for axis, step in line.steps.items():
+                for loop, stride in zip(numbered(axes)[axis], row_major(axes[axis]), strict=True):
+                    factors = [i64(step)] * (step != 1) + ([i64(self.shapes.emit(stride))] if stride != 1 else [])
+                    terms.append(functools.reduce(_TIMES, factors, i64(loop_index(loop))))
+            return functools.reduce(_PLUS, terms)
+
+        result = self.read(op, x, follows, [], lambda _, axes: [place(line, axes) for line in moving])
+        if not mlir.number(op, "padded"):
+            mlir.owner(result.tensor).attributes[WINDOW] = ir.UnitAttr.get()
+        return result
+
+    def read(
+        self,
+        op: ir.OpView,
+        x: Factored,
+        follows: Sequence[int],
+        indices: Sequence[Factored],
+        compute_places: Callable[[Sequence[ir.Value], Sequence[Factors]], Sequence[ir.Value]],
+    ) -> Factored:
+        """Makes a generic that reads each axis of `x` along the result axis that it follows, or else at a computed place."""
+        axes = self.broadcast_axes(op, indices)
         for own, i in zip(x.axes, follows, strict=True):
             if i >= 0:
                 axes[i] = finest([axes[i], own])
@@ -273,10 +314,12 @@ class _Lowering:
         element = _element(op.result)
 
         def compute(*elements: ir.Value) -> ir.Value:
-            computed = [scalars.op("arith.index_cast", value, to=ir.IndexType.get()) for value in elements]
+            computed = [
+                scalars.op("arith.index_cast", at, to=ir.IndexType.get()) for at in compute_places(elements, axes)
+            ]
             rest = iter(computed)
             place = [at for i in follows for at in ([next(rest)] if i < 0 else map(loop_index, numbered(axes)[i]))]
-            if not mlir.number(op, "padded"):
+            if not mlir.number(op, "padded") or not computed:
                 return mlir.create("tensor.extract", [element], [source.tensor, *place]).result
             inside = (scalars.compare("ult", at, limit) for at, limit in zip(computed, limits, strict=True))
             guard = mlir.new_if(functools.reduce(functools.partial(scalars.op, "arith.andi"), inside), [element])

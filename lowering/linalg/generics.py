@@ -20,6 +20,7 @@ from shapescript.lowering.linalg.shapes import Shapes
 
 Map = tuple[int, ...]
 Input = tuple[ir.Value, Map]
+WINDOW = "ss.window"  # marks a generic that only reads a tensor at affine places, all of which are inside it
 CASTS = ("arith.extf",)
 LINEAR = {"arith.addi": "+", "arith.subi": "-", "arith.muli": "*"}
 _COMBINERS = {
