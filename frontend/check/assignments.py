@@ -12,7 +12,8 @@ from shapescript.frontend.rules import indexing
 from shapescript.frontend.rules.fields import field_position
 from shapescript.frontend.rules.matching import members, prove
 from shapescript.frontend.rules.operations import retype
-from shapescript.frontend.rules.scope import Scope, unwrapped
+from shapescript.frontend.rules.scope import Checked, Scope, unwrapped
+from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
@@ -59,12 +60,36 @@ def _bind(scope: Scope, name: s.Name, value: Expr) -> None:
     scope.observe(name.span, value.type)
 
 
-def assign(scope: Scope, target: s.Node, value: Expr) -> None:
+def _with_indices_checked(scope: Scope, target: s.Node) -> s.Node:
+    """A place is read and then written, but its indices must be evaluated only once."""
+
+    def checked(item: s.Node) -> s.Node:
+        if isinstance(item, s.Slice | s.Dots | s.NewAxis | Checked):
+            return item
+        return Checked(item.span, scope.named(scope.check(item)), item)
+
     match target:
+        case s.Subscript(_, inner, items):
+            return replace(target, value=_with_indices_checked(scope, inner), items=tuple(scope.each(checked, items)))
+        case s.Field(_, inner):
+            return replace(target, value=_with_indices_checked(scope, inner))
+    return target
+
+
+def augment(scope: Scope, target: s.Node, operator: str, source: s.Node, span: Span) -> None:
+    """Checks `target += source` and the like."""
+    if not _path(target):
+        raise error("E0503", "this cannot be assigned to", target.span)
+    target = _with_indices_checked(scope, target)
+    assign(scope, target, scope.check(s.Binary(span, operator, target, source)))
+
+
+def assign(scope: Scope, target: s.Node, value: Expr) -> None:
+    match _with_indices_checked(scope, target) if _path(target) else target:
         case s.Name(_, "_"):
             pass
-        case s.Name():
-            _bind(scope, target, value)
+        case s.Name() as name:
+            _bind(scope, name, value)
         case s.Tuple(span, items):
             if not isinstance(value.type, TupleType) or len(value.type.members) != len(items):
                 raise error("E0302", f"cannot take `{show(value.type)}` apart into {len(items)} values", span)
@@ -75,8 +100,8 @@ def assign(scope: Scope, target: s.Node, value: Expr) -> None:
                 scope.emit(tree.Assign(parts[-1].name, member))
             for item, part in zip(items, parts, strict=True):
                 assign(scope, item, part)
-        case s.Subscript(_, inner) if _path(inner):
-            assign(scope, inner, indexing.check_update(scope, target, scope.check(inner), value))
+        case s.Subscript(_, inner) as place if _path(inner):
+            assign(scope, inner, indexing.check_update(scope, place, scope.check(inner), value))
         case s.Field(span, inner, name) if _path(inner):
             whole = scope.check(inner)
             position = field_position(whole, name)

@@ -77,7 +77,7 @@ class CallGraph:
                     )
                 case tree.Return(value):
                     rest = _Extent(_operations(value))
-                case tree.Break():
+                case tree.Break() | tree.Continue():
                     rest = _Extent()
             rest = _Extent(own.operations + rest.operations, max(own.nesting, rest.nesting))
         return rest

@@ -9,6 +9,7 @@ from shapescript.dialect.sizes import ONE, Size, Symbol
 from shapescript.dialect.types import DTYPES, Index, ScalarType, TensorType
 from shapescript.frontend import builtins
 from shapescript.frontend.check import calls, claims
+from shapescript.frontend.check.ranges import check_steps
 from shapescript.frontend.diagnostics import Failure, error, limits, unknown
 from shapescript.frontend.items import functions
 from shapescript.frontend.items.annotations import Struct, check_distinct
@@ -17,7 +18,7 @@ from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.fields import no_shape, read_field
 from shapescript.frontend.rules.promotion import TENSOR_DTYPES, dtype_of
 from shapescript.frontend.rules.scope import Checked, Scope, unwrapped
-from shapescript.frontend.rules.size_expressions import check_axis, check_size, names_in
+from shapescript.frontend.rules.size_expressions import check_size, names_in
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
@@ -82,15 +83,15 @@ def with_piped(stage: s.Call, value: s.Node) -> s.Call:
 
 
 def _name(scope: Scope, name: s.Name) -> Expr:
-    local = scope.local(name)
+    local, held_in = scope.local(name), scope.renamed.get(name.text, name.text)
     if local is not None and not isinstance(local, ScalarType):
         scope.pending_reads.append(name)
-        return tree.Local(local, name.span, name.text)
+        return tree.Local(local, name.span, held_in)
     axis = scope.annotations().axis_named(name)
     if local and axis and local.size != axis.size:
         raise error("E0206", f"`{name.text}` is both a number and an axis here", name.span, help="rename the variable")
     if local:
-        return tree.Local(local, name.span, name.text) if local.size is None else ops.size_value(local.size, name.span)
+        return tree.Local(local, name.span, held_in) if local.size is None else ops.size_value(local.size, name.span)
     if axis:
         return ops.size_value(axis.size, name.span)
     entity = scope.module.lookup(name)
@@ -164,17 +165,17 @@ def _extreme(scope: Scope, call: s.Call) -> Expr:
 def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s.Name, s.Node]]) -> Expr:
     """A loop that fills a new tensor. Each further range is a comprehension inside it."""
     (variable, bound), span = ranges[0], node.span
-    axis, name = check_axis(scope, bound), scope.temporary()
-    counter = scope.counter(variable, axis.size)
+    steps, name = check_steps(scope, bound), scope.temporary()
+    axis, counter = steps.axis, scope.counter(variable, steps.bound)
     with scope.block("comprehension") as body:
-        scope.locals[variable.text] = ops.size_value(Size.of(counter), variable.span).type
+        scope.bind_step(variable.text, steps.value(counter, variable.span))
         scope.axes.pop(variable.text, None)
         element = _comprehension(scope, node, ranges[1:]) if ranges[1:] else check(scope, node.element)
         dtype = dtype_of(element, "a comprehension")
         if isinstance(element.type, ScalarType):
             counted = element.type.size.atom if element.type.size is not None else None
-            steps = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
-            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), steps), span)
+            counts = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
+            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), counts), span)
         if inner := [x for x in symbols_in(element.type) if x == counter or x in defined_symbols(body)]:
             message = f"every element must have one shape, but `{show(element.type)}` depends on `{Size.of(inner[0])}`"
             raise error("E0413", message, node.element.span)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from shapescript.dialect.sizes import ZERO, Origin, Size
-from shapescript.dialect.types import Kind, ScalarType, TensorType
+from shapescript.dialect.sizes import ZERO, Origin, Size, Symbol
+from shapescript.dialect.types import Axis, Kind, ScalarType, TensorType
 from shapescript.frontend.check import assignments, expressions
+from shapescript.frontend.check.ranges import Steps, check_steps
 from shapescript.frontend.diagnostics import Failure, error
 from shapescript.frontend.items import functions
 from shapescript.frontend.rules import operations as ops
@@ -15,11 +16,10 @@ from shapescript.frontend.rules.axes import describe
 from shapescript.frontend.rules.matching import prove
 from shapescript.frontend.rules.promotion import dtype_of
 from shapescript.frontend.rules.scope import Scope, Unusable
-from shapescript.frontend.rules.size_expressions import check_axis
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
-from shapescript.frontend.typed.types import NOTHING, ListType, Type, forget, holds_list, show, symbols_in
+from shapescript.frontend.typed.types import NOTHING, ListType, Type, forget, holds_list, parts, show, symbols_in
 
 
 def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
@@ -86,6 +86,8 @@ class StatementChecker:
         scope = self.scope
         scope.pending_reads = []
         match node:
+            case s.Assign(span, target, _, source, str(operator)):
+                assignments.augment(scope, target, operator, source, span)
             case s.Assign(_, target, annotation, source):
                 value = expressions.check(scope, source)
                 assignments.assign(scope, target, self.annotated(value, annotation, target) if annotation else value)
@@ -100,14 +102,16 @@ class StatementChecker:
             case s.Return():
                 self.return_(node)
                 return False
-            case s.Break(span):
+            case s.Break(span) | s.Continue(span):
                 if not self.loops:
-                    raise error("E0502", "`break` is outside any loop", span)
+                    raise error("E0502", f"`{span.text}` is outside any loop", span)
                 self.go_round()
-                scope.emit(tree.Break())
+                scope.emit(tree.Break() if isinstance(node, s.Break) else tree.Continue())
                 return False
             case s.For():
-                self.loop(node)
+                self.for_loop(node)
+            case s.While():
+                return self.while_loop(node)
             case s.If():
                 return self.branch(node)
             case _:
@@ -130,13 +134,6 @@ class StatementChecker:
     def return_(self, node: s.Return) -> None:
         scope, declared = self.scope, self.scope.function.syntax.result
         value = expressions.check(scope, node.value) if node.value else tree.Group(NOTHING, node.span, ())
-        if self.loops:
-            raise error(
-                "E0502",
-                "`return` cannot stand inside a loop",
-                node.span,
-                help="keep the value in a variable, and `break`",
-            )
         if self.result is None:
             return
         if declared is None and value.type != NOTHING:
@@ -151,9 +148,9 @@ class StatementChecker:
         if fresh and scope.enclosing:
             raise error(
                 "E0413",
-                f"`?{fresh[0].name}` cannot come out of a branch",
+                f"`?{fresh[0].name}` cannot come out of a {'loop' if self.loops else 'branch'}",
                 node.span,
-                help="return once, after the `if`",
+                help=f"return once, after the {'loop' if self.loops else '`if`'}",
             )
         labels = [(declared.span, "declared here")] if declared else []
         scope.emit(tree.Return(prove(scope, value, self.result, "the result", *labels, unknown=fresh)))
@@ -181,8 +178,8 @@ class StatementChecker:
         except Failure:
             return False
 
-    def range_(self, node: s.Node) -> tuple[Size, tree.Expr | None]:
-        """A loop's number of steps, and its list if it has one."""
+    def steps(self, node: s.Node) -> tuple[Steps, tree.Expr | None]:
+        """Returns the steps of a `for` loop, and its list if it runs over one."""
         scope = self.scope
         is_value = node.text in scope.locals if isinstance(node, s.Name) else isinstance(node, s.Field | s.Subscript)
         over = expressions.check(scope, node) if is_value else None
@@ -190,54 +187,84 @@ class StatementChecker:
             help = "loop over its axis, and index it"
             raise error("E0302", "a loop runs over a size or a list", over.span, describe(over), help=help)
         if over and isinstance(over.type, ListType):
-            return over.type.length, scope.named(over)
-        return check_axis(scope, node).size, None
+            return Steps.counting(Axis(over.type.length), node.span), scope.named(over)
+        return check_steps(scope, node), None
 
-    def loop(self, node: s.For) -> None:
+    def for_loop(self, node: s.For) -> None:
         scope, variable, is_spoilt = self.scope, node.variable, False
         try:
-            count, items = self.range_(node.over)
+            steps, items = self.steps(node.over)
         except Failure as failure:  # The body may have errors of its own.
             scope.report(failure.diagnostic)
-            count, items, is_spoilt = ZERO, None, True
-        assigned = _assigned(scope, node.body)
-        known = {name: scope.locals.get(name) for name in assigned if name != variable.text}
+            steps, items, is_spoilt = Steps.counting(Axis(ZERO), node.span), None, True
+        counter = scope.counter(variable, steps.bound, is_element=items is not None)
+
+        def bind() -> None:
+            value = steps.value(counter, variable.span)
+            if items and isinstance(items.type, ListType):
+                value = tree.Element(items.type.element, variable.span, items, Size.of(counter))
+            else:
+                scope.axes.pop(variable.text, None)
+            scope.bind_step(variable.text, value, variable.text in _assigned(scope, node.body))
+            if is_spoilt:
+                scope.locals[variable.text] = Unusable()
+            else:
+                scope.observe(variable.span, value.type)
+
+        self.loop(node, counter, steps.axis.size, bind, variable.text)
+        scope.locals[variable.text] = Unusable(
+            f"`{variable.text}` was a loop's variable, and has no value after the loop", "E0201"
+        )
+
+    def while_loop(self, node: s.While) -> bool:
+        """This is a loop of endless steps, each of which begins by leaving it unless the condition holds."""
+        scope = self.scope
+
+        def test() -> None:
+            condition = self.condition(node.condition, "`while`")
+            if not (isinstance(condition, tree.Literal) and condition.value):
+                self.go_round()
+                scope.emit(tree.If(condition, {}, (), (tree.Break(),)))
+            scope.is_conditional = True
+
+        scope.check_loop_depth(node.span)
+        body = self.loop(node, scope.symbol("step", Origin.LOOP), tree.ENDLESS, test)
+        return self.is_spoilt or tree.exits(body, tree.Break) or not tree.returns(body)
+
+    def loop(
+        self, node: s.For | s.While, counter: Symbol, count: Size, begin: Callable[[], None], variable: str = ""
+    ) -> Sequence[tree.Statement]:
+        """Emits a loop, and returns its body. `begin` emits what each step starts with."""
+        scope = self.scope
+        repeated = [node.condition, *node.body] if isinstance(node, s.While) else node.body
+        assigned = [name for name in _assigned(scope, repeated) if name != variable]
+        known = {name: scope.locals.get(name) for name in assigned}
         carried = {name: forget(t) for name, t in known.items() if t is not None and not isinstance(t, Unusable)}
         for name in (name for name, type_ in carried.items() if holds_list(type_)):
             raise error("E0501", f"`{name}` holds a list, and cannot change in a loop", node.span)
-        counter = scope.counter(variable, count, is_element=items is not None)
         with scope.block("for") as body:
             scope.locals |= carried
-            step = ops.size_value(Size.of(counter), variable.span)
-            if items and isinstance(items.type, ListType):
-                step = tree.Element(items.type.element, variable.span, items, Size.of(counter))
-            else:
-                scope.axes.pop(variable.text, None)
-            if items or variable.text in assigned:
-                scope.emit(tree.Assign(variable.text, step))
-            scope.locals[variable.text] = Unusable() if is_spoilt else step.type
-            if not is_spoilt:
-                scope.observe(variable.span, step.type)
-            scope.is_conditional |= any(isinstance(inner, s.Break) for inner in s.walk(node.body))
             self.loops.append((node.span, carried))
+            begin()
+            scope.is_conditional |= any(isinstance(inner, s.Break | s.Return) for inner in s.walk(node.body))
             if self.block(node.body):
                 self.go_round()
             self.loops.pop()
-        for name in (*assigned, variable.text):
-            before = scope.locals.get(name)
+        for name, before in known.items():
             gone = Unusable(f"`{name}` is set only inside a loop; give it a value before the loop", "E0201")
-            if name == variable.text:
-                gone = Unusable(f"`{name}` was a loop's variable, and has no value after the loop", "E0201")
             scope.locals[name] = carried.get(name) or (before if isinstance(before, Unusable) else gone)
+        if tree.returns(body):
+            scope.is_conditional = True
+            # Compiled code makes room for the result before the loop. A call that fails this check has no result.
+            for part in parts(self.result) if self.result and not self.loops else ():
+                if isinstance(part, TensorType):
+                    ops.require_shape(scope, part, node.span)
         scope.emit(tree.For(node.span, counter, count, carried, tuple(body)))
+        return body
 
     def branch(self, node: s.If) -> bool:
         scope = self.scope
-        condition = ops.literal(True, node.span)
-        try:
-            condition = self.condition(node.condition)
-        except Failure as failure:
-            scope.report(failure.diagnostic)
+        condition = self.condition(node.condition, "`if`")
         bodies, ends = [], []
         for statements in (node.then, node.otherwise):
             with scope.block("if") as body:
@@ -254,18 +281,22 @@ class StatementChecker:
         scope.emit(tree.If(condition, merged, bodies[0], bodies[1]))
         return bool(ends)
 
-    def condition(self, node: s.Node) -> tree.Expr:
-        value = expressions.check(self.scope, node)
-        dtype = dtype_of(value, "`if`")
-        if isinstance(value.type, TensorType) and (value.type.rank or dtype.kind is not Kind.BOOL):
-            help = (
-                "choose element by element with `where`, or reduce with `any` or `all`"
-                if value.type.rank
-                else "compare it, as in `x != 0`"
-            )
-            raise error(
-                "E0302", f"`if` needs a scalar or a rank-0 `bool`, not `{show(value.type)}`", value.span, help=help
-            )
+    def condition(self, node: s.Node, user: str) -> tree.Expr:
+        """An error is reported and not raised, as the block under the condition may have errors of its own."""
+        try:
+            value = expressions.check(self.scope, node)
+            dtype = dtype_of(value, user)
+            if isinstance(value.type, TensorType) and (value.type.rank or dtype.kind is not Kind.BOOL):
+                help = (
+                    "choose element by element with `where`, or reduce with `any` or `all`"
+                    if value.type.rank
+                    else "compare it, as in `x != 0`"
+                )
+                message = f"{user} needs a scalar or a rank-0 `bool`, not `{show(value.type)}`"
+                raise error("E0302", message, value.span, help=help)
+        except Failure as failure:
+            self.scope.report(failure.diagnostic)
+            return ops.literal(False, node.span)
         return ops.convert(value, ops.BOOL.dtype)
 
     def merge(

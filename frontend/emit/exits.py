@@ -1,8 +1,12 @@
-"""Rewrites a block with many early exits so that it has one, at its end.
+"""Rewrites the early exits that `to_ss` cannot emit well, or at all.
 
-`to_ss` moves what follows an early exit into the branches, which makes the best code for a few exits. But each one
-nests the rest a level deeper, and may repeat it. Here an exit only sets a flag, and each stretch of statements up to the
-next exit runs if the flag is clear. So the stretches stand side by side, and each is emitted once.
+A `return` inside a loop becomes a `break`. The loop carries the result and a flag, and an `if` after it returns the
+result if the flag is set.
+
+A block with many early exits is rewritten so that it has one, at its end. `to_ss` moves what follows an early exit
+into the branches, which makes the best code for a few exits. But each one nests the rest a level deeper, and may
+repeat it. Here an exit only sets a flag, and each stretch of statements up to the next exit runs if the flag is clear.
+So the stretches stand side by side, and each is emitted once.
 
 Both sides of an `if` must give the same variables. The side that has left gives zeros for those that it lacks.
 """
@@ -18,12 +22,14 @@ from dataclasses import replace
 
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.types import Kind, ScalarType, TensorType
+from shapescript.frontend.rules.operations import fill, literal
 from shapescript.frontend.source import Span
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.types import Leaf, ListType, Type, forget, holds_list, map_type, parts
 
-MOST_PATHS = 8  # through a block that is left as it is
-_LEFT, _RESULT, _FLAG = "%left", "%returned", ScalarType(Kind.BOOL)
+MOST_PATHS = 8  # A block with no more paths than this is left as it is.
+_LEFT, _BROKE, _RESULT, _FLAG = "%left", "%broke", "%returned", ScalarType(Kind.BOOL)
+_FOUND, _HAS_FOUND = "%found", "%has_found"  # A loop with a `return` carries these.
 
 Block = tuple[tree.Statement, ...]
 Types = dict[str, Type]
@@ -37,7 +43,7 @@ class _Unfit(Exception):
 def flatten_exits(function: tree.Function, span: Span) -> Block:
     signature = function.signature
     known = {p.name: p.type for p in signature.parameters}
-    body = _in_loops(function.body, known, span)
+    body = _in_loops(_without_returns_in_loops(function.body, signature, None), known, span)
     if _paths(body, 1) <= MOST_PATHS:
         return body
     kept = {p.name: p.type for p in signature.parameters if p.mutable} | {_RESULT: signature.result}
@@ -47,6 +53,47 @@ def flatten_exits(function: tree.Function, span: Span) -> Block:
         return (start, *flattener.run(body, known), tree.Return(tree.Local(signature.result, span, _RESULT)))
     except _Unfit:
         return body
+
+
+def zeros(type_: Type, span: Span) -> tree.Expr:
+    """Makes a value that stands in for one that is never read."""
+    if isinstance(type_, ScalarType):
+        return tree.Literal(forget(type_), span, {Kind.BOOL: False, Kind.INT: 0, Kind.FLOAT: 0.0}[type_.kind])
+    if isinstance(type_, TensorType):
+        return fill(literal(False, span), TensorType(type_.dtype, type_.axes), span)
+    assert not isinstance(type_, ListType)
+    return tree.Group(type_, span, tuple(zeros(member, span) for member in type_.members))
+
+
+def _flag(name: str, value: bool, span: Span) -> tree.Assign:
+    return tree.Assign(name, tree.Literal(_FLAG, span, value))
+
+
+def _without_returns_in_loops(statements: Block, signature: tree.Signature, loop: tree.For | None) -> Block:
+    """`loop` is the innermost loop around the statements."""
+    rewritten: list[tree.Statement] = []
+    for each in statements:
+        if isinstance(each, tree.If):
+            then, otherwise = (_without_returns_in_loops(side, signature, loop) for side in (each.then, each.otherwise))
+            rewritten.append(replace(each, then=then, otherwise=otherwise))
+        elif isinstance(each, tree.Return) and loop:
+            # The loop's variables may have other types by now. Only a `mut` parameter is read after the `return`.
+            changed = {p.name for p in signature.parameters if p.mutable}
+            unread = [tree.Assign(name, zeros(t, loop.span)) for name, t in loop.carried.items() if name not in changed]
+            rewritten += [tree.Assign(_FOUND, each.value), *unread, _flag(_HAS_FOUND, True, loop.span), tree.Break()]
+        elif isinstance(each, tree.For) and tree.returns(each.body):
+            result, span = forget(signature.result), each.span
+            if loop is None:  # An inner loop starts with what the outer one carries.
+                rewritten += [tree.Assign(_FOUND, zeros(result, span)), _flag(_HAS_FOUND, False, span)]
+            body = _without_returns_in_loops(each.body, signature, each)
+            rewritten.append(replace(each, carried={**each.carried, _FOUND: result, _HAS_FOUND: _FLAG}, body=body))
+            leave = _without_returns_in_loops((tree.Return(tree.Local(result, span, _FOUND)),), signature, loop)
+            if each.count == tree.ENDLESS and not tree.exits(each.body, tree.Break):
+                return (*rewritten, *leave)
+            rewritten.append(tree.If(tree.Local(_FLAG, span, _HAS_FOUND), {}, leave, ()))
+        else:
+            rewritten.append(each)
+    return tuple(rewritten)
 
 
 def _in_loops(statements: Block, known: Types, span: Span) -> Block:
@@ -61,8 +108,11 @@ def _in_loops(statements: Block, known: Types, span: Span) -> Block:
         body = _in_loops(statement.body, known, span)
         if _paths(body, 1) > MOST_PATHS:
             with contextlib.suppress(_Unfit):
-                leave = tree.If(tree.Local(_FLAG, span, _LEFT), {}, (tree.Break(),), ())
-                body = (*_Flattener(statement.carried, known, span).run(body, {}), leave)
+                # Where every exit is a `break`, one flag tells both that the step has ended and that the loop has.
+                ends = _BROKE if tree.exits(body, tree.Continue) else _LEFT
+                flat = _Flattener({**statement.carried, ends: _FLAG}, known, span).run(body, {})
+                leave = tree.If(tree.Local(_FLAG, span, ends), {}, (tree.Break(),), ())
+                body = (*flat, leave) if tree.exits(body, tree.Break) else flat
         return replace(statement, body=body)
 
     return tuple(map(rewritten, statements))
@@ -70,7 +120,7 @@ def _in_loops(statements: Block, known: Types, span: Span) -> Block:
 
 def _paths(statements: Block, rest: int) -> int:
     for statement in reversed(statements):
-        if isinstance(statement, tree.Break | tree.Return):
+        if isinstance(statement, tree.Exit):
             rest = 1
         elif isinstance(statement, tree.If) and tree.exits([statement]):
             rest = _paths(statement.then, rest) + _paths(statement.otherwise, rest)
@@ -81,7 +131,7 @@ def _reaches_end(statements: Block) -> bool:
     last = statements[-1] if statements else None
     if isinstance(last, tree.If):
         return _reaches_end(last.then) or _reaches_end(last.otherwise)
-    return not isinstance(last, tree.Break | tree.Return)
+    return not isinstance(last, tree.Exit)
 
 
 def _mentions(node: object) -> Iterator[str | Symbol]:
@@ -137,25 +187,22 @@ class _Flattener:
 
     def run(self, body: Block, known: Types) -> Block:
         """`known` has the variables at the start, other than those that are kept."""
-        return (self.flag(False), *self.block(body, {**known, **self.kept}, {}))
+        return (*self.flags(False, _LEFT, _BROKE), *self.block(body, {**known, **self.kept}, {}))
 
-    def flag(self, has_left: bool) -> tree.Assign:
-        return tree.Assign(_LEFT, tree.Literal(_FLAG, self.span, has_left))
+    def flags(self, value: bool, *names: str) -> Block:
+        return tuple(_flag(name, value, self.span) for name in names if name in self.kept)
 
     def zeros(self, type_: Type, is_result: bool = False) -> tree.Expr:
-        if isinstance(type_, ScalarType):
-            return tree.Literal(forget(type_), self.span, {Kind.BOOL: False, Kind.INT: 0, Kind.FLOAT: 0.0}[type_.kind])
-        if isinstance(type_, ListType):
-            raise _Unfit
-        if not isinstance(type_, TensorType):
-            return tree.Group(type_, self.span, tuple(self.zeros(member, is_result) for member in type_.members))
-        # The exit may be what keeps a size from being negative or huge. A result is made on every path.
-        axes = _unknown_axes(type_)
-        is_plain = is_result and all(isinstance(size.atom, Symbol) for size in axes)
-        if not is_plain and not any(axes <= shape for shape in self.shapes):
-            raise _Unfit
-        fill = tree.Operation("", lambda g, shape: g.broadcast(0, shape, type_.dtype))
-        return tree.Apply(forget(type_), self.span, fill, (), {"shape": type_.shape})
+        """Refuses a shape that may not exist, as the exit may be what keeps a size from being negative or huge."""
+        for part in parts(type_):
+            if isinstance(part, ListType):
+                raise _Unfit
+            if isinstance(part, TensorType):
+                axes = _unknown_axes(part)
+                is_plain = is_result and all(isinstance(size.atom, Symbol) for size in axes)  # Every path makes it.
+                if not is_plain and not any(axes <= shape for shape in self.shapes):
+                    raise _Unfit
+        return zeros(type_, self.span)
 
     def filled(self, wanted: Types, known: Known) -> Block:
         lacking = (name for name in wanted if _layout(known.get(name)) != _layout(wanted[name]))
@@ -201,9 +248,11 @@ class _Flattener:
             ):
                 raise _Unfit
             if isinstance(each, tree.Return):
-                flat += (tree.Assign(_RESULT, each.value), self.flag(True))
+                flat += (tree.Assign(_RESULT, each.value), *self.flags(True, _LEFT))
             elif isinstance(each, tree.Break):
-                flat += (self.flag(True),)
+                flat += self.flags(True, _LEFT, _BROKE)
+            elif isinstance(each, tree.Continue):
+                flat += self.flags(True, _LEFT)
             elif isinstance(each, tree.If) and tree.exits([each]):
                 given = {name: forget(type_) for name, type_ in each.merged.items()} | self.kept
                 then, otherwise = (self.side(side, dict(known), given) for side in (each.then, each.otherwise))

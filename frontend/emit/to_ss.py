@@ -157,7 +157,7 @@ class Frame:
     def run(self, statements: Sequence[tree.Statement], finish: Finish) -> list[Value]:
         """Emits a block. `finish` is told how it ended, and gives what the enclosing op yields."""
         for i, statement in enumerate(statements):
-            if isinstance(statement, tree.Break | tree.Return):
+            if isinstance(statement, tree.Exit):
                 return finish(self, statement)
             if isinstance(statement, tree.If) and tree.exits([statement]):
                 # `scf` has no early exit, so what follows the `if` moves into its branches.
@@ -215,10 +215,10 @@ class Frame:
         return []
 
     def loop(self, node: tree.For) -> None:
-        breaks = tree.exits(node.body)
+        breaks = tree.exits(node.body, tree.Break)
 
         def finish(frame: Frame, end: tree.Statement | None) -> list[Value]:
-            return frame.pack(node.carried) + [self.g.value(end is not None)] * breaks
+            return frame.pack(node.carried) + [self.g.value(isinstance(end, tree.Break))] * breaks
 
         def step(counter: Size, values: list[Value]) -> list[Value]:
             frame = self.fork()

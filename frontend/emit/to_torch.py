@@ -190,9 +190,15 @@ class _FunctionWriter:
                 given = [*map(self.expression, arguments), *(self.size(sizes[x]) for x in _hidden(callee))]
                 call = f"{self.writer.function(callee, dtypes)}({', '.join(map(_bare, given))})"
                 self.line(f"{', '.join(map(self.local, targets))} = {call}")
+            case tree.For(count=tree.ENDLESS, body=body) if node.counter.bound is None:
+                with self.indented("while True:"):
+                    self.block(body)
             case tree.For(_, counter, count, _, body):
                 with self.indented(f"for {self.atom(counter)} in range({_bare(self.size(count))}):"):
                     self.block(body)
+            case tree.If(condition, _, (), otherwise) if otherwise:
+                with self.indented(f"if not {self.expression(condition)}:"):
+                    self.block(otherwise)
             case tree.If(condition, _, then, otherwise):
                 with self.indented(f"if {_bare(self.expression(condition))}:"):
                     self.block(then)
@@ -201,6 +207,8 @@ class _FunctionWriter:
                         self.block(otherwise)
             case tree.Break():
                 self.line("break")
+            case tree.Continue():
+                self.line("continue")
             case tree.Return(value):
                 self.line(f"return {', '.join([_bare(self.expression(value)), *self.outputs])}")
 

@@ -56,6 +56,7 @@ class Scope:
         self.axes = axes
         self.generics = {name for name, axis in axes.items() if axis.size.atom == Symbol(name)}
         self.locals: dict[str, Type | Unusable] = {}
+        self.renamed: dict[str, str] = {}  # A loop's variable that hides another is held in a temporary.
         self.mutable: dict[str, Type] = {}
         self.statements: list[tree.Statement] = []
         self.pending_reads: list[s.Name] = []  # variables that this statement reads, in expressions not yet emitted
@@ -118,10 +119,13 @@ class Scope:
         entity = self.module.lookup_size(name)
         return Axis(entity, name.text) if isinstance(entity, Size) else None
 
+    def check_loop_depth(self, span: Span) -> None:
+        limits.LOOPS.check(1 + sum(kind != "if" for kind in self.enclosing), span)
+
     def counter(self, variable: s.Name, bound: Size, is_element: bool = False) -> Symbol:
         """The counter of a loop or a comprehension, which `variable` names unless it is a list's element."""
         check_not_reserved(variable)
-        limits.LOOPS.check(1 + sum(kind != "if" for kind in self.enclosing), variable.span)
+        self.check_loop_depth(variable.span)
         if variable.text in (*self.mutable, *self.function.size_parameters):
             raise error("E0503", f"the parameter `{variable.text}` cannot be a loop's variable", variable.span)
         if is_element:
@@ -131,6 +135,16 @@ class Scope:
             raise error("E0206", message, variable.span, help="rename the variable")
         return self.symbol(variable.text, Origin.LOOP, bound)
 
+    def bind_step(self, name: str, value: tree.Expr, is_assigned: bool = False) -> None:
+        """Gives the variable of a loop or a comprehension its value for this step."""
+        self.renamed.pop(name, None)
+        # A size needs no variable at run time, unless the body assigns to it.
+        if is_assigned or not (isinstance(value.type, ScalarType) and value.type.size is not None):
+            if name in self.locals and not is_assigned:
+                self.renamed[name] = self.temporary()
+            self.emit(tree.Assign(self.renamed.get(name, name), value))
+        self.locals[name] = value.type
+
     def bind_axis(self, name: str, size: Size) -> None:
         self.axes[name] = Axis(size, name)
         self.axis_names.add(name)
@@ -138,14 +152,19 @@ class Scope:
     @contextmanager
     def block(self, kind: str) -> Iterator[list[tree.Statement]]:
         """Gathers an inner block's statements. What it binds ends with it."""
-        outer = self.statements, self.axes, self.locals, self.is_conditional
-        self.statements, self.axes, self.locals = [], dict(self.axes), dict(self.locals)
+        outer = self.statements, self.axes, self.locals, self.renamed, self.is_conditional
+        self.statements, self.axes, self.locals, self.renamed = (
+            [],
+            dict(self.axes),
+            dict(self.locals),
+            dict(self.renamed),
+        )
         self.enclosing.append(kind)
         try:
             yield self.statements
         finally:
             self.enclosing.pop()
-            self.statements, self.axes, self.locals, self.is_conditional = outer
+            self.statements, self.axes, self.locals, self.renamed, self.is_conditional = outer
 
     def local(self, name: s.Name) -> Type | None:
         found = self.locals.get(name.text)

@@ -27,8 +27,6 @@ def names_in(node: s.Node) -> list[s.Name]:
 def check_size(scope: Scope, node: s.Node) -> Size:
     """Checks an expression that must be a size. `/` must divide exactly here, as it must in a type."""
     node = unwrapped(node)
-    if isinstance(node, s.Call) and node.callee.text == "range":
-        raise error("E0104", "a loop runs over a size, with no `range`", node.span, help="write `for t in n:`")
     for name in names_in(node):
         if scope.local(name) is not None and ops.known_size(value := scope.check(name)) is None:
             help = (

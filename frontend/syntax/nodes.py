@@ -147,6 +147,7 @@ class Assign(Node):
     target: Node
     annotation: Node | None
     value: Node
+    operator: str | None = None  # This is "+" for `+=`, and so on.
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,17 @@ class Return(Node):
 @dataclass(frozen=True)
 class Break(Node):
     pass
+
+
+@dataclass(frozen=True)
+class Continue(Node):
+    pass
+
+
+@dataclass(frozen=True)
+class While(Node):
+    condition: Node
+    body: tuple[Node, ...]
 
 
 @dataclass(frozen=True)

@@ -94,8 +94,6 @@ class ExpressionParser:
         if ours := _HABITS.get(token.text):
             message = f"`{token.text}` is written `{ours}` in ShapeScript"
             return error("E0104", message, token.span, help=f"write `{ours}`", replacement=ours)
-        if token.kind in ("+=", "-=", "*=", "/="):
-            return error("E0104", f"there is no `{token.text}`", token.span, help=f"write `x = x {token.text[0]} y`")
         found = "the end of the line" if token.kind == "end" else f"`{token.text}`"
         return error("E0102", f"expected {wanted}, found {found}", token.span, help=_ADVICE.get(token.kind))
 
@@ -262,8 +260,8 @@ class ExpressionParser:
         start, stop, step = [*parts, None, None][:3]
         return start if start and len(parts) == 1 else s.Slice(self.since(first), start, stop, step)
 
-    def _next_outside_brackets(self, *kinds: str) -> str:
-        """Which of `kinds` comes first in the rest of this argument list."""
+    def next_outside_brackets(self, *kinds: str) -> str:
+        """Returns the first of `kinds` in the rest of this line or argument list that is outside any further brackets."""
         depth = 0
         for token in self.tokens[self.at :]:
             depth += (token.kind in ("(", "[")) - (token.kind in (")", "]"))
@@ -297,7 +295,7 @@ class ExpressionParser:
                     raise error("E0104", "a pattern has no quotes", token.span, help=help)
                 bare = token.text[1:-1]
                 raise error("E0104", "a pattern has no quotes", token.span, help=f"write `{bare}`", replacement=bare)
-            if self._next_outside_brackets("->", ":" if callee == "einsum" else ",") == "->":
+            if self.next_outside_brackets("->", ":" if callee == "einsum" else ",") == "->":
                 return s.Argument(None, self.pattern())
         if callee in TYPE_CALLS and first:
             if self.sees("number", "(") or (self.sees("name") and self.peek(1).kind == "," and callee != "full"):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error, limits
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
-from shapescript.frontend.syntax.lexer import KEYWORDS, Line, lex
+from shapescript.frontend.syntax.lexer import AUGMENTED, KEYWORDS, Line, lex
 from shapescript.frontend.syntax.parse_expressions import ExpressionParser
 
 
@@ -27,6 +27,13 @@ def _bound_names(line: Line) -> Iterator[str]:
             if token.kind not in ("name", ","):
                 break
             yield token.text
+
+
+def _opens_while(p: ExpressionParser, line: Line) -> bool:
+    """Tells a loop from a statement about a variable called `while`, whose only bare colon would follow the name."""
+    if p.peek().text != "while" or p.peek(1).kind in (":", "="):
+        return False
+    return bool(line.block) or p.next_outside_brackets(":") == ":"
 
 
 class _Parser:
@@ -194,6 +201,9 @@ class _Parser:
         if p.accept("for"):
             variable, _, over = p.name(), p.expect("in"), p.expression()
             return s.For(line.span, variable, over, self.block(p, line))
+        if _opens_while(p, line):
+            _, condition = p.take(), p.expression()
+            return s.While(line.span, condition, self.block(p, line))
         if not p.accept(opener):
             return self.simple_statement(p, line)
         condition, otherwise = p.expression(), tuple[s.Node, ...]()
@@ -215,16 +225,16 @@ class _Parser:
             statement = s.Return(span, None if p.sees("end") else p.expressions())
         elif p.accept("break"):
             statement = s.Break(span)
-        elif p.peek().text == "while" and line.block:
-            raise error(
-                "E0104", "there is no `while`", p.peek().span, help="loop with `for t in n:`, and leave with `break`"
-            )
+        elif p.peek().text == "continue" and p.peek(1).kind == "end":
+            statement = s.Continue(p.take().span)
         else:
             target = p.name() if p.peek(1).kind == "=" else p.expressions()
             annotation = p.type() if isinstance(target, s.Name) and p.accept(":") else None
             if annotation or p.sees("="):
                 p.expect("=")
                 statement = s.Assign(span, target, annotation, p.expressions())
+            elif operator := p.accept(*AUGMENTED):
+                statement = s.Assign(span, target, None, p.expression(), operator.kind.removesuffix("="))
             else:
                 statement = s.Evaluate(span, target)
         self.finish(p, line)

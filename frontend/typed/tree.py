@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shapescript.dialect.sizes import Size, Symbol
@@ -141,8 +142,14 @@ class Call:
     sizes: Mapping[Symbol, Size]
 
 
+# This is the count of a `while` loop, which no call lives to reach.
+ENDLESS = Size.of(2**62 - 1)
+
+
 @dataclass(frozen=True)
 class For:
+    """A loop. `carried` has the variables that it changes, each with the type that it keeps from step to step."""
+
     span: Span
     counter: Symbol
     count: Size
@@ -165,16 +172,32 @@ class Break:
 
 
 @dataclass(frozen=True)
+class Continue:
+    pass
+
+
+@dataclass(frozen=True)
 class Return:
     value: Expr
 
 
-Statement = Assign | Define | Require | CheckValues | Call | For | If | Break | Return
+Exit = Break | Continue | Return
+Statement = Assign | Define | Require | CheckValues | Call | For | If | Exit
 
 
-def exits(statements: Sequence[Statement]) -> bool:
-    """Whether a block may be left early. A `break` inside an inner loop leaves only that."""
-    return any(isinstance(s, Break | Return) or (isinstance(s, If) and exits(s.then + s.otherwise)) for s in statements)
+def exits(statements: Sequence[Statement], kind: type | UnionType = Exit) -> bool:
+    """Whether a block has an exit of this kind. The bodies of its loops are not searched."""
+    return any(isinstance(s, kind) or (isinstance(s, If) and exits(s.then + s.otherwise, kind)) for s in statements)
+
+
+def returns(statements: Sequence[Statement]) -> bool:
+    """Whether a block has a `return`, however deep inside its loops and branches."""
+    return any(
+        isinstance(s, Return)
+        or (isinstance(s, If) and returns(s.then + s.otherwise))
+        or (isinstance(s, For) and returns(s.body))
+        for s in statements
+    )
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Analysis:
         spans: list[Span] = []
         for node in s.walk(self.items):
             match node:
-                case s.Assign(_, target, None):
+                case s.Assign(_, target, None, _, None):
                     names = target.items if isinstance(target, s.Tuple) else (target,)
                     spans += [name.span for name in names if isinstance(name, s.Name)]
                 case s.Pipe(span):

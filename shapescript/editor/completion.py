@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shapescript.editor.names import Cursor, Meaning, items
 from shapescript.frontend import program
-from shapescript.frontend.syntax.lexer import ITEM_KEYWORDS, KEYWORDS
+from shapescript.frontend.syntax.lexer import ITEM_KEYWORDS, KEYWORDS, SOFT_KEYWORDS
 from shapescript.frontend.syntax.reading import import_folders
 
 
@@ -45,4 +45,4 @@ def completions(cursor: Cursor) -> list[Meaning]:
         return [each for each in visible if each.kind == "axis" or each.declaration.startswith("dim ")]
     if cursor.before.rstrip().endswith("|>"):
         return [each for each in visible if each.kind == "function"]
-    return visible + _keywords(*sorted(KEYWORDS - {*ITEM_KEYWORDS, "import"}))
+    return visible + _keywords(*sorted({*KEYWORDS, *SOFT_KEYWORDS} - {*ITEM_KEYWORDS, "import"}))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from pygments.lexer import RegexLexer, bygroups, words
@@ -13,8 +15,13 @@ from shapescript.frontend.syntax.lexer import KEYWORDS
 
 CONSTANTS = ("None", "false", "inf", "nan", "pi", "true")
 TYPES = (*DTYPES, *RANGES, "Index", "int", "float")
-FUNCTIONS = ("cdiv", *(name for name in BUILTINS if name.isidentifier()))
+FUNCTIONS = ("cdiv", "range", *(name for name in BUILTINS if name.isidentifier()))
 _NAME = r"[^\W\d][\w\u0300-\u036f]*"
+
+
+def _soft_keyword(lexer: object, match: re.Match[str]) -> Iterator[tuple[int, object, str]]:
+    before = match.string[match.string.rfind("\n", 0, match.start()) + 1 : match.start()].strip()
+    yield match.start(), Keyword if before[-1:] in ("", ":") else Name, match.group()
 
 
 class ShapeScriptLexer(RegexLexer):
@@ -38,6 +45,8 @@ class ShapeScriptLexer(RegexLexer):
             (r"\d[\d_]*", Number.Integer),
             (words(CONSTANTS, suffix=r"\b"), Keyword.Constant),
             (words(sorted(KEYWORDS), suffix=r"\b"), Keyword),
+            # These two are names unless they stand as their statements do.
+            (r"while\b(?! *[:=])(?=[^#\n]*:)|continue(?= *(#|$))", _soft_keyword),
             (words(TYPES, suffix=r"\b"), Keyword.Type),
             (r"(?<=: )size\b", Keyword.Type),
             # A builtin's name is free for a variable, so it is one only where it is called.

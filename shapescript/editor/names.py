@@ -95,6 +95,7 @@ def builtins() -> dict[str, Meaning]:
     found |= {name: Meaning(name, "type", f"domain {name}  # {each.interval}") for name, each in RANGES.items()}
     found["Index"] = Meaning("Index", "type", "domain Index(n)  # the integers from 0 to n - 1")
     found["cdiv"] = Meaning("cdiv", "function", "cdiv(a, b)  # built in")
+    found["range"] = Meaning("range", "function", "range(start, stop, step)  # the steps of a loop")
     for name, builtin in BUILTINS.items():
         if name.isidentifier():
             parameters = ", ".join((builtin.parameters or "...").replace("?", "=").split())
@@ -129,7 +130,7 @@ class Cursor:
             match node:
                 case s.Function(parameters=parameters):
                     yield from (parameter.name for parameter in parameters)
-                case s.Assign(span, target) if span.end < at or _holds(target, at):
+                case s.Assign(span, target, operator=None) if span.end < at or _holds(target, at):
                     targets = target.items if isinstance(target, s.Tuple) else (target,)
                     yield from (name for name in targets if isinstance(name, s.Name))
                 case s.For(_, variable, over) if over.span.end < at or _holds(variable, at):

@@ -33,6 +33,8 @@ def run_time_checks(statements):
         ("[u[2*i + 1] for i in n // 2]", 0),
         ("[u[i + k] for i in (n - K + 1), k in K]", 0),
         ("[u[i // 2] for i in 2*n]", 0),
+        ("[u[i] - u[i - 1] for i in range(1, n)]", 0),
+        ("[u[i] for i in range(n - 1, -1, -2)]", 0),
         ("u[arange(n)]", 0),
         ("u[ids]", 0),
         ("u[argmax(u)]", 0),

@@ -73,7 +73,7 @@ class Case:
     @classmethod
     def of(cls, seed, backend, for_gradients):
         program = generate(Random(f"{seed} {backend} {for_gradients}"), for_gradients)
-        source = program.source()
+        source = program.source().replace("  while ", "  for ")
         # The interpreter is slow at each launch, and nested loops launch most.
         limits = {"native": (67, 17, 7), "cuda-interpreter": (17, 5, 3)}[backend]
         depth = ("  for " in source) + ("        for " in source or ("  for " in source and "fn f_" in source))

@@ -55,6 +55,13 @@ def combined(p, x, old, shape):
     return p.one(*exact, *kinked, *([] if x.exact else smooth * 2))
 
 
+def augmented(p, assignment):
+    """Now and then, `x = x + y` becomes `x += y` or `x -= y`."""
+    place, _, value = assignment.partition(" = ")
+    rest = value.removeprefix(f"{place} + ")
+    return assignment if rest == value else p.one(assignment, f"{place} += {rest}", f"{place} -= {rest}")
+
+
 def condition(p):
     counters = [counter for counter, _ in filter(None, p.loops)]
     number = p.one(*p.numbers, *counters * 2, p.size(), "m")
@@ -92,7 +99,7 @@ def accumulating(p):
 @template(8, STATEMENTS)
 def reassigning(p, x=None):
     x = x or target(p)
-    p.assign(x, f"{x} = {combined(p, x, x, x.type.shape)}")
+    p.assign(x, augmented(p, f"{x} = {combined(p, x, x, x.type.shape)}"))
 
 
 @template(1, STATEMENTS)
@@ -122,7 +129,7 @@ def updating(p):
         items.append(p.one(":", position(p, size), position(p, size), position(p, size)))
     shape = [size for item, size in zip([*items, *":" * 4], shape, strict=False) if item == ":"]
     place = f"{x}[{', '.join(items)}]"
-    p.assign(x, f"{place} = {combined(p, x, place, shape)}")
+    p.assign(x, augmented(p, f"{place} = {combined(p, x, place, shape)}"))
 
 
 @template(3, STATEMENTS)
@@ -169,7 +176,18 @@ def loop(p):
     count = p.one(size, size, size, size, f"{size} // 2", "m", "3", *outer)
     if not count.replace("//", "").replace("+", "").replace(" ", "").isalnum() or (p.repeats and "R" in count):
         raise Unfit
-    return p.inside(f"for {counter} in {count}:", (counter, count))
+    steps = [f"range({count})", f"range(1, {count}, 2)", f"range({count} - 1, -1, -1)", f"range(t + 1, {count}, m + 1)"]
+    return p.inside(f"for {counter} in {p.one(count, count, p.one(*steps))}:", (counter, count))
+
+
+@template(3, STATEMENTS)
+def repeating(p):
+    """The count comes first in the body, so that the loop ends whatever follows."""
+    left = p.name("left")
+    p.write(f"{left} = {p.one(2, 't', 'm')}")
+    with p.inside(f"while ({left} > 0) & ({p.one('true', condition(p))}):\n    {left} -= 1"):
+        p.fill(p.one(0, 1))
+        p.fill(p.one(1, 2), [reassigning, updating, swapping, breaking, returning])
 
 
 @template(9, STATEMENTS)
@@ -212,13 +230,11 @@ def breaking(p):
         raise Unfit
     with p.inside(f"if {condition(p)}:"):
         p.fill(p.one(0, 0, 1), [reassigning, updating])
-        p.write("break")
+        p.write(p.one("break", "break", "continue"))
 
 
 @template(3, STATEMENTS)
 def returning(p):
-    if p.loops:
-        raise Unfit
     with p.inside(f"if {condition(p)}:"):
         p.fill(p.one(0, 0, 1), [reassigning, updating])
         twins = {x.name: [v for v in p.variables if v.layout == x.layout and v.exact >= x.exact] for x in p.variables}

@@ -150,7 +150,7 @@ class Writer:
     def inside(self, head, counter=None):
         """Opens a block, whose variables end with it. `counter` is a loop's, with its count."""
         saved = {name: getattr(self, name) for name in ("block", "variables", "numbers", "structs", "loops")}
-        depth, repeats, is_loop = self.depth, self.repeats, head.startswith("for")
+        depth, repeats, is_loop = self.depth, self.repeats, head.startswith(("for", "while"))
         if depth >= 3 or (is_loop and repeats >= 2):
             raise Unfit
         statement = Statement(head, [])

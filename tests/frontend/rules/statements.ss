@@ -67,8 +67,9 @@ fn leaving_a_loop(x: [n], count: int) -> []:
     for n in 3:  # E0206
         c = rearrange(x, n -> n)
     for t in n:
-        return x[t]  # E0502
+        return x  # E0401
     break  # E0502
+    continue  # E0502
     return x[0]
 
 fn indices_in_loops(u: [n]) -> [n]:
@@ -156,6 +157,6 @@ fn indentation(x: [n]) -> [n]:
     z = y
         z = y  # E0103
     if n:  # E0103
-    while n:  # E0104
+    while n  # E0102
         y = x
     return y

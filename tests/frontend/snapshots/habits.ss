@@ -22,7 +22,5 @@ fn habits(x: [b n], w: [n n], flag: bool) -> [b n]:
     a = zeros([b n], dtype=f16)
     a = x if flag else -x
     a = (x > 0) and (x < 1)
-    x += 1
-    for t in range(n):
-        a = x
+    a = range(n)
     return x
