@@ -18,10 +18,11 @@ from shapescript.frontend.items.annotations import Annotations, ShapeAlias, Stru
 from shapescript.frontend.items.constants import evaluate_constant
 from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.items.namespace import Observer
+from shapescript.frontend.search import LIBRARY, Search, search_from
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.parser import parse
-from shapescript.frontend.syntax.reading import import_folders, read_source
+from shapescript.frontend.syntax.reading import read_source
 
 _MODULE_ATTRIBUTES = ("__class__", "__dict__", "__getattr__", "__spec__")
 _OBJECT_ATTRIBUTES = ("__class__", "__dict__", "__weakref__")
@@ -43,10 +44,11 @@ class Program:
 
     defines: Mapping[str, object]
     read: Callable[[str | Path], Source]
+    search: Search
     observe: Observer | None
     diagnostics: list[Diagnostic] = field(default_factory=list)
     modules: dict[str, Module] = field(default_factory=dict)
-    originals: dict[str, Module] = field(default_factory=dict)  # by their paths with no symbolic link
+    originals: dict[str, Module] = field(default_factory=dict)  # The keys are the modules' paths with no symbolic link.
     used_defines: set[str] = field(default_factory=set)
     _reported: set[tuple[str, Span]] = field(default_factory=set)
     _errors: int = 0
@@ -86,6 +88,7 @@ class Module:
         self.entities: dict[str, Entity | None] = {}
         self.resolving: list[str] = []
         self.undeclared: list[Definition] = []  # functions whose signatures are wrong
+        self.imports: dict[str, Module] = {}  # The keys are the dotted names that follow `from`.
         self.is_loading = True
         self.nodes = parse(source, program.report)
         program.modules[os.path.abspath(source.file)] = program.originals[os.path.realpath(source.file)] = self
@@ -108,7 +111,7 @@ class Module:
             case s.Import(_, module, names):
                 other = None
                 with self.program.recovering(node.span):
-                    other = self._import(module)
+                    other = self.imports[module.text] = self._import(module)
                 for name in names:
                     self._declare(name, (other, name) if other else None)
             case s.Item():
@@ -134,16 +137,17 @@ class Module:
         self.items[name.text] = item
 
     def _import(self, name: s.Name) -> Module:
-        problems = []
-        for folder in import_folders(self.source.file):
-            path = folder / f"{name.text}.ss"
+        problems, help = [], None
+        for path in self.program.search(self.source.file, name.text):
             try:
                 return self._open(path, name)
             except OSError as problem:
                 problems.append(f"`{path}`: {problem.strerror}")
-                if not isinstance(problem, FileNotFoundError):
+                if not isinstance(problem, FileNotFoundError | NotADirectoryError):
                     break
-        raise error("E0204", f"cannot read {', nor '.join(problems)}", name.span)
+        if name.text.partition(".")[0] == "std":
+            help = f"the standard library has {', '.join(f'`std.{p.stem}`' for p in sorted(LIBRARY.glob('std/*.ss')))}"
+        raise error("E0204", f"cannot read {', nor '.join(problems)}", name.span, help=help)
 
     def _open(self, path: Path, name: s.Name) -> Module:
         """A file that is reached both through a link and directly is one module, so its structs are the same."""
@@ -290,16 +294,20 @@ def analyse(
     defines: Mapping[str, object] | None = None,
     read: Callable[[str | Path], Source] = read_source,
     observe: Observer | None = None,
+    search: Search | None = None,
 ) -> Program:
     """Checks a file or a text, and gathers its diagnostics in the order of their positions."""
-    program = Program(dict(defines or {}), read, observe)
+    folder = Path(source.file if isinstance(source, Source) else source).parent
+    program = Program(dict(defines or {}), read, search or search_from(folder), observe)
     with contextlib.suppress(_TooManyErrors):
         try:
             Module(program, source if isinstance(source, Source) else read(source))
         except Failure as failure:
             program.report(failure.diagnostic)
         for module in list(program.modules.values()):
-            module.check()
+            # The standard library is known to be right, so only what the program uses of it is checked.
+            if module is program.main or not Path(module.source.file).is_relative_to(LIBRARY):
+                module.check()
         graph = CallGraph(program)
         for module in program.modules.values():
             for function in module.functions.values():
@@ -312,9 +320,10 @@ def check(
     source: Source | str | Path,
     defines: Mapping[str, object] | None = None,
     read: Callable[[str | Path], Source] = read_source,
+    search: Search | None = None,
 ) -> Program:
     """Like `analyse`, but raises unless the program and the overrides are right."""
-    program = analyse(source, defines, read)
+    program = analyse(source, defines, read, search=search)
     if any(d.severity == "error" for d in program.diagnostics):
         raise CompileError(program.diagnostics)
     variables = {v for module in program.modules.values() for f in module.functions.values() for v in f.variables}

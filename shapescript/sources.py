@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shapescript import cache
+from shapescript.frontend.search import search_from
 from shapescript.frontend.source import Source
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
@@ -39,38 +40,55 @@ def _is_unchanged(path: str, digest: str) -> bool:
     return False
 
 
-def _check_again(source: Path, define: Mapping[str, object], files: Json) -> Module:
-    """The text that was loaded, whatever the files hold by now."""
+def _finds_the_same(source: Path, imports: Json) -> bool:
+    """A new file, or another search path, can change what an import means."""
+    search = search_from(source.parent)
+    return all(
+        str(next(filter(os.path.exists, search(importer, name)), None)) == path
+        for importer, found in imports.items()
+        for name, path in found.items()
+    )
+
+
+def _check_again(source: Path, define: Mapping[str, object], files: Json, imports: Json) -> Module:
+    """Checks the text that was loaded, whatever the files hold by now."""
     from shapescript.frontend import program
 
-    return program.check(source, define, lambda path: Source(str(path), files[str(path)]["text"])).main
+    def read(path: str | Path) -> Source:
+        return Source(str(path), files[str(path)]["text"])
+
+    return program.check(source, define, read, lambda importer, name: iter([Path(imports[importer][name])])).main
 
 
 def open_program(source: Source | Path, define: Mapping[str, object]) -> tuple[Json, Callable[[], Module]]:
     """Gives the interface, and a way to get the checked program. Raises if that has errors."""
     inputs = ["interface", str(source), {name: str(value) for name, value in define.items()}]
     if isinstance(source, Path) and (found := cache.find(inputs)):
-        files = found.interface["files"]
-        if all(_is_unchanged(path, file["digest"]) for path, file in files.items()):
-            return found.interface["module"], functools.cache(lambda: _check_again(source, define, files))
+        files, imports = found.interface["files"], found.interface["imports"]
+        if all(_is_unchanged(path, file["digest"]) for path, file in files.items()) and _finds_the_same(
+            source, imports
+        ):
+            return found.interface["module"], functools.cache(lambda: _check_again(source, define, files, imports))
 
     from shapescript.frontend import program
     from shapescript.frontend.emit.interface import describe_module
     from shapescript.frontend.syntax import reading
 
     def read(path: str | Path) -> Source:
-        asked.add(str(path))
         with _HashedFile(io.FileIO(path)) as file:
             text = reading.read_stream(str(path), file)
         files[str(path)] = {"text": text.text, "digest": file.digest}
         return text
 
-    files, asked = {}, set[str]()
+    files = {}
     checked = program.check(source, define, read)
     interface = describe_module(checked.main)
     for warning in checked.diagnostics:
         warnings.warn(f"\n{warning}", stacklevel=5)
-    # A warning is to be given every time. An import that was found by following a link depends on more than these files.
-    if isinstance(source, Path) and not checked.diagnostics and asked == files.keys():
-        cache.keep(inputs, Artifact({"module": interface, "files": files}, Checks(), {}))
+    if isinstance(source, Path) and not checked.diagnostics:  # A warning is to be given every time.
+        imports = {
+            module.source.file: {name: other.source.file for name, other in module.imports.items()}
+            for module in checked.modules.values()
+        }
+        cache.keep(inputs, Artifact({"module": interface, "files": files, "imports": imports}, Checks(), {}))
     return interface, lambda: checked.main

@@ -122,6 +122,13 @@ class ExpressionParser:
         token = self.take()
         return s.Name(token.span, token.text)
 
+    def dotted_name(self) -> s.Name:
+        """Parses a file's name such as `blocks.attention`, as one name that holds the dots."""
+        first, steps = self.peek(), [self.name()]
+        while self.accept("."):
+            steps.append(self.name())
+        return s.Name(self.since(first), ".".join(step.text for step in steps))
+
     def separated(self, item: Callable[[], T]) -> tuple[T, ...]:
         items = [item()]
         while self.accept(","):

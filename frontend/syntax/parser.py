@@ -118,7 +118,7 @@ class _Parser:
         if p.accept("devices"):
             item = s.Devices(line.span, p.separated(p.name))
         elif p.accept("from"):
-            module, _ = p.name(), p.expect("import")
+            module, _ = p.dotted_name(), p.expect("import")
             item = s.Import(line.span, module, p.bracketed("(", p.name) if p.sees("(") else p.separated(p.name))
         elif p.accept("domain"):
             name, _, low, _ = p.name(), p.expect("="), p.binary(), p.expect("..")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,11 +26,6 @@ def read_stream(name: str, stream: BinaryIO) -> Source:
     if at < 0:
         return source
     raise error("E0001", "this file is not UTF-8 text", Span(source, at, at + 1), help="save it as UTF-8")
-
-
-def import_folders(file: str) -> list[Path]:
-    """Where a file's imports are looked for: beside it and then, if it is a symbolic link, beside what it leads to."""
-    return [Path(file).parent, *([Path(os.path.realpath(file)).parent] if os.path.islink(file) else [])]
 
 
 def read_source(path: str | Path) -> Source:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from shapescript.dialect.types import DType, TensorType
 from shapescript.frontend import program
+from shapescript.frontend.search import search_from
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed.types import Type, show
 
 
 class Analysis:
-    def __init__(self, source: Source, read: Callable[[str | Path], Source]) -> None:
-        self.source = source
+    def __init__(self, source: Source, read: Callable[[str | Path], Source], roots: Sequence[Path] = ()) -> None:
+        """`roots` are the folders that may hold the main file of the program that this file belongs to."""
+        self.source, self.roots = source, roots
         self.types: dict[Span, list[tuple[Type, Mapping[str, DType]]]] = {}
-        self.program = program.analyse(source, read=read, observe=self._observe)
+        self.program = program.analyse(source, read=read, observe=self._observe, search=search_from(*roots))
         self.module = self.program.main if self.program.modules else None  # A file can be too large to parse.
         self.items = self.module.nodes if self.module else []
 

@@ -8,23 +8,29 @@ from pathlib import Path
 
 from shapescript.editor.names import Cursor, Meaning, items
 from shapescript.frontend import program
+from shapescript.frontend.search import folders, package_folders
 from shapescript.frontend.syntax.lexer import ITEM_KEYWORDS, KEYWORDS, SOFT_KEYWORDS
-from shapescript.frontend.syntax.reading import import_folders
 
 
 def _keywords(*words: str) -> list[Meaning]:
     return [Meaning(word, "keyword") for word in words]
 
 
-def _importable(cursor: Cursor, module: str | None) -> list[Meaning]:
+def _files(cursor: Cursor, steps: list[str]) -> list[Meaning]:
+    """Returns the files, and the folders with files in them, that can follow these steps of a dotted name."""
     own = Path(cursor.analysis.source.file)
-    folders = import_folders(str(own))
-    if module is None:
-        names = {path.stem for folder in folders for path in folder.glob("*.ss")} - {own.stem}
-        return [Meaning(name, "file") for name in sorted(names) if name.isidentifier()]
-    for folder in folders:
+    places = [folder.joinpath(*steps) for folder in folders(str(own), *cursor.analysis.roots)]
+    places += [folder.joinpath(*steps[1:]) for first in steps[:1] for folder in package_folders(first)]
+    names = {path.stem for place in places for path in place.glob("*.ss") if path != own}
+    names |= {path.parent.name for place in places for path in place.glob("*/*.ss")}
+    return [Meaning(name, "file") for name in sorted(names) if name.isidentifier()]
+
+
+def _importable(cursor: Cursor, module: str) -> list[Meaning]:
+    read, search = cursor.analysis.program.read, cursor.analysis.program.search
+    for path in search(cursor.analysis.source.file, module):
         with contextlib.suppress(OSError):
-            other = program.analyse(folder / f"{module}.ss", read=cursor.analysis.program.read)
+            other = program.analyse(path, read=read, search=search)
             return list(items(other.main).values()) if other.modules else []
     return []
 
@@ -36,7 +42,9 @@ def completions(cursor: Cursor) -> list[Meaning]:
         return _keywords(*ITEM_KEYWORDS)
     if cursor.before.startswith("devices "):
         return _keywords(*program.DEVICES)
-    if importing := re.match(r"from\s+(?:(\w+)\s+import\b.*)?$", cursor.before):
+    if naming := re.fullmatch(r"from\s+((?:\w+\.)*)", cursor.before):
+        return _files(cursor, naming[1].split(".")[:-1])
+    if importing := re.match(r"from\s+(\w+(?:\.\w+)*)\s+import\b", cursor.before):
         return _importable(cursor, importing[1])
     visible = list(cursor.visible().values())
     if cursor.is_field:

@@ -223,10 +223,9 @@ class Cursor:
         for node in self.nodes:
             if isinstance(node, s.Call) and any(a.keyword and a.keyword.span == self.word for a in node.arguments):
                 return self._keyword(node, name) or self.axes().get(name)
-            if isinstance(node, s.Import) and node.module.span == self.word and self.analysis.module:
-                imported = self.analysis.module.items.get(node.names[0].text) if node.names else None
-                source = imported[0].source if isinstance(imported, tuple) else None
-                return Meaning(name, "file", f"# {source.path}", None, Span(source, 0, 0)) if source else None
+            if isinstance(node, s.Import) and _holds(node.module, self.word.start) and self.analysis.module:
+                file = self.analysis.module.imports.get(node.module.text)
+                return file and Meaning(name, "file", f"# {file.source.path}", None, Span(file.source, 0, 0))
         return self.visible().get(name)
 
     def expression(self) -> Span | None:

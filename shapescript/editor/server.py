@@ -61,11 +61,17 @@ class _Server(LanguageServer):
         uri = self.open_files.get(os.path.abspath(path))
         return self.source(uri) if uri else read_source(path)
 
+    def analyse(self, uri: str) -> Analysis:
+        """The program's main file is unknown, so an import may start from any folder above this file in its workspace."""
+        workspaces = [_path(each) for each in (*self.workspace.folders, self.workspace.root_uri) if each]
+        roots = [folder for folder in Path(_path(uri)).parents if any(map(folder.is_relative_to, workspaces))]
+        return Analysis(self.source(uri), self.read, roots)
+
     def analysis(self, document: lsp.TextDocumentIdentifier) -> Analysis:
-        return self.analyses.get(document.uri) or Analysis(self.source(document.uri), self.read)
+        return self.analyses.get(document.uri) or self.analyse(document.uri)
 
     def refresh(self, uri: str) -> None:
-        analysis = self.analyses[uri] = Analysis(self.source(uri), self.read)
+        analysis = self.analyses[uri] = self.analyse(uri)
         found = [self.diagnostic(each) for each in _diagnostics(analysis)]
         edition = self.workspace.get_text_document(uri).version
         self.text_document_publish_diagnostics(lsp.PublishDiagnosticsParams(uri, found, edition))
@@ -131,7 +137,9 @@ def _diagnostics(analysis: Analysis) -> Iterator[Diagnostic]:
             yield found
         elif found.severity == "error" and path not in seen:
             seen.add(path)
-            name = next((name for name in imports if name.text == path.stem), imports[0])
+            read = analysis.module.imports if analysis.module else {}
+            direct = (name for name in imports if name.text in read and read[name.text].source is found.span.source)
+            name = next(direct, imports[0])
             yield Diagnostic(found.code, f"`{path.name}` has errors", name.span, [(found.span, found.message)])
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import shapescript
 from shapescript.dialect.types import DType
 from shapescript.frontend.diagnostics import CompileError
 from shapescript.frontend.program import DefineError, analyse, check
@@ -106,6 +107,9 @@ LAYERS = "dim D = 8\ndim Rows = [b D]\nstruct Gain:\n    g: [D]\nfn norm(x: Rows
         ("from layers import nrom\nfn f(x: [n]) -> [n] = nrom(x)", {}, ["main.ss:1:20 E0204"]),
         ("from nowhere import g\nfn f(x: [n]) -> [n] = g(x)", {}, ["main.ss:1:6 E0204"]),
         ("from layers import D\ndim D = 8", {}, ["main.ss:2:5 E0202"]),
+        ("from layers.inner import D", {}, ["main.ss:1:6 E0204"]),
+        ("from layers. import D", {}, ["main.ss:1:14 E0205"]),
+        ("from std import D", {"std": "dim D = 1"}, []),
         ("import layers", {}, ["main.ss:1:1 E0104"]),
         ("from main import D", {}, ["main.ss:1:6 E0203"]),
         ("from back import E\ndim D = E", {"back": "from main import D\ndim E = 1"}, ["back.ss:1:6 E0203"]),
@@ -136,6 +140,33 @@ def test_a_linked_file_finds_its_own_imports(files, tmp_path):
     (library / "inner.ss").unlink()
     (found,) = files(main=main).diagnostics
     assert "`inner.ss`" in found.message and f"`{library / 'inner.ss'}`" in found.message
+
+
+def save(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def test_the_order_of_the_places_that_an_import_is_looked_for(tmp_path, monkeypatch):
+    """The cache of interfaces must notice each new file too."""
+    main = save(tmp_path / "app/main.ss", "from blocks.inner import D")
+    save(tmp_path / "app/blocks/inner.ss", "from acme.sizes import D")
+    save(tmp_path / "site/acme/__init__.py", "raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("SHAPESCRIPT_PATH", f"{tmp_path / 'first'}::{tmp_path / 'second'}")
+    for number, folder in enumerate(["site", "second", "first", "app", "app/blocks"]):
+        save(tmp_path / folder / "acme/sizes.ss", f"dim D = {number}")
+        assert [shapescript.load(main, backend=backend).D for backend in ("native", "torch")] == [number] * 2
+
+
+def test_a_file_that_is_reached_by_two_names_is_one_module(files):
+    save(Path("blocks/layers.ss"), LAYERS)
+    save(Path("blocks/outer.ss"), "from layers import norm")
+    main = (
+        "from blocks.outer import norm\nfrom blocks.layers import Gain\nfn f(x: [1 8], p: Gain) -> [1 8] = norm(x, p)"
+    )
+    assert reports(files(main=main)) == []
 
 
 SETTINGS = Source("f.ss", "dim D = 8\ndim H = 2\ndim Dh = D / H\ndtype W = f32\nconst EPS = 0.1")

@@ -50,6 +50,8 @@ def uri(tmp_path):
     folder = tmp_path / "my modèles #1"
     folder.mkdir()
     (folder / "layers.ss").write_text(LAYERS, encoding="utf-8")
+    (folder / "shared/blocks").mkdir(parents=True)
+    (folder / "shared/blocks/sizes.ss").write_text("dim Width = 4")
     return (folder / "main.ss").as_uri()
 
 
@@ -174,6 +176,8 @@ HEAD = MAIN.partition("    n, half")[0]
         ),
         (HEAD + "‸", {"fn", "struct"}, {"model"}),
         ("from ‸", {"layers"}, {"main"}),
+        ("from shared.‸", {"blocks"}, {"layers"}),
+        ("from shared.blocks.sizes import ‸", {"Width"}, {"norm"}),
         ("from layers import D, ‸", {"Norm", "norm"}, {"relu"}),
         (HEAD + "    # model.‸", set(), {"norms", "model"}),
     ],
