@@ -9,17 +9,18 @@ find_package(nanobind CONFIG REQUIRED)
 
 # Tensors come in through DLPack, so nothing here links against PyTorch.
 nanobind_add_module(_core NOMINSIZE
-  runtime/core/arguments.cpp
   runtime/core/call.cpp
   runtime/core/driver.cpp
-  runtime/core/dry_tensors.cpp
   runtime/core/gpu.cpp
-  runtime/core/library.cpp
-  runtime/core/module.cpp
-  runtime/core/numpy_tensors.cpp
+  runtime/core/signature.cpp
   runtime/core/threads.cpp
-  runtime/core/torch_tensors.cpp
-  runtime/core/workspace.cpp)
+  runtime/core/workspace.cpp
+  runtime/core/python/dry_tensors.cpp
+  runtime/core/python/library.cpp
+  runtime/core/python/module.cpp
+  runtime/core/python/numpy_tensors.cpp
+  runtime/core/python/python_call.cpp
+  runtime/core/python/torch_tensors.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CORE := $(shell find runtime/core -type f)
 MLIR_LIBS = $$($(BIN)/python -c 'import torch_mlir._mlir_libs as libs; print(*libs.__path__)')
 
 .PHONY: install demo test test-models test-ptx test-long fuzz lint bench gpu-bundle clean
@@ -10,7 +11,7 @@ install: $(INSTALLED)
 
 # The MLIR bindings ship no types, so stubs are generated beside them, where mypy and editors look.
 # They make `ir.Value` generic in its type, which gets a default, so that it need not be spelt each time.
-$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard runtime/core/*)
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(CORE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch scikit-build-core nanobind
 	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[dev]'
@@ -61,7 +62,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror runtime/core/* tests/*/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CORE) tests/*/*.cpp
 
 clean:
 	rm -rf build .venv

@@ -1,19 +1,20 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+INTERFACE: int
 
 class Entry:
     def __init__(
         self,
         library: bytes,
-        leaves: list[Any],
-        generics: list[str],
+        signature: Sequence[int],
         value_checks: bool,
         fail: Callable[..., object],
         call_extern: Callable[..., object],
         launcher: object | None,
-        device: str = "cpu",
+        device: str,
     ) -> None: ...
-    def run(self, arguments: tuple[Any, ...], /) -> Any: ...
+    def run(self, leaves: tuple[Any, ...], /) -> Any: ...
     def tune(self, tunings: list[tuple[list[int], list[int]]], /) -> None: ...
 
 class Driver:
@@ -29,3 +30,5 @@ class Gpu:
 
 def synchronize() -> None: ...
 def supported_cpus() -> list[str]: ...
+def overlaps(spans: Sequence[tuple[int, int, int, bool]], /) -> list[tuple[int, int]]: ...
+def dtypes() -> list[tuple[str, str]]: ...

@@ -9,6 +9,8 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shapescript.runtime import dtypes
+
 VERSION = 2
 SERVICES = (
     "allocate",
@@ -25,7 +27,7 @@ SERVICES = (
     "choose",
     "poll",
 )
-DTYPES = ("f64", "f32", "f16", "bf16", "i64", "i32", "i16", "i8", "u8", "bool")
+DTYPES = tuple(dtypes.DTYPES)
 HOST_SYMBOL = "ss_host"
 # A CUDA status record: the failed check's number plus one, its function's number, then the values for its message.
 STATUS_SLOTS = 32

@@ -16,13 +16,20 @@ import torch
 
 from shapescript.runtime import errors
 from shapescript.runtime.call import externs, tensors
+from shapescript.runtime.call.attributes import attribute
+from shapescript.runtime.call.blocks import join_block, split_block
+from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
-from shapescript.runtime.call.function import Call, Function, attribute
+from shapescript.runtime.call.function import Function
+from shapescript.runtime.call.slots import SlotTables
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
-from shapescript.runtime.values import Leaf, as_tuple, nest
+from shapescript.runtime.ssx.entry_specs import ExternSpec, SiteSpec
+from shapescript.runtime.ssx.specs import FunctionSpec, NumberSpec, read_function
+from shapescript.runtime.values import nest
 
 Tensor = torch.Tensor
+# For each choice of dtypes, joined by commas: what checks the domains of the arguments, if anything, and the body.
 Variants = Mapping[str, tuple[Callable[..., None] | None, Callable[..., Any]]]
 _device = contextvars.ContextVar("device", default=torch.device("cpu"))  # noqa: B039
 device = _device.get
@@ -37,37 +44,45 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-class _EagerFunction(Function):
-    """Inside, structs are tuples and the generic sizes are further arguments."""
+def _as_tuples(name: str, fields: tuple[str, ...]) -> Callable[..., tuple[Any, ...]]:
+    return lambda *parts: parts
 
-    def __init__(self, described: Json, devices: Sequence[str], strict: bool, variants: Variants) -> None:
-        super().__init__(described, devices, strict)
-        self._variants = variants
+
+class _EagerFunction(Function):
+    """A function whose body is PyTorch code.
+
+    The body takes structs as tuples, then the seed if it is random, and then the generic sizes that are not parameters.
+    It gives its result, and then the new value of each `mut` argument.
+    """
+
+    def __init__(self, spec: FunctionSpec, devices: Sequence[str], strict: bool, variants: Variants) -> None:
+        super().__init__(spec, devices)
+        self._strict, self._variants, self._tables = strict, variants, SlotTables(spec)
         self.__module__ = next(iter(variants.values()))[1].__module__
 
-    def _prepared(
-        self, checker: Checker, leaves: list[Leaf]
-    ) -> tuple[Callable[..., None] | None, Callable[..., Any], list[Any]]:
-        values, passed = (
-            (leaf.value for leaf in leaves),
-            [p["name"] for p in self._parameters if p["type"]["kind"] == "size"],
-        )
-        arguments = [nest(type_, values, as_tuple) for type_ in self._types]
-        arguments += [checker.sizes[name] for name in self._described["generics"] if name not in passed]
-        return *self._variants[",".join(checker.dtypes[name] for name in self._described["variables"])], arguments
+    def _check(self, leaves: Sequence[Any]) -> CheckedCall:
+        return CheckedCall(self._spec, self._tables.of(leaves), leaves, Checker(self._devices, self._strict))
+
+    def _arguments(self, call: CheckedCall) -> list[Any]:
+        """What the body takes."""
+        leaves = (join_block(slot.spec, leaf) for slot, leaf in zip(call.table.slots, call.leaves, strict=True))
+        passed = [p.name for p in self._spec.parameters if isinstance(p.spec, NumberSpec) and p.spec.kind == "size"]
+        sizes = [call.checker.sizes[name] for name in self._spec.generics if name not in passed]
+        return [*(nest(p.spec, leaves, _as_tuples) for p in self._spec.arguments), *sizes]
 
     def _unchecked(self, values: Sequence[Any]) -> Callable[[], Any]:
-        """A call of the PyTorch code alone, which is the fair baseline for a timing."""
-        call = self._flatten(self._bind(values, {}))
-        _, body, arguments = self._prepared(self._check(call), call.leaves)
+        """Gives a call of the PyTorch code alone, which is the fair baseline for a timing."""
+        call = self._check(self._flatten(values, {}))
+        (_, body), arguments = self._variants[",".join(call.dtypes)], self._arguments(call)
         return lambda: body(*arguments)
 
-    def _run(self, checker: Checker, call: Call) -> tuple[Sequence[Any], Sequence[Tensor]]:
-        if torch.is_grad_enabled() and any(getattr(leaf.value, "requires_grad", False) for leaf in call.leaves):
-            for i in call.changed:  # A gradient may need what a `mut` argument was before it is overwritten.
-                call.leaves[i].value = call.leaves[i].value.clone()
-        check_domains, body, arguments = self._prepared(checker, call.leaves)
-        token = _device.set(torch.device(checker.device or "cpu"))
+    def _run(self, leaves: tuple[Any, ...]) -> Sequence[Any]:
+        call = self._check(leaves)
+        if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in call.leaves):
+            for i in call.table.changed:  # A gradient may need what a `mut` argument was before it is overwritten.
+                call.leaves[i] = call.leaves[i].clone()
+        (check_domains, body), arguments = self._variants[",".join(call.dtypes)], self._arguments(call)
+        token = _device.set(torch.device(call.checker.device or "cpu"))
         try:
             if check_domains:
                 check_domains(*arguments)
@@ -80,8 +95,8 @@ class _EagerFunction(Function):
         fresh = [
             x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in _leaves(outputs)
         ]
-        count = len(self._result_types)
-        return fresh[:count], fresh[count:]
+        results = [split_block(*pair, call.checker.block) for pair in zip(self._spec.results, fresh, strict=False)]
+        return call.finish(results, fresh[len(results) :])
 
 
 def _last_frame(error: BaseException) -> Any:
@@ -93,6 +108,8 @@ def _last_frame(error: BaseException) -> Any:
 
 
 class Module:
+    """What a built file keeps about itself: its interface, and which checks it makes."""
+
     def __init__(self, interface: Json, checks: str = "always", value_checks: str = "debug") -> None:
         self.interface, self.checks = interface, Checks(checks, value_checks)
         errors.register_sources(interface["sources"])
@@ -102,7 +119,7 @@ class Module:
         functions = self.interface["functions"]
         exported = {name: attribute(value) for name, value in self.interface["values"].items()}
         exported |= {
-            name: _EagerFunction(functions[name], self.interface["devices"], self.checks.shapes, v)
+            name: _EagerFunction(read_function(functions[name]), self.interface["devices"], self.checks.shapes, v)
             for name, v in variants.items()
         }
 
@@ -115,7 +132,7 @@ class Module:
 
     def fail(self, site: Json, *values: int) -> None:
         if self.checks.shapes or site["error"] != "ShapeError":
-            errors.fail(site, values)
+            SiteSpec.read(site).fail(values)
 
     def check_values(self, x: Tensor, low: float, high: float, ends: str, site: Json, *values: int) -> None:
         """`ends` is `[]`, with a round bracket for each end that is left out."""
@@ -127,7 +144,7 @@ class Module:
             if x.is_cuda:
                 torch._assert_async(holds, f"{site['where']}: {site['message'].format(*values, found='other values')}")
             elif not holds:
-                errors.fail(site, values, (least.item(), greatest.item()))
+                SiteSpec.read(site).fail(values, (least.item(), greatest.item()))
 
     def check_domain(self, *arguments: Any) -> None:
         if self.checks.values:
@@ -135,8 +152,8 @@ class Module:
 
     def call_extern(self, described: Json, *arguments: Any) -> tuple[Any, ...]:
         copies = [x.clone() if isinstance(x, Tensor) else x for x in _leaves(arguments)]
-        sizes, results = externs.call_extern(described, copies, device())
-        return nest(described["result"], iter(results), as_tuple), *sizes
+        sizes, results = externs.call_extern(extern := ExternSpec.read(described), copies, device())
+        return nest(extern.function.result, iter(results), _as_tuples), *sizes
 
 
 def number(value: Any) -> Any:

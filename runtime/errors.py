@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -57,21 +56,3 @@ def raise_at(kind: type[Exception], where: str, message: str) -> NoReturn:
     """Raises from a frame that stands at `where`, which is `file:line:column`."""
     exec(_raising_code(where), {"errors": [kind(f"{where}: {message}")]})
     raise AssertionError
-
-
-def _show_range(low: float, high: float, bounds: Sequence[float]) -> str:
-    if math.isnan(low) or math.isnan(high):
-        return "NaN"
-    shown = [str(low), str(high)]
-    if isinstance(low, float):
-        # Six digits, unless that would make a value look like the bound that it has crossed.
-        shown = [
-            repr(x) if any(f"{x:g}" == f"{b:g}" and x != b for b in bounds) else f"{x + 0.0:g}" for x in (low, high)
-        ]
-    return f"values in [{shown[0]}, {shown[1]}]"
-
-
-def fail(site: Json, values: Sequence[int], found: tuple[float, float] | None = None) -> NoReturn:
-    """Raises a check's error. `found` is the least and the greatest of the values that it saw."""
-    text = _show_range(*found, site.get("bounds", ())) if found else ""
-    raise_at(CHECK_ERRORS[site["error"]], site["where"], site["message"].format(*values, found=text))

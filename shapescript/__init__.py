@@ -12,7 +12,17 @@ if importlib.util.find_spec("shapescript.runtime._core") is None:
     if not __path__:
         raise ModuleNotFoundError("ShapeScript is not installed; run `pip install .` in its clone", name=__name__)
 
-from shapescript.api import compile, init_weights, install, load, load_metadata, load_weights, save_weights, synchronize
+from shapescript.api import (
+    compile,
+    init_weights,
+    install,
+    load,
+    load_metadata,
+    load_weights,
+    manual_seed,
+    save_weights,
+    synchronize,
+)
 from shapescript.frontend.diagnostics import CompileError
 from shapescript.runtime.errors import ArtifactError, DeviceError, DomainError, DTypeError, ShapeError
 
@@ -29,6 +39,7 @@ __all__ = [
     "load",
     "load_metadata",
     "load_weights",
+    "manual_seed",
     "save_weights",
     "synchronize",
 ]

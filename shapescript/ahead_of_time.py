@@ -19,7 +19,7 @@ from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
 from shapescript.runtime.ssx import artifact
 from shapescript.runtime.ssx.compiled import Compiled, Training, entry_name
-from shapescript.runtime.values import leaf_count, leaf_types
+from shapescript.runtime.ssx.specs import TensorSpec, leaves_of, read_function
 from shapescript.samples import instances
 
 
@@ -33,15 +33,14 @@ class Targets:
 
 def training_entries(function: Definition, dtypes: tuple[str, ...]) -> list[Training]:
     """The forward and the backward entry that give every gradient, if the function has any."""
-    described = describe_function(function, tuple(DTYPES[name] for name in dtypes))
-    wanted = tuple(range(sum(leaf_count(p["type"]) for p in described["parameters"])))
-    results = leaf_types(described["result"])
-    given = tuple(i for i, type_ in enumerate(results) if "dtype" in type_ and DTYPES[type_["dtype"]].is_float)
+    spec = read_function(describe_function(function, tuple(DTYPES[name] for name in dtypes)))
+    wanted = tuple(range(sum(len(leaves_of(p.spec)) for p in spec.parameters)))
+    given = tuple(i for i, x in enumerate(spec.results) if isinstance(x, TensorSpec) and DTYPES[x.dtype].is_float)
     return [Training(wanted), Training(wanted, given)] if given else []
 
 
 def _entries(function: Definition, dtypes: tuple[str, ...], targets: Targets) -> list[Training | None]:
-    """Nobody knows yet which gradients will be needed."""
+    """None is the entry for inference. Those for training give every gradient, as any may be needed later."""
     return [None, *(training_entries(function, dtypes) if targets.gradients else ())]
 
 

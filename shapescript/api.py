@@ -113,6 +113,13 @@ def synchronize() -> None:
     _core.synchronize()
 
 
+def manual_seed(seed: int) -> None:
+    """Seeds the random numbers of calls on NumPy's arrays. Calls on tensors follow `torch.manual_seed` instead."""
+    from shapescript.runtime.call import seeds
+
+    seeds.manual_seed(seed)
+
+
 def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) -> Any:
     """A `torch.nn.Module` with the struct's fields. `make(key, shape)` gives each one's value."""
     from shapescript.runtime import weights

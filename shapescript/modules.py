@@ -7,20 +7,23 @@ import functools
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapescript.runtime import errors
+from shapescript.runtime.call.attributes import attribute, kind_of
 from shapescript.runtime.call.entries import Entries, supported_cpus
-from shapescript.runtime.call.function import Function, attribute
+from shapescript.runtime.call.executable import Executable
+from shapescript.runtime.call.function import Function
+from shapescript.runtime.call.libraries import has_torch
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.native import NativeFunction
 from shapescript.runtime.settings import Checks
 from shapescript.runtime.ssx import artifact
 from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training, entry_name
+from shapescript.runtime.ssx.specs import read_function
 
 if TYPE_CHECKING:
     from shapescript.frontend.source import Source
@@ -33,15 +36,11 @@ _unpickled: dict[str, ModuleType] = {}
 
 
 def _digest(interface: Json, *options: object) -> str:
-    """The same wherever the files lie."""
+    """Identifies a module in pickles and exported programs. It is the same wherever the files lie."""
     sources = [(os.path.basename(path), text) for path, text in interface["sources"].items()]
     types = [[[p["type"] for p in f["parameters"]], f["result"]] for f in interface["functions"].values()]
-    values = {name: value for name, value in interface["values"].items() if not _is_kind(value, "struct")}
+    values = {name: value for name, value in interface["values"].items() if kind_of(value) != "struct"}
     return hashlib.sha256(json.dumps([sources, types, values, *options]).encode()).hexdigest()[:16]
-
-
-def _is_kind(described: object, kind: str) -> bool:
-    return isinstance(described, dict) and described["kind"] == kind
 
 
 def _reopen(fill: Callable[..., ModuleType], name: str, *arguments: Any) -> ModuleType:
@@ -74,19 +73,19 @@ def _fill(
     assembler: Assembler | None = None,
 ) -> None:
     errors.register_sources(interface["sources"])
-    values, uses_torch = interface["values"], sys.modules.get("torch") is not None
+    values = interface["values"]
 
     def dtype(name: str) -> Any:
         if name not in values:
             raise AttributeError(f"{interface['path']} has no `{name}`")
         return attribute(values[name])
 
-    vars(module).update({name: attribute(v) for name, v in values.items() if uses_torch or not _is_kind(v, "dtype")})
+    vars(module).update({name: attribute(v) for name, v in values.items() if has_torch() or kind_of(v) != "dtype"})
     vars(module)["__getattr__"] = dtype  # A dtype is PyTorch's, which is imported only if one is asked for.
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
-        entries = Entries(described, provider, checks.values, backend == "cuda-interpreter", assembler)
-        vars(module)[name] = NativeFunction(described, interface["devices"], entries, f"{name}#{digest}")
+        entries = Entries(read_function(described), provider, checks.values, backend == "cuda-interpreter", assembler)
+        vars(module)[name] = NativeFunction(Executable(entries, interface["devices"], f"{name}#{digest}"))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shapescript.runtime.values import Struct
+from shapescript.runtime.values import StructValue
 
 _CYCLES_A_SECOND = 3e9  # more than any GPU has
 
@@ -69,8 +69,8 @@ def cpu_seconds(call: Callable[[], object], patience: float = 0.1) -> float:
 
 def difference(got: Any, want: Any) -> float:
     """The largest relative error among the results, as a share of what their dtype allows."""
-    if isinstance(want, tuple | Struct):
-        pairs = zip(*(vars(x).values() if isinstance(x, Struct) else x for x in (got, want)), strict=True)
+    if isinstance(want, tuple | StructValue):
+        pairs = zip(*(vars(x).values() if isinstance(x, StructValue) else x for x in (got, want)), strict=True)
         return max((difference(a, b) for a, b in pairs), default=0.0)
     if want is None:
         return 0.0

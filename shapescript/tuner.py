@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from shapescript import timing
-from shapescript.runtime.call.checker import is_tensor
 from shapescript.runtime.call.entries import Entry
+from shapescript.runtime.call.libraries import is_tensor
 from shapescript.runtime.errors import Json
 from shapescript.runtime.native import NativeFunction
 from shapescript.runtime.ssx.compiled import Training
@@ -40,27 +40,25 @@ class Tuned:
 
 def step_of(function: NativeFunction, arguments: Sequence[Any], trains: bool) -> Call:
     """One call, or with `trains` a forward and a backward pass for all gradients."""
-    call = function._flatten(arguments)
-    leaves = [leaf.value for i, leaf in enumerate(call.leaves) if is_tensor(leaf.value) and i not in call.changed]
-    inputs = [x.requires_grad_() for x in leaves if trains and x.is_floating_point()]
+    leaves = function._flatten(arguments, {})
+    tensors = [leaves[i] for i in function._executable.tables.of(leaves).read_only if is_tensor(leaves[i])]
+    inputs = [x.requires_grad_() for x in tensors if trains and x.is_floating_point()]
     if not inputs:
         return functools.partial(function, *arguments)
 
     def step() -> object:
-        results = [
-            y for y in function._route(function._flatten(arguments), False) if getattr(y, "requires_grad", False)
-        ]
+        results = [y for y in function._run(leaves) if getattr(y, "requires_grad", False)]
         return torch.autograd.grad(results, inputs, [y.detach() for y in results], allow_unused=True) if results else ()
 
     return step
 
 
 def loaded_entries(function: NativeFunction, arguments: Sequence[Any]) -> Iterator[Tuned]:
-    """Each that a call has loaded, with no candidate picked."""
-    known = function._check(function._flatten(arguments)).sizes
-    sizes = [known[name] for name in function._described["generics"]]
-    for variant, entry in function._entries.loaded().items():
-        yield Tuned(variant.training, entry, sizes, [0] * len(entry.code.choices))
+    """Gives each entry that a call has loaded, with no candidate picked."""
+    known = function._executable.check(function._flatten(arguments, {})).checker.sizes
+    sizes = [known[name] for name in function._spec.generics]
+    for entry in function._executable.entries.loaded():
+        yield Tuned(entry.variant.training, entry, sizes, [0] * len(entry.code.choices))
 
 
 def search(entries: Sequence[Tuned], seconds: Callable[[], float], progress: Progress) -> tuple[float, float]:

@@ -6,26 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from shapescript.runtime.abi import DTYPES
+from shapescript.runtime import bfloat16
+from shapescript.runtime.call.slots import Slot
+from shapescript.runtime.dtypes import DTYPES
 from shapescript.runtime.errors import DTypeError
-from shapescript.runtime.values import Leaf
 
 Array = Any
-# NumPy has no bf16, so compiled code takes and gives its bits.
-_CODES = dict(zip(DTYPES, ("f8", "f4", "f2", "u2", "i8", "i4", "i2", "i1", "u1", "b1"), strict=True))
-_NAMES = {code: name for name, code in _CODES.items() if name != "bf16"}
+_NUMPY_DTYPES = {name: np.dtype("uint16" if name == "bf16" else spec.long_name) for name, spec in DTYPES.items()}
+_NAMES = {dtype.str[1:]: name for name, dtype in _NUMPY_DTYPES.items() if name != "bf16"}
 
 
 def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic)
 
 
-def accept(leaf: Leaf, has_values: bool = True) -> Array:
-    array = np.asarray(leaf.value)
-    if isinstance(leaf.value, np.ma.MaskedArray):
-        leaf.fail(DTypeError, "is a masked array, whose mask would be ignored")
+def accept(slot: Slot, leaf: Any, has_values: bool = True) -> Array:
+    """Refuses an array that no conversion could make right."""
+    array = np.asarray(leaf)
+    if isinstance(leaf, np.ma.MaskedArray):
+        slot.fail(DTypeError, "is a masked array, whose mask would be ignored")
     if array.dtype.kind not in "biufc" or array.dtype.type in (np.longdouble, np.clongdouble):
-        leaf.fail(DTypeError, f"should be {leaf.type['text']}, got an array of {array.dtype}")
+        slot.fail(DTypeError, f"should be {slot.spec.text}, got an array of {array.dtype}")
     return array
 
 
@@ -38,25 +39,24 @@ def dtype_name(array: Array) -> str:
 
 
 def fits(array: Array, dtype: str) -> bool:
-    limits = np.iinfo(_CODES[dtype])
+    """Whether another integer dtype can hold all its values."""
+    limits = np.iinfo(_NUMPY_DTYPES[dtype])
     return not array.size or (limits.min <= int(array.min()) and int(array.max()) <= limits.max)
 
 
 def converted(array: Array, dtype: str) -> Array:
     with np.errstate(all="ignore"):
-        if dtype != "bf16":
-            return array.astype(_CODES[dtype])
-        bits = array.astype(np.float32).view(np.uint32)
-        return np.where(np.isnan(array), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+        return bfloat16.narrow(array) if dtype == "bf16" else array.astype(_NUMPY_DTYPES[dtype])
 
 
 def plain(array: Array) -> Array:
-    """As the core takes it. It is copied only if it must be."""
+    """Gives it as the core takes it: contiguous, aligned and of no subclass. It is copied only if it must be."""
     return np.require(array, array.dtype.newbyteorder("="), ["C", "A", "E"])
 
 
-def returned(array: Array) -> Array:
-    return np.asarray(array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array
+def to_array(array: Array) -> Array:
+    """Gives a result as a caller with arrays gets it."""
+    return bfloat16.widen(array) if array.dtype == np.uint16 else array
 
 
 def place(array: Array) -> tuple[int, tuple[int, ...]]:
@@ -65,5 +65,6 @@ def place(array: Array) -> tuple[int, tuple[int, ...]]:
 
 
 def write_back(target: Array, update: Array) -> None:
+    """Gives a `mut` argument its new value, unless the call has written straight into it."""
     if place(update)[0] != place(target)[0] or not target.flags.c_contiguous:
         target[...] = update.reshape(target.shape)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shapescript.runtime import abi
-from shapescript.runtime.call.entries import Entries, Provider, Variant, results_of
-from shapescript.runtime.errors import Json
+from shapescript.runtime.call.entries import Entries, Entry, ExternServer, Variant, results_of
+from shapescript.runtime.dtypes import DTYPES
 from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training
-from shapescript.runtime.values import leaf_types
+from shapescript.runtime.ssx.entry_specs import ExternCall
+from shapescript.runtime.ssx.specs import TensorSpec
 
 if TYPE_CHECKING:
     from shapescript.runtime.cuda.gpu import Assembler
@@ -26,8 +27,8 @@ class TooManyLaunches(Exception):
 
 
 @dataclass(eq=False)
-class Shape:
-    """Stands for a tensor."""
+class ShapeOnly:
+    """Stands for a tensor, and has no memory."""
 
     shape: Sequence[int]
     nbytes: int = 0
@@ -43,7 +44,7 @@ class Launch:
 
 
 @dataclass
-class Gpu:
+class ImaginedGpu:
     """The GPU that is imagined, and what has happened on it."""
 
     architecture: str
@@ -52,13 +53,13 @@ class Gpu:
     assemble: Assembler
     launches: list[Launch] = field(default_factory=list)
     guesses: int = 0  # how often the host has needed a value that only a real run would have
-    tensors: weakref.WeakSet[Shape] = field(default_factory=weakref.WeakSet)
+    tensors: weakref.WeakSet[ShapeOnly] = field(default_factory=weakref.WeakSet)
 
 
 class Recorder:
     """A launcher for the core. Every value that the host asks for is 1."""
 
-    def __init__(self, gpu: Gpu, code: Compiled) -> None:
+    def __init__(self, gpu: ImaginedGpu, code: Compiled) -> None:
         self.gpu, self.kernels, self.workers = gpu, code.kernels, gpu.multiprocessors
         self.role = "backward" if code.gradient else "forward"
 
@@ -81,23 +82,24 @@ class Recorder:
         self.gpu.guesses += 1
         return 1
 
-    def empty(self, dtype: int, shape: list[int]) -> Shape:
-        name = abi.DTYPES[dtype]
-        self.gpu.tensors.add(tensor := Shape(shape, math.prod(shape) * (int(name.lstrip("bfiuol") or 8) // 8)))
+    def empty(self, dtype: int, shape: list[int]) -> ShapeOnly:
+        self.gpu.tensors.add(tensor := ShapeOnly(shape, math.prod(shape) * DTYPES[abi.DTYPES[dtype]].bytes))
         return tensor
 
-    def call_extern(self, externs: Sequence[Json], number: int, values: Sequence[int]) -> tuple[list[int], object]:
-        described = externs[number]
-        if described.get("tape", {}).get("role") == "differentiate":
-            return [_ANY_ADDRESS] * len(described["tape"]["wanted"]), None
-        callee = described.get("callee", described)
-        leaves = [_ANY_ADDRESS if type_["kind"] == "tensor" else self.read() for type_ in leaf_types(callee["result"])]
-        return [*(self.read() for _ in callee["fresh"]), *leaves], None
+    def call_extern(self, call: ExternCall) -> tuple[list[int], object]:
+        if call.request and call.request.role == "differentiate":
+            return [_ANY_ADDRESS] * len(call.request.wanted), None
+        leaves = [_ANY_ADDRESS if isinstance(x, TensorSpec) else self.read() for x in call.extern.function.results]
+        return [*(self.read() for _ in call.extern.fresh), *leaves], None
 
 
 class DryEntries(Entries):
-    def __init__(self, described: Json, provider: Provider, value_checks: bool, gpu: Gpu) -> None:
-        super().__init__(described, provider, value_checks, False, None)
+    """The same code as in `entries`, with a `Recorder` as its launcher."""
+
+    has_memory = False
+
+    def __init__(self, entries: Entries, value_checks: bool, gpu: ImaginedGpu) -> None:
+        super().__init__(entries.spec, entries.provider, value_checks, False, None)
         self.gpu = gpu
 
     def target(self, device: str) -> str:
@@ -106,23 +108,25 @@ class DryEntries(Entries):
     def launcher(self, device: str, code: Compiled, fail: Callable[..., NoReturn]) -> tuple[Any, str | None]:
         return Recorder(self.gpu, code), self.gpu.architecture
 
-    def caller(self, device: str, code: Compiled, launcher: Any) -> Callable[..., tuple[list[int], object]]:
-        return lambda *arguments: launcher.call_extern(code.externs, *arguments)
+    def extern_server(self, device: str, calls: Sequence[ExternCall], launcher: Any) -> ExternServer:
+        return lambda number, values: launcher.call_extern(calls[number])
 
-    def run(self, variant: Variant, types: Sequence[Json], leaves: Sequence[Any]) -> list[Any]:
-        entry = self.get(variant, types)
+    def _entry(self, dtypes: tuple[str, ...], training: Training | None) -> Entry:
+        entry = self.get(Variant("dry", dtypes, training))
         assert entry is not None
+        return entry
+
+    @staticmethod
+    def _run(entry: Entry, leaves: Sequence[Any]) -> tuple[Any, ...]:
         if (returned := entry.run(tuple(leaves))) is NotImplemented:
             raise OverflowError("these sizes do not fit its arguments")
         return results_of(returned)
 
-    def call(self, variant: Variant, types: Sequence[Json], leaves: Sequence[Any], training: Training | None) -> None:
-        """With `training`, which names the backward entry, both passes run."""
-        if training is None:
-            self.run(variant, types, leaves)
-            return
-        values = self.run(variant._replace(training=Training(training.wanted)), types, leaves)
-        backward, count = variant._replace(training=training), len(leaf_types(self._described["result"]))
-        entry = self.get(backward, types)
-        assert entry is not None
-        self.run(backward, types, [*leaves, *values[count:], *(values[i] for i in entry.code.gradient["given"])])
+    def call(self, dtypes: tuple[str, ...], leaves: Sequence[Any], training: Training | None) -> None:
+        """If `training` names a backward entry, both passes run. The axes under `...` must be one."""
+        values = self._run(self._entry(dtypes, training and Training(training.wanted)), leaves)
+        if training:
+            entry = self._entry(dtypes, training)
+            assert entry.backward
+            gradients = [values[i] for i in entry.backward.given]
+            self._run(entry, [*leaves, *values[len(self.spec.results) :], *gradients])

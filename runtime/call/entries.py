@@ -1,4 +1,8 @@
-"""Loads a function's compiled code into the C++ core."""
+"""Loads a function's compiled code into the C++ core.
+
+An entry is the function compiled for one device and one choice of dtypes. Training has two more, the forward entry
+and the backward entry.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from shapescript.runtime import _core, errors
-from shapescript.runtime.abi import as_float
-from shapescript.runtime.call.checker import BLOCK
-from shapescript.runtime.errors import Json
+from shapescript.runtime import _core
 from shapescript.runtime.ssx.compiled import Compiled, Training
+from shapescript.runtime.ssx.encoding import encode
+from shapescript.runtime.ssx.entry_specs import BackwardSpec, ExternCall, SiteSpec
+from shapescript.runtime.ssx.specs import FunctionSpec
 
 if TYPE_CHECKING:
     from shapescript.runtime.cuda.gpu import Assembler
 
+_CORE_INTERFACE = 2
+if getattr(_core, "INTERFACE", 1) != _CORE_INTERFACE:
+    raise ImportError(f"{_core.__file__} was built from another version of runtime/core; build the core again")
+
 # Gives a function's code, for its dtype variables' dtypes and a device. Only code for training can be missing.
 Provider = Callable[[tuple[str, ...], str, Training | None], Compiled | None]
-# Gives one result or a tuple of any other number, or `NotImplemented` unless the arguments are exactly right.
+# Takes the leaves of a call. Unless they are exactly right, it does nothing and gives `NotImplemented`. Otherwise it
+# gives a single result, or a tuple of any other number of them.
 Run = Callable[[tuple[Any, ...]], Any]
-_BLOCK_AXIS = {"value": [[BLOCK]], "solves": [BLOCK, 1, 0]}
+# Takes the number of an extern's call and the values passed. Gives the values to receive, and what keeps them alive.
+ExternServer = Callable[[int, Sequence[int]], tuple[list[int], object]]
 
 # A `fork` waits for a compilation on another thread, which the child could never finish.
 _loading = threading.RLock()
@@ -31,67 +41,67 @@ os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, a
 
 
 def supported_cpus() -> list[str]:
+    """The CPU variants that this machine can run, the best first."""
     return list(_core.supported_cpus())
 
 
 class Variant(NamedTuple):
-    """What an entry is made for. It trusts that lists have these lengths."""
+    """What an entry is made for."""
 
     device: str  # PyTorch's name for one, or "numpy"
     dtypes: tuple[str, ...]
-    lengths: tuple[int, ...]
     training: Training | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     run: Run
+    variant: Variant
     code: Compiled
+    backward: BackwardSpec | None  # Only a backward entry has this.
     architecture: str  # of the code that runs, as tunings name it
     tune: Callable[[list[tuple[list[int], list[int]]]], None]  # takes each tuning's sizes and picks
 
 
-def _fail(sites: Sequence[Json], number: int, values: Sequence[int]) -> NoReturn:
-    site = sites[number]
-    if "found" not in site:
-        errors.fail(site, values)
-    convert = as_float if site["found"] == "f64" else int
-    errors.fail(site, values[2:], (convert(values[0]), convert(values[1])))
+def _fail(sites: Sequence[SiteSpec], number: int, values: Sequence[int]) -> NoReturn:
+    sites[number].fail_with_bits(values)
 
 
-def _call_extern(*arguments: Any) -> tuple[list[int], object]:
-    from shapescript.runtime.call import externs
+def _serve_extern(*arguments: Any) -> tuple[list[int], object]:
+    from shapescript.runtime.call import externs  # It imports PyTorch, which a call that reaches no extern must not.
 
     return externs.call_from_core(*arguments)
 
 
 class Entries:
-    """One function's. With `interpreted`, they run the CUDA kernels on CPU memory."""
+    """The entries of one function. If they are `interpreted`, they run the CUDA kernels on CPU memory."""
+
+    has_memory = True
 
     def __init__(
-        self, described: Json, provider: Provider, value_checks: bool, interpreted: bool, assemble: Assembler | None
+        self, spec: FunctionSpec, provider: Provider, value_checks: bool, interpreted: bool, assemble: Assembler | None
     ) -> None:
-        self._described, self.provider, self._value_checks = described, provider, value_checks
+        self.spec, self.provider, self._value_checks = spec, provider, value_checks
         self.interpreted, self._assemble = interpreted, assemble
         self._loaded: dict[Variant, Entry | None] = {}
 
-    def get(self, variant: Variant, types: Sequence[Json]) -> Entry | None:
-        """`types` are those of the arguments' leaves."""
+    def get(self, variant: Variant) -> Entry | None:
+        """Loads the entry if this is its first use, and compiles it if need be."""
         if variant not in self._loaded:
             with _loading:
                 if variant not in self._loaded:
-                    self._loaded[variant] = self._load(variant, types)
+                    self._loaded[variant] = self._load(variant)
         return self._loaded[variant]
 
-    def loaded(self) -> dict[Variant, Entry]:
-        return {variant: entry for variant, entry in self._loaded.items() if entry}
+    def loaded(self) -> list[Entry]:
+        return [entry for entry in self._loaded.values() if entry]
 
     def target(self, device: str) -> str:
-        """Whose code runs on a device."""
+        """The target whose code runs on a device."""
         return "cuda" if self.interpreted or device.startswith("cuda") else "cpu"
 
     def launcher(self, device: str, code: Compiled, fail: Callable[..., NoReturn]) -> tuple[Any, str | None]:
-        """Also gives the GPU architecture whose code it runs."""
+        """Gives what launches the CUDA kernels, if there are any, and the GPU architecture whose code it runs."""
         if self.interpreted:
             from shapescript.runtime.cuda.interpreter import Interpreter
 
@@ -101,38 +111,36 @@ class Entries:
         from shapescript.runtime.cuda import gpu
 
         card = gpu.card_of(device)
-        kernels = gpu.Kernels(code.kernels, card, self._assemble, self._described["where"])
+        kernels = gpu.Kernels(code.kernels, card, self._assemble, self.spec.where)
         return _core.Gpu(card.driver, card.ordinal, kernels, fail), kernels.architecture
 
-    def caller(self, device: str, code: Compiled, launcher: Any) -> Callable[..., tuple[list[int], object]]:
-        """What calls the code's externs."""
+    def extern_server(self, device: str, calls: Sequence[ExternCall], launcher: Any) -> ExternServer:
         copy = launcher.copy if isinstance(launcher, _core.Gpu) else ctypes.memmove
-        return functools.partial(_call_extern, code.externs, device.replace("numpy", "cpu"), copy)
+        return functools.partial(_serve_extern, calls, device.replace("numpy", "cpu"), copy)
 
-    def _load(self, variant: Variant, types: Sequence[Json]) -> Entry | None:
+    def _signature(self, variant: Variant, backward: BackwardSpec | None) -> list[int]:
+        spec, dtypes = self.spec, dict(zip(self.spec.variables, variant.dtypes, strict=True))
+        if backward:  # It writes to no argument, and gives gradients with one axis in the place of `...`.
+            arguments = [*(p.spec for p in spec.arguments), *backward.arguments]
+            return encode([(each, False) for each in arguments], backward.generics, dtypes, ())
+        written = [(p.spec, p.is_mutable and self.has_memory) for p in spec.arguments]
+        return encode(written, spec.generics, dtypes, spec.results)
+
+    def _load(self, variant: Variant) -> Entry | None:
         code = self.provider(variant.dtypes, self.target(variant.device), variant.training)
         if code is None:
             return None
         cpu = next(name for name in supported_cpus() if name in code.libraries)
-        fail = functools.partial(_fail, code.sites)
+        fail = functools.partial(_fail, list(map(SiteSpec.read, code.sites)))
         launcher, gpu = self.launcher(variant.device, code, fail)
-        dtypes = dict(zip(self._described["variables"], variant.dtypes, strict=True))
-        leaves = [
-            type_
-            | {"dtype": dtypes.get(type_.get("variable", ""), type_["dtype"])}
-            | {"axes": [_BLOCK_AXIS if axis == BLOCK else axis for axis in type_["axes"]]}
-            if type_["kind"] == "tensor"
-            else type_
-            for type_ in (*types, *code.gradient.get("arguments", ()))
-        ]
-        generics = (code.gradient or self._described)["generics"]
-        library, call = code.libraries[cpu], self.caller(variant.device, code, launcher)
-        entry = _core.Entry(library, leaves, generics, self._value_checks, fail, call, launcher, variant.device)
-        entry.tune(
-            [(found["sizes"], found["picks"]) for found in code.tunings if found["architecture"] == (gpu or cpu)]
-        )
-        return Entry(entry.run, code, gpu or cpu, entry.tune)
+        serve = self.extern_server(variant.device, list(map(ExternCall.read, code.externs)), launcher)
+        backward = BackwardSpec.read(code.gradient) if code.gradient else None
+        signature = self._signature(variant, backward)
+        entry = _core.Entry(code.libraries[cpu], signature, self._value_checks, fail, serve, launcher, variant.device)
+        entry.tune(code.picks_for(gpu or cpu))
+        return Entry(entry.run, variant, code, backward, gpu or cpu, entry.tune)
 
 
-def results_of(returned: Any) -> list[Any]:
-    return list(returned) if isinstance(returned, tuple) else [returned]
+def results_of(returned: Any) -> tuple[Any, ...]:
+    """Takes what a `Run` gives."""
+    return returned if type(returned) is tuple else (returned,)

@@ -14,32 +14,34 @@ import torch
 from shapescript.runtime.abi import as_bits, as_float
 from shapescript.runtime.call import tensors
 from shapescript.runtime.call.checker import Checker
-from shapescript.runtime.errors import Json, raise_at
-from shapescript.runtime.values import Leaf, Subject, as_object, flatten, leaf_types, nest
+from shapescript.runtime.call.slots import Slot, Subject, take_apart
+from shapescript.runtime.errors import raise_at
+from shapescript.runtime.ssx.entry_specs import ExternCall, ExternSpec, PassedValue, TapeRequest
+from shapescript.runtime.ssx.specs import leaves_of
+from shapescript.runtime.values import nest, struct_class
 
 Copy = Callable[[int, int, int], object]  # like `memmove`
 
 
-def call_extern(described: Json, values: Sequence[Any], device: torch.device) -> tuple[list[int], list[Any]]:
-    """`values` are the arguments' leaves. Gives the result's fresh sizes, and its leaves."""
+def call_extern(extern: ExternSpec, leaves: Sequence[Any], device: torch.device) -> tuple[list[int], list[Any]]:
+    """Takes the leaves of the arguments. Gives the sizes that only the result reveals, and the result's leaves."""
+    spec = extern.function
     try:
-        function, problem = pkgutil.resolve_name(described["extern"]), None
+        function, problem = pkgutil.resolve_name(extern.path), None
     except (ImportError, AttributeError) as error:
         problem = error
     if problem:
-        raise_at(ImportError, described["where"], f"cannot find `{described['extern']}`: {problem}")
-    subject, checker, rest = Subject(described["where"], "the result of ", ""), Checker([device.type]), iter(values)
-    types = [leaf for p in described["parameters"] for leaf in leaf_types(p["type"])]
+        raise_at(ImportError, spec.where, f"cannot find `{extern.path}`: {problem}")
+    subject, checker, rest = Subject(spec.where, "the result of "), Checker([device.type]), iter(leaves)
+    # The arguments are right. They are checked only to learn the sizes that the result must have.
     checker.check(
-        [Leaf(type_, value, subject, "") for type_, value in zip(types, values, strict=True)], described["generics"]
+        [Slot(leaf, subject, "") for p in spec.parameters for leaf in leaves_of(p.spec)], leaves, spec.generics
     )
     with tensors.without_autocast(device.type):
-        result = function(*(nest(p["type"], rest, as_object) for p in described["parameters"]))
-    leaves: list[Leaf] = []
-    if leaf_types(described["result"]):
-        flatten(Leaf(described["result"], result, subject, described["name"]), leaves)
-    checker.check(leaves, described["fresh"])
-    return [checker.sizes[name] for name in described["fresh"]], [leaf.value for leaf in leaves]
+        result = function(*(nest(p.spec, rest, struct_class) for p in spec.parameters))
+    slots, results = take_apart(spec.result, result, subject, spec.name) if spec.results else ([], [])
+    results = checker.check(slots, results, extern.fresh)
+    return [checker.sizes[name] for name in extern.fresh], results
 
 
 @dataclass
@@ -64,37 +66,38 @@ class Tape:
     def __exit__(self, *_: object) -> None:
         self.current.reset(self._token)
 
-    def serve(self, described: Json, values: list[Any], device: torch.device) -> tuple[list[int], list[Any]]:
-        request = described["tape"]
-        key, values = (request["site"], *values[: request["depth"]]), values[request["depth"] :]
-        if request["role"] == "record":
-            self._records[key] = self._record(described["callee"], request, values, device)
+    def serve(
+        self, extern: ExternSpec, request: TapeRequest, values: list[Any], device: torch.device
+    ) -> tuple[list[int], list[Any]]:
+        key, values = (request.site, *values[: request.depth]), values[request.depth :]
+        if request.role == "record":
+            self._records[key] = self._record(extern, request, values, device)
         elif key not in self._records:
-            problem = f"the gradient needs a call of `{described['callee']['name']}` that the forward pass did not make"
-            raise_at(RuntimeError, described["callee"]["where"], problem)
-        elif request["role"] == "differentiate":
+            problem = f"the gradient needs a call of `{extern.function.name}` that the forward pass did not make"
+            raise_at(RuntimeError, extern.function.where, problem)
+        elif request.role == "differentiate":
             return [], self._differentiate(self._records[key], request, values)
         return self._records[key].sizes, self._records[key].results
 
-    def _record(self, callee: Json, request: Json, values: list[Any], device: torch.device) -> _Record:
+    def _record(self, extern: ExternSpec, request: TapeRequest, values: list[Any], device: torch.device) -> _Record:
         # Inside an operator, autograd is switched off in the dispatcher too.
         with (
             torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
             torch.enable_grad(),
         ):
-            for i in request["wanted" if self._has_gradients else "surely_wanted"]:
+            for i in request.wanted if self._has_gradients else request.surely_wanted:
                 values[i].requires_grad_()
             copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in values]  # It may change them.
-            sizes, results = call_extern(callee, copies, device)
+            sizes, results = call_extern(extern, copies, device)
             results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
         self._has_gradients |= any(getattr(x, "requires_grad", False) for x in results)
         return _Record(values, sizes, results)
 
     @staticmethod
-    def _differentiate(record: _Record, request: Json, given: list[torch.Tensor]) -> list[torch.Tensor]:
-        pairs = [(record.results[i], d) for i, d in zip(request["given"], given, strict=True)]
+    def _differentiate(record: _Record, request: TapeRequest, given: list[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = [(record.results[i], d) for i, d in zip(request.given, given, strict=True)]
         pairs = [(result, d.to(result.dtype)) for result, d in pairs if result.requires_grad]
-        wanted = [record.arguments[i] for i in request["wanted"]]
+        wanted = [record.arguments[i] for i in request.wanted]
         # The Python function's own parameters get their gradients too, unless the caller has asked only for others.
         takes_all = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
         only = None if takes_all else [x for x in wanted if x.requires_grad]
@@ -106,27 +109,27 @@ class Tape:
         return gradients
 
 
-def _from_slots(type_: Json, slots: Iterator[int], device: str, copy: Copy) -> Any:
+def _received(passed: PassedValue, words: Iterator[int], device: str, copy: Copy) -> Any:
     """A tensor is copied, because the extern may keep it or change it."""
-    first = next(slots)
-    if type_["kind"] != "tensor":
-        return as_float(first) if type_["kind"] == "float" else bool(first) if type_["kind"] == "bool" else first
-    shape = [next(slots) for _ in type_["axes"]]
-    tensor = torch.empty(shape, dtype=tensors.TORCH_DTYPES[type_["dtype"]], device=device)
+    first = next(words)
+    if passed.kind != "tensor":
+        return as_float(first) if passed.kind == "float" else bool(first) if passed.kind == "bool" else first
+    shape = [next(words) for _ in range(passed.rank)]
+    tensor = torch.empty(shape, dtype=tensors.TORCH_DTYPES[passed.dtype], device=device)
     copy(tensor.data_ptr(), first, math.prod(shape) * tensor.element_size())
     return tensor
 
 
 def call_from_core(
-    externs: Sequence[Json], device: str, copy: Copy, number: int, values: Sequence[int]
+    calls: Sequence[ExternCall], device: str, copy: Copy, number: int, values: Sequence[int]
 ) -> tuple[list[int], object]:
     """Gives what compiled code will receive, and the tensors that must live until its call ends."""
-    described, slots = externs[number], iter(values)
-    arguments = [
-        _from_slots(leaf, slots, device, copy) for p in described["parameters"] for leaf in leaf_types(p["type"])
-    ]
-    serve = Tape.current.get().serve if "tape" in described else call_extern
-    sizes, results = serve(described, arguments, torch.device(device))
+    call, words = calls[number], iter(values)
+    arguments = [_received(passed, words, device, copy) for passed in call.passed]
+    if call.request:
+        sizes, results = Tape.current.get().serve(call.extern, call.request, arguments, torch.device(device))
+    else:
+        sizes, results = call_extern(call.extern, arguments, torch.device(device))
     kept = [tensors.plain(value).clone() if isinstance(value, torch.Tensor) else value for value in results]
     bits = [
         x.data_ptr() if isinstance(x, torch.Tensor) else as_bits(x) if isinstance(x, float) else int(x) for x in kept

@@ -12,16 +12,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from shapescript.runtime.abi import DTYPES
 from shapescript.runtime.call import arrays
+from shapescript.runtime.call.slots import Slot
+from shapescript.runtime.dtypes import DTYPES
 from shapescript.runtime.errors import DeviceError, DTypeError
-from shapescript.runtime.values import Leaf
 
 Tensor = torch.Tensor
-_TORCH_NAMES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
-TORCH_DTYPES: dict[str, torch.dtype] = {
-    ours: getattr(torch, theirs) for ours, theirs in zip(DTYPES, _TORCH_NAMES, strict=True)
-}
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, spec.long_name) for name, spec in DTYPES.items()}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
@@ -31,7 +28,7 @@ def is_dispatched(tensor: Tensor) -> bool:
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """By `torch.func`, or by autograd's own batching."""
+    """Whether `torch.func`, or autograd's own batching, has wrapped it."""
     functorch = torch._C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
@@ -40,8 +37,7 @@ def has_tangent(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _from_array(leaf: Leaf) -> Tensor:
-    array = arrays.accept(leaf)
+def _from_array(array: Any) -> Tensor:
     if not (array.dtype.isnative and array.flags.aligned) or any(s < 0 or s % array.itemsize for s in array.strides):
         array = arrays.plain(array).copy()
     with warnings.catch_warnings(action="ignore") if not array.flags.writeable else contextlib.nullcontext():
@@ -58,12 +54,13 @@ def is_readable(value: object) -> bool:
     return isinstance(value, Tensor) and not (is_dispatched(value) or is_transformed(value)) and _has_memory(value)
 
 
-def accept(leaf: Leaf, has_values: bool = True) -> Tensor:
-    tensor: Tensor = _from_array(leaf) if arrays.is_array(leaf.value) else leaf.value
+def accept(slot: Slot, leaf: Any, has_values: bool = True) -> Tensor:
+    """Refuses a tensor that no conversion could make right. An array becomes a tensor."""
+    tensor: Tensor = _from_array(arrays.accept(slot, leaf)) if arrays.is_array(leaf) else leaf
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        leaf.fail(DTypeError, "should be a dense tensor, not a sparse, nested or quantised one")
+        slot.fail(DTypeError, "should be a dense tensor, not a sparse, nested or quantised one")
     if has_values and not (is_dispatched(tensor) or is_transformed(tensor) or _has_memory(tensor)):
-        leaf.fail(DeviceError, "has no memory: its storage was freed or shrunk")
+        slot.fail(DeviceError, "has no memory: its storage was freed or shrunk")
     return tensor
 
 
@@ -76,6 +73,7 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def fits(tensor: Tensor, dtype: str) -> bool:
+    """Whether another integer dtype can hold all its values."""
     own, limits = torch.iinfo(tensor.dtype), torch.iinfo(TORCH_DTYPES[dtype])
     if limits.min <= own.min and own.max <= limits.max:  # Looking at the values would wait for a GPU.
         return True
@@ -89,18 +87,15 @@ def converted(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """As the core takes it. It is copied only if it must be."""
+    """Gives it as the core takes it: contiguous, aligned and of no subclass. It is copied only if it must be."""
     if tensor.requires_grad or type(tensor) is not Tensor:
         tensor = tensor.detach().as_subclass(Tensor)
     tensor = tensor.resolve_neg().contiguous()
     return tensor.clone() if tensor._is_zerotensor() or tensor.data_ptr() % tensor.itemsize else tensor
 
 
-def returned(tensor: Tensor) -> Tensor:
-    return tensor
-
-
 def to_array(tensor: Tensor) -> Any:
+    """Gives a result as a caller with arrays gets it."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
@@ -110,14 +105,13 @@ def place(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
 
 
 def write_back(target: Tensor, update: Tensor) -> None:
+    """Gives a `mut` argument its new value, unless the call has written straight into it."""
     if place(update) != place(target):
         with torch.no_grad():
             target.copy_(update.reshape(target.shape))
-    else:
-        torch.autograd.graph.increment_version(target)
 
 
 def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
-    """A function computes in the dtypes that it declares."""
+    """Turns autocast off, because a function computes in the dtypes that it declares."""
     is_on = torch._C._is_any_autocast_enabled()
     return torch.autocast(device_type, enabled=False) if is_on else contextlib.nullcontext()

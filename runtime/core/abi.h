@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "dtypes.h"
+
 namespace ss {
 
 class Call;
@@ -15,7 +17,7 @@ struct Services {
   void (*release)(Call*, void* memory);
   // Makes the tensor that is result `index`.
   void* (*result)(Call*, int64_t index, int64_t dtype, const int64_t* shape, int64_t rank);
-  // Makes a Python number result `index`.
+  // Makes a number result `index`.
   void (*give)(Call*, int64_t index, int64_t dtype, int64_t bits);
   // Runs `tiles` tiles of a kernel. `work` is about how many multiply-adds all of them take.
   void (*launch)(Call*, int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes,
@@ -39,8 +41,6 @@ struct Services {
 
 using Host = void (*)(Call*, const Services*, const int64_t* settings, const int64_t* leaves);
 using Kernel = void (*)(const int64_t* arguments, int64_t first_tile, int64_t end_tile, void* scratch);
-
-enum DType : int { kF64, kF32, kF16, kBF16, kI64, kI32, kI16, kI8, kU8, kBool, kDTypeCount };
 
 // A CUDA status record: the failed check's number plus one, its function's number, then the values for its message.
 constexpr int kStatusSlots = 32;

@@ -86,7 +86,7 @@ void* Driver::exchange(int ordinal, CUstream_st* stream) {
   return memory;
 }
 
-int64_t Driver::enrol(nb::object fail) {
+int64_t Driver::enrol(Failer fail) {
   failers_.push_back(std::move(fail));
   return failers_.size() - 1;
 }
@@ -99,18 +99,17 @@ void Driver::poll() {
     int64_t record[kStatusSlots];
     std::copy_n(status, kStatusSlots, record);
     __atomic_store_n(status, 0, __ATOMIC_RELEASE);
-    const nb::object fail = failers_.at(record[1]);
-    fail(site - 1, to_list(record + 2, kStatusSlots - 2));
+    const Failer fail = failers_.at(record[1]);
+    fail(site - 1, record + 2, kStatusSlots - 2);
   }
 }
 
-void Driver::synchronize() {
+void Driver::synchronize(void (*unlocked)(const std::function<void()>& wait)) {
   // These are copies, because other threads run during a wait.
   for (Driver* driver : std::vector(opened())) {
     for (const auto& used : std::map(driver->contexts_)) {
       const SetUpScope scope(*driver, used.first);
-      const nb::gil_scoped_release release;
-      driver->check("cuCtxSynchronize", driver->api.cuCtxSynchronize());
+      unlocked([&] { driver->check("cuCtxSynchronize", driver->api.cuCtxSynchronize()); });
     }
   }
   raise_failed_check();

@@ -24,6 +24,9 @@ namespace ss::cu {
   X(cuThreadExchangeStreamCaptureMode, int*)                                                                        \
   X(cuMemHostAlloc, void**, size_t, unsigned)                                                                       \
   X(cuMemAlloc_v2, unsigned long long*, size_t)                                                                     \
+  X(cuMemAllocAsync, unsigned long long*, size_t, CUstream_st*)                                                     \
+  X(cuMemFreeAsync, unsigned long long, CUstream_st*)                                                               \
+  X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, CUstream_st*)                                    \
   X(cuMemsetD8Async, unsigned long long, unsigned char, size_t, CUstream_st*)                                       \
   X(cuStreamIsCapturing, CUstream_st*, int*)                                                                        \
   X(cuModuleLoadData, CUmod_st**, const void*)                                                                      \

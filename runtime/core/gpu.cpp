@@ -10,40 +10,29 @@ constexpr int kScratchFromEnd = 5;  // where `scratch` stands among a kernel's a
 
 }  // namespace
 
-Gpu::Gpu(Driver& driver, int ordinal, nb::object kernels, nb::object fail)
+Gpu::Gpu(Driver& driver, int ordinal, Failer fail)
     : driver_(driver),
       ordinal_(ordinal),
       multiprocessors_(driver.attribute(ordinal, cu::kMultiprocessors)),
-      context_(driver.context(ordinal)),
-      kernels_(kernels),
-      stream_(kernels.attr("stream")),
-      allows_tf32_(kernels.attr("allows_tf32")) {
+      context_(driver.context(ordinal)) {
   const SetUpScope scope(driver, ordinal);
   status_ = driver.status_record(ordinal);
   number_ = driver.enrol(std::move(fail));
 }
 
-CUstream_st* Gpu::stream() const { return reinterpret_cast<CUstream_st*>(nb::cast<uintptr_t>(stream_())); }
-
-void* Gpu::enter() {
-  CUstream_st* current = stream();
-  SS_CUDA(driver_, cuCtxPushCurrent_v2, context_);
-  return current;
-}
+void Gpu::enter() { SS_CUDA(driver_, cuCtxPushCurrent_v2, context_); }
 
 // This can fail only once the context is lost, which the next call reports.
 void Gpu::leave() noexcept { driver_.api.cuCtxPopCurrent_v2(nullptr); }
 
 const std::optional<Gpu::Loaded>& Gpu::loaded(int64_t kernel) {
   if (const auto found = loaded_.find(kernel); found != loaded_.end()) return found->second;
-  const nb::object code = kernels_.attr("image")(kernel);
-  if (code.is_none()) return loaded_[kernel];
-  Loaded result{nullptr, nb::cast<unsigned>(code.attr("threads")), nb::cast<unsigned>(code.attr("shared_bytes")),
-                nb::cast<size_t>(code.attr("parameters"))};
-  const nb::bytes image = nb::cast<nb::bytes>(code.attr("content"));  // It ends in a 0, as PTX must.
+  const std::optional<Image> code = image(kernel);
+  if (!code) return loaded_[kernel];
+  Loaded result{nullptr, code->threads, code->shared_bytes, code->parameters};
   const SetUpScope scope(driver_, ordinal_);
   CUmod_st* module;
-  SS_CUDA(driver_, cuModuleLoadData, &module, image.c_str());
+  SS_CUDA(driver_, cuModuleLoadData, &module, code->content.c_str());  // It ends in a 0, as PTX must.
   SS_CUDA(driver_, cuModuleGetFunction, &result.function, module, "kernel");
   if (result.shared_bytes > kSharedBytesWithoutAsking) {
     SS_CUDA(driver_, cuFuncSetAttribute, result.function, cu::kDynamicSharedBytes, result.shared_bytes);
@@ -51,11 +40,7 @@ const std::optional<Gpu::Loaded>& Gpu::loaded(int64_t kernel) {
   return loaded_[kernel] = result;
 }
 
-bool Gpu::offers(int64_t kernel) {
-  auto known = is_tf32_.find(kernel);
-  if (known == is_tf32_.end()) known = is_tf32_.emplace(kernel, nb::cast<bool>(kernels_.attr("is_tf32")(kernel))).first;
-  return (!known->second || nb::cast<bool>(allows_tf32_())) && loaded(kernel);
-}
+bool Gpu::offers(int64_t kernel) { return loaded(kernel).has_value(); }
 
 void Gpu::launch(int64_t kernel, std::vector<int64_t> arguments, int64_t programs, void* stream) {
   const auto& code = loaded(kernel);
@@ -72,12 +57,11 @@ void Gpu::launch(int64_t kernel, std::vector<int64_t> arguments, int64_t program
 }
 
 void Gpu::read(void* into, const void* address, int64_t bytes, void* stream) {
-  {
-    const nb::gil_scoped_release release;
+  unlocked([&] {
     SS_CUDA(driver_, cuMemcpyDtoHAsync_v2, into, reinterpret_cast<uintptr_t>(address), bytes,
             static_cast<CUstream_st*>(stream));
     SS_CUDA(driver_, cuStreamSynchronize, static_cast<CUstream_st*>(stream));
-  }
+  });
   Driver::raise_failed_check();
 }
 
@@ -92,8 +76,8 @@ void Gpu::clear(void* address, int64_t bytes, void* stream) {
   SS_CUDA(driver_, cuMemsetD8Async, reinterpret_cast<uintptr_t>(address), 0, bytes, static_cast<CUstream_st*>(stream));
 }
 
-void Gpu::copy(uint64_t into, uint64_t address, size_t bytes) {
-  if (bytes) SS_CUDA(driver_, cuMemcpyDtoDAsync_v2, into, address, bytes, stream());
+void Gpu::copy(uint64_t into, uint64_t address, size_t bytes, void* stream) {
+  if (bytes) SS_CUDA(driver_, cuMemcpyDtoDAsync_v2, into, address, bytes, static_cast<CUstream_st*>(stream));
 }
 
 }  // namespace ss

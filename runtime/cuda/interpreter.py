@@ -21,8 +21,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter, jit
 
+from shapescript.runtime import bfloat16
 from shapescript.runtime.abi import STATUS_SLOTS, TritonKernel
-from shapescript.runtime.call import arrays
 from shapescript.runtime.ssx.compiled import CudaKernel
 
 _lock = threading.RLock()
@@ -51,13 +51,13 @@ def _widened(value: Any) -> Any:
     """The interpreter holds bf16 as its bits, and would compute on those."""
     if value.dtype.scalar != tl.bfloat16:
         return value
-    return _Handle(arrays.returned(value.data), tl.float32)
+    return _Handle(bfloat16.widen(value.data), tl.float32)
 
 
 def _cast_exactly(builder: Any, value: Any, target: Any) -> Any:
     if target.scalar != tl.bfloat16:
         return _cast(builder, _widened(value), target)
-    return _Handle(arrays.converted(value.data, "bf16"), tl.bfloat16)
+    return _Handle(bfloat16.narrow(value.data), tl.bfloat16)
 
 
 def _binary_typed(builder: Any, *arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Where `torch.compile` stops reading our Python. Only a call that it is tracing imports this, which is slow to do."""
+"""Where `torch.compile` stops reading our Python. Importing this is slow, so only a call that is being traced does."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from shapescript.runtime.pytorch import operators
+from shapescript.runtime.pytorch import operators, routing
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call(key: str, *leaves: Any) -> tuple[Any, ...]:
-    function = operators.find(key)
-    return tuple(operators.route(function, function._from_leaves(leaves), is_watched=True))
+    return tuple(routing.route(operators.find(key), leaves, is_watched=True))

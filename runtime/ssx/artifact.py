@@ -16,7 +16,7 @@ from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.settings import Checks
 from shapescript.runtime.ssx.compiled import Compiled, CudaKernel
 
-FORMAT = 2
+FORMAT = 3
 _MANIFEST = "manifest.json"
 _ZIP_START, _ZIP_END = b"PK\3\4", b"PK\5\6"
 # A function's name, its dtype variables' dtypes, and the device.

@@ -19,7 +19,10 @@ class CudaKernel:
 
 @dataclass(frozen=True)
 class Compiled:
-    """The host program is the same in every CPU variant, so the numbers of `sites` and `externs` are too."""
+    """The JSON in here is as the file holds it, and `entry_specs.py` reads it.
+
+    The host program is the same in every CPU variant, so the numbers of `sites` and `externs` are too.
+    """
 
     libraries: dict[str, bytes]  # by CPU variant
     sites: list[Json]
@@ -32,6 +35,10 @@ class Compiled:
     choices: list[Json] = field(default_factory=list)
     # What tuning has found on an `architecture`, for generic `sizes`: the candidate that each choice `picks`.
     tunings: list[Json] = field(default_factory=list)
+
+    def picks_for(self, architecture: str) -> list[tuple[list[int], list[int]]]:
+        """The sizes and the picks of each tuning that was made on an architecture."""
+        return [(found["sizes"], found["picks"]) for found in self.tunings if found["architecture"] == architecture]
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,16 @@ import torch
 
 from shapescript.runtime import errors
 from shapescript.runtime.atomic import replacing
-from shapescript.runtime.call.checker import Checker, evaluate
-from shapescript.runtime.errors import CHECK_ERRORS, DTypeError, Json, ShapeError
-from shapescript.runtime.values import Leaf, StructType, Subject, fields, flatten, members
+from shapescript.runtime.call.checker import Checker
+from shapescript.runtime.call.slots import Slot, Subject, take_apart
+from shapescript.runtime.call.tensors import TORCH_DTYPES
+from shapescript.runtime.dtypes import NUMBER_DTYPES
+from shapescript.runtime.errors import CHECK_ERRORS, DTypeError, ShapeError
+from shapescript.runtime.ssx.extents import Extent
+from shapescript.runtime.ssx.specs import LeafSpec, ListSpec, NumberSpec, Spec, StructSpec, TensorSpec
+from shapescript.runtime.values import StructFactory, fields
 from shapescript.runtime.weights.checkpoints import open_checkpoint
-from shapescript.runtime.weights.files import NUMBER_DTYPES, Entry
+from shapescript.runtime.weights.files import StoredTensor
 from shapescript.runtime.weights.keys import Lookup, Renaming
 
 _METADATA_KEY = "shapescript"
@@ -52,68 +57,72 @@ class WeightList(Weights):
         return len(self._names)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(fields(self, self._names))
+        return iter(fields(self, self._names, "a list"))
 
     def __getitem__(self, index: int | slice) -> Any:
         return list(self)[index]
 
 
-def _described(struct: object) -> Json:
-    if not isinstance(struct, StructType):
+def _struct(struct: object) -> tuple[StructSpec, str]:
+    """Gives its type, and where it is declared."""
+    if not isinstance(struct, StructFactory):
         raise TypeError(f"expected one of a module's structs, such as `m.Model`, got {type(struct).__name__}")
-    return struct.described
+    return struct.spec, struct.where
 
 
-def _built(type_: Json, key: str, make: Callable[[Json, str], Any], length: Callable[[Json, str], int]) -> Any:
-    """The value at a dotted key. `make` gives each leaf, and `length` the length of each list."""
+def _built(spec: Spec, key: str, make: Callable[[LeafSpec, str], Any], length: Callable[[ListSpec, str], int]) -> Any:
+    """Builds the value at a dotted key. `make` gives each leaf, and `length` the length of each list."""
     prefix = f"{key}." if key else ""
-    if type_["kind"] == "struct":
-        return Weights({name: _built(field, prefix + name, make, length) for name, field in type_["fields"].items()})
-    if type_["kind"] in ("list", "tuple"):
-        items = [type_["element"]] * length(type_, key) if type_["kind"] == "list" else members(type_)
-        return WeightList([_built(item, f"{prefix}{i}", make, length) for i, item in enumerate(items)])
-    return make(type_, key)
+    if isinstance(spec, LeafSpec):
+        return make(spec, key)
+    if isinstance(spec, StructSpec):
+        named = zip(spec.fields, spec.members, strict=True)
+        return Weights({name: _built(member, prefix + name, make, length) for name, member in named})
+    items = [spec.element] * length(spec, key) if isinstance(spec, ListSpec) else spec.members
+    return WeightList([_built(item, f"{prefix}{i}", make, length) for i, item in enumerate(items)])
 
 
-def _checked(type_: Json, key: str, value: Any, subject: Subject) -> Any:
-    """The value with its declared dtype. Sizes that the struct leaves open may be anything."""
-    leaf = Leaf(type_, value, subject, key)
-    Checker([getattr(getattr(value, "device", None), "type", "cpu")]).check([leaf], ())
-    return leaf.value
+def _checked(spec: LeafSpec, key: str, value: Any, subject: Subject) -> Any:
+    """Gives the value with its declared dtype. Sizes that the struct leaves open may be anything."""
+    checker = Checker([getattr(getattr(value, "device", None), "type", "cpu")])
+    return checker.check([Slot(spec, subject, key)], [value])[0]
 
 
 def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) -> Weights:
-    described = _described(struct)
-    subject = Subject(described["where"], "the initial value of ", "")
+    whole, where = _struct(struct)
+    subject = Subject(where, "the initial value of ")
 
-    def known(size: Json, key: str) -> int:
-        if (value := evaluate(size, {})) is None:
-            problem = f"the size of `{key}` depends on a parameter of `{described['name']}`"
-            errors.raise_at(ShapeError, subject.where, f"{problem}; use a struct that gives it a value")
+    def known(size: Extent, key: str) -> int:
+        if (value := size.evaluate({})) is None:
+            problem = f"the size of `{key}` depends on a parameter of `{whole.name}`"
+            errors.raise_at(ShapeError, where, f"{problem}; use a struct that gives it a value")
         return value
 
-    def leaf(type_: Json, key: str) -> Any:
-        value = _checked(type_, key, make(key, tuple(known(axis, key) for axis in type_.get("axes", ()))), subject)
-        # A copy, as `make` may give one tensor for several keys.
-        return value.detach().clone(memory_format=torch.contiguous_format) if type_["kind"] == "tensor" else value
+    def leaf(spec: LeafSpec, key: str) -> Any:
+        if isinstance(spec, NumberSpec):
+            return _checked(spec, key, make(key, ()), subject)
+        tensor = _checked(spec, key, make(key, tuple(known(axis, key) for axis in spec.axes)), subject)
+        return tensor.detach().clone(memory_format=torch.contiguous_format)  # `make` may give one for several keys.
 
-    weights: Weights = _built(described, "", leaf, lambda type_, key: known(type_["length"], key))
+    weights: Weights = _built(whole, "", leaf, lambda spec, key: known(spec.length.axes[0], key))
     return weights
 
 
 def save_weights(path: Path, value: object, struct: object, metadata: object) -> None:
     import safetensors.torch
 
-    described, leaves = _described(struct), list[Leaf]()
-    flatten(Leaf(described, value, Subject(described["where"], "", ""), described["name"]), leaves)
-    for leaf in leaves:
-        leaf.value = leaf.value.detach().cpu() if isinstance(leaf.value, torch.Tensor) else leaf.value
-    Checker(["cpu"]).check(leaves, ())
+    whole, where = _struct(struct)
+    slots, leaves = take_apart(whole, value, Subject(where), whole.name)
+    leaves = Checker(["cpu"]).check(slots, [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in leaves])
     tensors, storages = {}, set()
-    for leaf in (leaf for leaf in leaves if "list" not in leaf.type):
-        tensor = torch.as_tensor(leaf.value, dtype=NUMBER_DTYPES.get(leaf.type["kind"])).resolve_neg().contiguous()
+    for slot, leaf in zip(slots, leaves, strict=True):
+        if isinstance(slot.spec, NumberSpec):
+            if slot.spec.is_length:
+                continue
+            leaf = torch.as_tensor(leaf, dtype=TORCH_DTYPES[NUMBER_DTYPES[slot.spec.kind]])
+        tensor = leaf.resolve_neg().contiguous()
         storage = tensor.untyped_storage().data_ptr()
-        key = leaf.path.partition(".")[2].replace("[", ".").replace("]", "")
+        key = slot.path.partition(".")[2].replace("[", ".").replace("]", "")
         tensors[key] = tensor.clone() if storage in storages else tensor  # The format has no tied weights.
         storages.add(storage)
     header = {"format": "pt", _METADATA_KEY: json.dumps({} if metadata is None else metadata)}
@@ -135,8 +144,8 @@ def load_metadata(path: Path) -> Any:
 
 
 @dataclass(slots=True)
-class _Key(Leaf):
-    """A leaf whose problem is one line of a longer message."""
+class _Key(Slot):
+    """A slot whose problem is one line of a longer message."""
 
     def fail(self, kind: type[Exception], problem: str) -> NoReturn:
         raise kind(f"{self.path} {problem}")
@@ -145,52 +154,52 @@ class _Key(Leaf):
 class _Survey:
     """How a checkpoint's keys under one prefix fit a struct. Of the values, it reads only the numbers."""
 
-    def __init__(self, described: Json, lookup: Lookup, subject: Subject) -> None:
+    def __init__(self, whole: StructSpec, lookup: Lookup, subject: Subject) -> None:
         self.lookup, self.subject = lookup, subject
-        self.found: list[tuple[Json, str, Entry]] = []
+        self.found: list[tuple[LeafSpec, str, StoredTensor]] = []
         self.problems: list[Exception] = []
         self.is_complete = True
         self._checker = Checker(["meta"], has_values=False)
-        _built(described, "", self._leaf, self.length)
+        _built(whole, "", self._leaf, self.length)
 
-    def length(self, type_: Json, key: str) -> int:
+    def length(self, spec: ListSpec, key: str) -> int:
         """Elements past a known length are extra keys, like any others."""
-        if (count := evaluate(type_["length"], self._checker.sizes)) is None:
-            count = self.lookup.length(type_, key)
-            self._check({"kind": "size", "size": type_["length"], "list": type_["text"]}, f"`{key}`", count)
+        if (count := spec.length.axes[0].evaluate(self._checker.sizes)) is None:
+            count = self.lookup.length(spec, key)
+            self._check(spec.length, f"`{key}`", count)
         return count
 
-    def _leaf(self, type_: Json, key: str) -> None:
+    def _leaf(self, spec: LeafSpec, key: str) -> None:
         label, entry = self.lookup.label(key), self.lookup.find(key)
         if entry is None:
             self.is_complete = False
             self.problems.append(ShapeError(f"{label} is missing"))
             return
-        self.found.append((type_, key, entry))
+        self.found.append((spec, key, entry))
         if isinstance(entry.dtype, str):
             self.problems.append(DTypeError(f"{label} is stored as {entry.dtype}, which cannot be read"))
-        elif type_["kind"] == "tensor" or entry.shape:
-            self._check(type_, label, torch.empty(entry.shape, dtype=entry.dtype, device="meta"))
+        elif isinstance(spec, TensorSpec) or entry.shape:
+            self._check(spec, label, torch.empty(entry.shape, dtype=entry.dtype, device="meta"))
         else:
-            self._check(type_, label, entry.read().item())
+            self._check(spec, label, entry.read().item())
 
-    def _check(self, type_: Json, label: str, value: Any) -> None:
+    def _check(self, spec: LeafSpec, label: str, value: Any) -> None:
         try:
-            self._checker.check([_Key(type_, value, self.subject, label)], ())
+            self._checker.check([_Key(spec, self.subject, label)], [value])
         except tuple(CHECK_ERRORS.values()) as problem:
             self.problems.append(problem)
 
 
-def _fitting(described: Json, lookup: Lookup, path: Path) -> _Survey:
+def _fitting(whole: StructSpec, where: str, lookup: Lookup, path: Path) -> _Survey:
     """Keys alone choose the prefix, so that a wrong shape is reported and never passed over for another model's."""
-    subject, wrong = Subject(described["where"], "", f" in {path}"), f"{path} does not hold a `{described['name']}`:"
-    surveys = [_Survey(described, lookup, subject)]
+    subject, wrong = Subject(where, "", f" in {path}"), f"{path} does not hold a `{whole.name}`:"
+    surveys = [_Survey(whole, lookup, subject)]
     if not (surveys[0].is_complete and surveys[0].found):
-        surveys += [_Survey(described, replace(lookup, prefix=p), subject) for p in lookup.prefixes(described)]
+        surveys += [_Survey(whole, replace(lookup, prefix=p), subject) for p in lookup.prefixes(whole)]
     complete = [survey for survey in surveys if survey.is_complete and survey.found]
     if len(complete) > 1:
         prefixes = [survey.lookup.prefix for survey in complete]
-        problem = f"{path} holds a `{described['name']}` under each of {', '.join(f'`{p}`' for p in prefixes)}"
+        problem = f"{path} holds a `{whole.name}` under each of {', '.join(f'`{p}`' for p in prefixes)}"
         errors.raise_at(
             ShapeError, subject.where, f'{problem}; choose one, as in keys=lambda key: "{prefixes[0]}" + key'
         )
@@ -205,7 +214,7 @@ def _fitting(described: Json, lookup: Lookup, path: Path) -> _Survey:
     return best
 
 
-def _placed(tensor: torch.Tensor, entry: Entry, device: Any) -> torch.Tensor:
+def _placed(tensor: torch.Tensor, entry: StoredTensor, device: Any) -> torch.Tensor:
     """On the device, in memory of its own that is aligned as PyTorch aligns it, which kernels read fastest."""
     is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
     # Memory that the safetensors library has allocated cannot be resized, and is not aligned.
@@ -215,19 +224,19 @@ def _placed(tensor: torch.Tensor, entry: Entry, device: Any) -> torch.Tensor:
 
 
 def load_weights(path: Path, struct: object, device: Any, keys: Renaming | None) -> Weights:
-    described = _described(struct)
+    whole, where = _struct(struct)
     if not (keys is None or callable(keys) or isinstance(keys, Mapping)):
         raise TypeError(f"`keys` should be a function or a dict, from our key to the file's, got {type(keys).__name__}")
     with open_checkpoint(path) as checkpoint:
-        survey = _fitting(described, Lookup(checkpoint.entries, keys), path)
-        values, tied = dict[str, Any](), dict[tuple[Entry, str], torch.Tensor]()
+        survey = _fitting(whole, where, Lookup(checkpoint.entries, keys), path)
+        values, tied = dict[str, Any](), dict[tuple[StoredTensor, str], torch.Tensor]()
         # A tensor is in memory twice while it is copied, so the largest go first, while there is little else.
-        for type_, key, entry in sorted(survey.found, key=lambda found: -math.prod(found[2].shape)):
-            if type_["kind"] != "tensor":
+        for spec, key, entry in sorted(survey.found, key=lambda found: -math.prod(found[2].shape)):
+            if not isinstance(spec, TensorSpec):
                 values[key] = entry.read().item()
                 continue
-            if (entry, type_["dtype"]) not in tied:
-                tied[entry, type_["dtype"]] = _placed(_checked(type_, key, entry.read(), survey.subject), entry, device)
-            values[key] = tied[entry, type_["dtype"]]
-    weights: Weights = _built(described, "", lambda _, key: values[key], survey.length)
+            if (entry, spec.dtype) not in tied:
+                tied[entry, spec.dtype] = _placed(_checked(spec, key, entry.read(), survey.subject), entry, device)
+            values[key] = tied[entry, spec.dtype]
+    weights: Weights = _built(whole, "", lambda _, key: values[key], survey.length)
     return weights

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from shapescript.runtime.errors import ArtifactError
-from shapescript.runtime.weights.files import Contents, Entry, open_file
+from shapescript.runtime.weights.files import Contents, StoredTensor, open_file
 
 # The first row that matches anything in a folder decides. The usual names come first, as other files lie beside them.
 _NAMES = (
@@ -72,7 +72,7 @@ def _open_shards(path: Path, closing: contextlib.ExitStack) -> Contents:
     return Contents(entries, metadata if isinstance(metadata := index.get("metadata"), dict) else {})
 
 
-def _recorded_ties(found: Contents) -> dict[str, Entry]:
+def _recorded_ties(found: Contents) -> dict[str, StoredTensor]:
     """`safetensors.torch.save_model` and `huggingface_hub` note each key that they drop, with the one that they keep."""
     return {
         dropped: found.entries[kept]
@@ -81,7 +81,7 @@ def _recorded_ties(found: Contents) -> dict[str, Entry]:
     }
 
 
-def _tied_head(found: Contents, config: Path) -> dict[str, Entry]:
+def _tied_head(found: Contents, config: Path) -> dict[str, StoredTensor]:
     """`transformers` drops a head that is tied to the table of tokens, and says so only in the model's settings."""
     endings = tuple(f".{name}.weight" for name in _EMBEDDINGS)
     tables = {entry for key, entry in found.entries.items() if f".{key}".endswith(endings)}

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from shapescript.runtime.call.tensors import TORCH_DTYPES
+from shapescript.runtime.dtypes import NUMBER_DTYPES
 from shapescript.runtime.errors import ArtifactError
 
 _DTYPES = {name.upper(): dtype for name, dtype in TORCH_DTYPES.items()} | {
@@ -29,12 +30,11 @@ _DTYPES = {name.upper(): dtype for name, dtype in TORCH_DTYPES.items()} | {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
-NUMBER_DTYPES = {"float": torch.float64, "bool": torch.bool, "int": torch.int64, "size": torch.int64}
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class StoredTensor:
     """A stored tensor. Keys that are tied share one."""
 
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Contents:
-    entries: dict[str, Entry]
+    entries: dict[str, StoredTensor]
     metadata: dict[str, Any]
 
 
@@ -77,11 +77,11 @@ def _open_safetensors(path: Path, closing: contextlib.ExitStack) -> Contents:
             raise ArtifactError(f"{path} changed while `{key}` was being read: {error}") from None
         return tensor.view(torch.uint8).ne(0) if tensor.dtype == torch.bool else tensor
 
-    def entry(key: str) -> Entry:
+    def entry(key: str) -> StoredTensor:
         part = file.get_slice(key)
         if max(shape := tuple(part.get_shape()), default=0) >= 2**63:
             raise ArtifactError(f"{path} is damaged: `{key}` has the shape {shape}")
-        return Entry(shape, _DTYPES.get(part.get_dtype(), part.get_dtype()), functools.partial(read, key))
+        return StoredTensor(shape, _DTYPES.get(part.get_dtype(), part.get_dtype()), functools.partial(read, key))
 
     return Contents({key: entry(key) for key in file.offset_keys()}, file.metadata() or {})
 
@@ -123,7 +123,7 @@ def _open_pickle(path: Path, is_archive: bool) -> Contents:
         raise ArtifactError(f"{path} holds a list or a dict that holds itself") from None
     if not values:
         raise ArtifactError(f"{path} holds no tensors with names; save a `state_dict()`")
-    tied = dict[object, Entry]()
+    tied = dict[object, StoredTensor]()
     return Contents({key: tied.setdefault(_identity(x), _loaded(x)) for key, x in values.items()}, {})
 
 
@@ -161,10 +161,10 @@ def _identity(x: Any) -> object:
     return x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_neg()
 
 
-def _loaded(x: Any) -> Entry:
+def _loaded(x: Any) -> StoredTensor:
     if not isinstance(x, torch.Tensor):
-        dtype = NUMBER_DTYPES[type(x).__name__]
-        return Entry((), dtype, lambda: torch.tensor(x, dtype=dtype, device="cpu"))
+        dtype = TORCH_DTYPES[NUMBER_DTYPES[type(x).__name__]]
+        return StoredTensor((), dtype, lambda: torch.tensor(x, dtype=dtype, device="cpu"))
     if not _is_plain(x):
-        return Entry((), "a sparse, nested, quantised, distributed or meta tensor", x.detach)
-    return Entry(tuple(x.shape), x.dtype, x.detach, is_held=True)
+        return StoredTensor((), "a sparse, nested, quantised, distributed or meta tensor", x.detach)
+    return StoredTensor(tuple(x.shape), x.dtype, x.detach, is_held=True)

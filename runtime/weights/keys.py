@@ -5,27 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from shapescript.runtime.errors import Json
-from shapescript.runtime.values import members
-from shapescript.runtime.weights.files import Entry
+from shapescript.runtime.ssx.specs import LeafSpec, ListSpec, Spec, StructSpec
+from shapescript.runtime.weights.files import StoredTensor
 
 Renaming = Callable[[str], str] | Mapping[str, str]
 _WIDEST_GAP = 256  # A renaming can only be probed. Elements after a gap must be seen, for the gap to be reported.
 
 
-def first_keys(type_: Json, key: str = "") -> Iterator[str]:
+def first_keys(spec: Spec, key: str = "") -> Iterator[str]:
     """The dotted keys of a value's leaves, with only the first element of each list."""
-    if type_["kind"] not in ("struct", "list", "tuple"):
+    if isinstance(spec, LeafSpec):
         yield key
         return
-    parts = [type_["element"]] if type_["kind"] == "list" else members(type_)
-    for step, part in zip(type_.get("fields", range(len(parts))), parts, strict=True):
+    parts = [spec.element] if isinstance(spec, ListSpec) else spec.members
+    for step, part in zip(spec.fields if isinstance(spec, StructSpec) else range(len(parts)), parts, strict=True):
         yield from first_keys(part, f"{key}.{step}" if key else str(step))
 
 
 @dataclass(frozen=True)
 class Lookup:
-    entries: Mapping[str, Entry]
+    """Translates our keys into the checkpoint's: each is renamed, and then given the prefix."""
+
+    entries: Mapping[str, StoredTensor]
     renaming: Renaming | None
     prefix: str = ""
 
@@ -36,29 +37,29 @@ class Lookup:
             raise TypeError(f"`keys` should give the file's key for `{key}` as a str, got {type(name).__name__}")
         return self.prefix + name
 
-    def find(self, key: str) -> Entry | None:
+    def find(self, key: str) -> StoredTensor | None:
         return self.entries.get(self.theirs(key))
 
     def label(self, key: str) -> str:
-        """For messages."""
+        """What a message calls a key."""
         return f"`{key}`" if self.theirs(key) == key else f"`{key}`, as `{self.theirs(key)}`,"
 
-    def length(self, type_: Json, key: str) -> int:
+    def length(self, spec: ListSpec, key: str) -> int:
         """How many elements of a list have keys."""
         if self.renaming is None:
             start = f"{self.prefix}{key}."
             steps = {name[len(start) :].partition(".")[0] for name in self.entries if name.startswith(start)}
             return sum(step.isdecimal() for step in steps)
-        return sum(self._has(type_["element"], f"{key}.{i}") for i in range(len(self.entries) + _WIDEST_GAP))
+        return sum(self._has(spec.element, f"{key}.{i}") for i in range(len(self.entries) + _WIDEST_GAP))
 
-    def _has(self, type_: Json, key: str) -> bool:
+    def _has(self, spec: Spec, key: str) -> bool:
         try:
-            return any(map(self.find, first_keys(type_, key)))
+            return any(map(self.find, first_keys(spec, key)))
         except LookupError:  # A function that reads a table need not know the elements past the end.
             return False
 
-    def prefixes(self, type_: Json) -> list[str]:
-        """Those under which the checkpoint has any of the struct's keys."""
-        wanted = {self.theirs(key) for key in first_keys(type_)}
+    def prefixes(self, spec: Spec) -> list[str]:
+        """The prefixes under which the checkpoint has any of the struct's keys."""
+        wanted = {self.theirs(key) for key in first_keys(spec)}
         cuts = ((name, i + 1) for name in self.entries for i, letter in enumerate(name) if letter == ".")
         return sorted({name[:cut] for name, cut in cuts if name[cut:] in wanted})

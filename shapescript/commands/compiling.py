@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING
 from shapescript.commands import terminal
 from shapescript.commands.options import (
     UsageError,
-    add_checks,
-    add_defines,
     add_version,
     checked,
     described,
@@ -19,6 +17,7 @@ from shapescript.commands.options import (
     prepared,
     write_output,
 )
+from shapescript.flags import add_checks, add_defines
 from shapescript.frontend import program
 from shapescript.runtime.settings import Checks
 

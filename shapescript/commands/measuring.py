@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapescript.commands import terminal
-from shapescript.commands.options import UsageError, add_defines, checked, definition, write_output
+from shapescript.commands.options import UsageError, checked, write_output
+from shapescript.flags import add_defines, definition
 from shapescript.frontend.diagnostics import count
 from shapescript.runtime.errors import CHECK_ERRORS, Json
 from shapescript.runtime.settings import Checks
@@ -120,27 +121,24 @@ def launches(options: argparse.Namespace) -> None:
     from shapescript import ahead_of_time, modules, samples
     from shapescript.runtime.abi import ARCHITECTURES
     from shapescript.runtime.call import dry_run
-    from shapescript.runtime.call.entries import Variant
 
     entries = ahead_of_time.training_entries(function, dtypes) if options.grad else []
     if options.grad and not entries:
         raise UsageError(f"`{options.function}` gives no floats, so it has no gradient")
     arguments = samples.sample_arguments(
-        function, dict(options.sizes), lambda type_: dry_run.Shape(samples.shape_of(type_)), dtypes
+        function, dict(options.sizes), lambda type_: dry_run.ShapeOnly(samples.shape_of(type_)), dtypes
     )
     multiprocessors = options.multiprocessors or ARCHITECTURES[options.arch].multiprocessors
     gpu, ours = (
-        dry_run.Gpu(options.arch, multiprocessors, options.tf32, functools.cache(modules.assemble)),
+        dry_run.ImaginedGpu(options.arch, multiprocessors, options.tf32, functools.cache(modules.assemble)),
         _loaded(options),
     )
-    call = ours._flatten(arguments)
+    leaves = list(ours._flatten(arguments, {}))
+    if ours._spec.is_random:
+        leaves[-1] = dry_run.ShapeOnly(())
     try:
-        dry_run.DryEntries(ours._described, ours._entries.provider, Checks().values, gpu).call(
-            Variant("dry", dtypes, call.lengths),
-            [leaf.type for leaf in call.leaves],
-            [leaf.value for leaf in call.leaves],
-            entries[-1] if entries else None,
-        )
+        dry_entries = dry_run.DryEntries(ours._executable.entries, Checks().values, gpu)
+        dry_entries.call(dtypes, leaves, entries[-1] if entries else None)
     except dry_run.TooManyLaunches as error:
         raise UsageError(str(error)) from None
     except (*_FAILURES, OverflowError) as error:

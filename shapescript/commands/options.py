@@ -1,4 +1,4 @@
-"""What the two commands share: their common options, and how a failure becomes a message and an exit status."""
+"""What the two commands share: their help, their input and output, and how a failure becomes an exit status."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError
 from shapescript.lowering.errors import InternalError, ToolError
 from shapescript.runtime.atomic import write_whole
-from shapescript.runtime.settings import LEVELS, Checks
 
 Command = Callable[[argparse.Namespace], int | None]
 
@@ -47,39 +46,10 @@ def add_version(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
 
 
-def definition(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals and value):
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got `{text}`")
-    return name, value
-
-
 def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 1 << 20:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to a million, got `{text}`")
     return int(text)
-
-
-def add_defines(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-D",
-        dest="define",
-        metavar="NAME=VALUE",
-        type=definition,
-        action="append",
-        default=[],
-        help="override a dim or a dtype",
-    )
-
-
-def add_checks(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--checks", choices=LEVELS, default=Checks.checks, help="shape, dtype and device checks")
-    parser.add_argument(
-        "--value-checks",
-        choices=LEVELS,
-        default=Checks.value_checks,
-        help="domain checks; `debug` is off under python -O",
-    )
 
 
 def dispatch(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:

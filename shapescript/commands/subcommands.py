@@ -13,8 +13,6 @@ from shapescript.commands import measuring, terminal
 from shapescript.commands.options import (
     Command,
     UsageError,
-    add_checks,
-    add_defines,
     add_version,
     checked,
     described,
@@ -23,6 +21,7 @@ from shapescript.commands.options import (
     prepared,
     write_output,
 )
+from shapescript.flags import add_checks, add_defines
 from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError, Failure
 from shapescript.frontend.diagnostics.explain import explanations

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-import shapescript
-from shapescript import samples, timing
+from shapescript import api, samples, timing
 from shapescript.frontend import program
 from shapescript.frontend.source import Source
+from shapescript.runtime.errors import DomainError
 
 NAME, TEXT = "doctor", Path(__file__).with_name("checks.ss").read_text(encoding="utf-8")
 
@@ -45,9 +45,9 @@ def _compare(check: Check, device: str) -> None:
     inputs = [x.requires_grad_() for x in arguments if check.trains and x.is_floating_point()]
     outcomes = []
     for backend in ("native", "native", "torch"):
-        result = getattr(shapescript.compile(TEXT, NAME, backend=backend), check.function)(*arguments)
+        result = getattr(api.compile(TEXT, NAME, backend=backend), check.function)(*arguments)
         outcomes.append((result, *(torch.autograd.grad(result, inputs, result.detach()) if inputs else ())))
-    shapescript.synchronize()
+    api.synchronize()
     first, second, wanted = outcomes
     if (ratio := timing.difference(first, wanted)) > 1:
         raise ArithmeticError(f"it differs from PyTorch by {ratio:.3g} times what rounding allows")
@@ -56,11 +56,11 @@ def _compare(check: Check, device: str) -> None:
 
 
 def _fail_a_check(device: str) -> None:
-    pick, table = shapescript.compile(TEXT, NAME).pick, torch.ones(4, 8, device=device)
+    pick, table = api.compile(TEXT, NAME).pick, torch.ones(4, 8, device=device)
     try:
         pick(table, torch.tensor([1, 1 << 40], device=device))
-        shapescript.synchronize()
-    except shapescript.DomainError as error:
+        api.synchronize()
+    except DomainError as error:
         if f"[1, {1 << 40}]" not in str(error):
             raise ArithmeticError(f"its message has the wrong values: {error}") from None
     else:

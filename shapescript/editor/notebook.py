@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from shapescript import api
-from shapescript.commands.options import add_checks, add_defines
+from shapescript.flags import add_checks, add_defines
 from shapescript.frontend.diagnostics import CompileError, coloured, plain, render
 
 _parser = MagicArgumentParser("%%shapescript")

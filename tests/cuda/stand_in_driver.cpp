@@ -61,3 +61,6 @@ CUresult cuStreamSynchronize(CUstream stream) PASS(stream);
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                         unsigned bz, unsigned shared, CUstream stream, void** parameters, void** extra)
     PASS(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra);
+CUresult cuMemAllocAsync(CUdeviceptr* memory, size_t bytes, CUstream stream) PASS(memory, bytes, stream);
+CUresult cuMemFreeAsync(CUdeviceptr memory, CUstream stream) PASS(memory, stream);
+CUresult cuMemcpyHtoDAsync(CUdeviceptr into, const void* from, size_t bytes, CUstream s) PASS(into, from, bytes, s);

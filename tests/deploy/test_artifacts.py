@@ -103,7 +103,7 @@ def test_another_kind_of_file(bad):
             shapescript.load(bad)
 
 
-@pytest.mark.parametrize("versions", [{"format": 3, "abi": 2}, {"format": 2, "abi": 3}])
+@pytest.mark.parametrize("versions", [{"format": 4, "abi": 2}, {"format": 2, "abi": 3}])
 def test_a_newer_file(built, bad, versions):
     with pytest.raises(ArtifactError, match="newer ShapeScript, with format {format} and ABI {abi}".format(**versions)):
         shapescript.load(with_manifest(built, bad, lambda _: json.dumps(versions)))

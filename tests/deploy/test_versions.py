@@ -35,5 +35,5 @@ def test_version_2_runs_checks_and_trains(backend):
     assert torch.autograd.grad(model.repeated(x), x, x)[0].tolist() == [8] * 4
     with pytest.raises(shapescript.DomainError, match=r"^model.ss:8:.*values in \[2, 2\]"):
         model.total(torch.full([3], 2.0))
-    tunings = [tuning for entry in model.repeated._entries.loaded().values() for tuning in entry.code.tunings]
+    tunings = [tuning for entry in model.repeated._executable.entries.loaded() for tuning in entry.code.tunings]
     assert [tuning["sizes"] for tuning in tunings] == [[4]] * (backend == "native")

@@ -9,6 +9,8 @@ import torch
 
 import shapescript
 from shapescript import DeviceError, DomainError, DTypeError, ShapeError
+from shapescript.dialect import types
+from shapescript.runtime import _core, dtypes
 
 SOURCE = """devices cpu
 dim D = 3
@@ -121,3 +123,10 @@ def test_settings_are_checked():
         shapescript.install(backend="gpu")
     with pytest.raises(ValueError, match="`E` is not a dim"):
         shapescript.compile(SOURCE, define={"E": 1})
+
+
+def test_the_compiler_the_runtime_and_the_core_have_the_same_dtypes():
+    assert [(name, dtype.torch_name, dtype.bytes) for name, dtype in types.DTYPES.items()] == [
+        (name, *spec) for name, spec in dtypes.DTYPES.items()
+    ]
+    assert _core.dtypes() == [(name, spec.long_name) for name, spec in dtypes.DTYPES.items()]

@@ -158,7 +158,7 @@ def test_a_repeated_call_with_structs_is_checked_like_the_first(m, make, monkeyp
     for depth in (1, 2):
         m.deep(floats(2, 2, 3), net(depth), calls)
     with monkeypatch.context() as patch:
-        patch.delattr(type(m.deep), "_route")  # the way through Python's checks
+        patch.delattr(type(m.deep._executable), "check")  # the way through Python's checks
         for depth, shape in ((1, (3,)), (2, (4, 3)), (1, (2, 0, 3)), (2, (1, 2, 2, 3))):
             assert m.deep(floats(*shape), calls=calls, net=net(depth)).tolist() == (floats(*shape) * 3**depth).tolist()
     assert calls == 6

@@ -12,6 +12,7 @@ from shapescript.runtime.call.entries import supported_cpus
 
 HERE = Path(__file__).parent
 CORE = HERE.parents[1] / "runtime/core"
+SOURCES = [*sorted(CORE.glob("*.cpp")), *sorted(CORE.glob("python/*.cpp"))]
 
 
 def run_tests(folder, sources, flags, tests, **environment):
@@ -34,7 +35,7 @@ def test_the_core_under_the_address_and_undefined_behaviour_sanitizers(tmp_path)
     ]
     run_tests(
         tmp_path,
-        sorted(CORE.glob("*.cpp")),
+        SOURCES,
         ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
         [
             "runtime/test_calls.py",
@@ -49,7 +50,7 @@ def test_the_core_under_the_address_and_undefined_behaviour_sanitizers(tmp_path)
 
 def test_kernels_with_every_buffer_against_a_guard_page(tmp_path):
     sources = [
-        *(path for path in sorted(CORE.glob("*.cpp")) if path.stem != "workspace"),
+        *(path for path in SOURCES if path.stem != "workspace"),
         HERE / "guarded_workspace.cpp",
     ]
     tests = ["lowering/test_kernels.py", "-k", f"test_values_on_each_cpu and {supported_cpus()[0]}"]

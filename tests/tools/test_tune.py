@@ -50,11 +50,11 @@ def test_winners_reach_a_later_load_and_a_ssx(folder, second_is_fastest, capsys)
     a, b = torch.randn(100, 30), torch.randn(30, 70)
     for name in ("f.ss", "f.ssx"):
         torch.testing.assert_close((f := shapescript.load(name).f)(a, b), (a @ b).relu())
-        (entry,) = f._entries.loaded().values()
+        (entry,) = f._executable.entries.loaded()
         assert [(x["sizes"], x["picks"]) for x in entry.code.tunings] == [([100, 30, 70], [2])]
     (folder / "f.ss").write_text(PRODUCT + " + 1")
     (f := shapescript.load("f.ss").f)(a, b)
-    assert [(entry.code.choices, entry.code.tunings) for entry in f._entries.loaded().values()] == [([], [])]
+    assert [(entry.code.choices, entry.code.tunings) for entry in f._executable.entries.loaded()] == [([], [])]
 
 
 def test_both_passes_are_tuned(folder, second_is_fastest, capsys):

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 namespace ss {
 
@@ -18,8 +17,5 @@ class Library {
   int file_;  // It stays open because the loader knows a library by its path, which has this number in it.
   void* handle_ = nullptr;
 };
-
-// The CPU variants that this machine can run, the best first.
-std::vector<std::string> supported_cpus();
 
 }  // namespace ss

@@ -18,12 +18,6 @@ struct DLTensor {
 };
 
 constexpr int kCpuDevice = 1, kCudaDevice = 2;
-constexpr struct {
-  const char* name;
-  uint8_t code, bits;
-} kDTypes[kDTypeCount] = {{"float64", 2, 64}, {"float32", 2, 32}, {"float16", 2, 16}, {"bfloat16", 4, 16},
-                          {"int64", 0, 64},   {"int32", 0, 32},   {"int16", 0, 16},   {"int8", 0, 8},
-                          {"uint8", 1, 8},    {"bool", 6, 8}};
 
 nb::object call(const nb::object& function, PyObject* argument) {
   return checked(PyObject_CallOneArg(function.ptr(), argument));
@@ -40,17 +34,18 @@ class Torch final : public Tensors {
  public:
   explicit Torch(const std::string& device);
 
-  bool view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const override;
+  bool read(PyObject* object, const Leaf& leaf, Match& match) const override;
   nb::object empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const override;
   int threads() const override;
   bool is_grad_enabled() const override;
   bool requires_grad(PyObject* tensor) const override;
+  void note_writes(const nb::list& tensors) const override { increment_version_(tensors); }
 
  private:
   const Exchange* exchange_;
   int gpu_;  // -1 for the CPU
   nb::object tensor_type_, parameter_type_, is_neg_, untyped_storage_, nbytes_, storage_offset_, requires_grad_;
-  nb::object is_grad_enabled_, get_num_threads_, empty_, device_, keywords_, dtypes_[kDTypeCount];
+  nb::object increment_version_, is_grad_enabled_, get_num_threads_, empty_, device_, keywords_, dtypes_[kDTypeCount];
 };
 
 Torch::Torch(const std::string& device) {
@@ -66,6 +61,7 @@ Torch::Torch(const std::string& device) {
   storage_offset_ = tensor_type_.attr("storage_offset");
   nbytes_ = torch.attr("UntypedStorage").attr("nbytes");
   requires_grad_ = checked(PyUnicode_InternFromString("requires_grad"));
+  increment_version_ = torch.attr("autograd").attr("graph").attr("increment_version");
   is_grad_enabled_ = torch.attr("is_grad_enabled");
   get_num_threads_ = torch.attr("get_num_threads");
   empty_ = torch.attr("empty_strided");
@@ -73,10 +69,11 @@ Torch::Torch(const std::string& device) {
   gpu_ = device == "cpu" ? -1 : nb::cast<int>(device_.attr("index"));
   keywords_ =
       nb::make_tuple(checked(PyUnicode_InternFromString("dtype")), checked(PyUnicode_InternFromString("device")));
-  for (int i = 0; i < kDTypeCount; i++) dtypes_[i] = torch.attr(kDTypes[i].name);
+  for (int i = 0; i < kDTypeCount; i++)
+    dtypes_[i] = torch.attr(long_name(kDTypes[i].encoding, kDTypes[i].bits).c_str());
 }
 
-bool Torch::view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const {
+bool Torch::read(PyObject* object, const Leaf& leaf, Match& match) const {
   auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
   if (type != tensor_type_.ptr() && type != parameter_type_.ptr()) return false;
   DLTensor tensor;
@@ -86,20 +83,19 @@ bool Torch::view(PyObject* object, DType dtype, int rank, void** data, int64_t* 
   }
   const bool is_here =
       gpu_ < 0 ? tensor.device_type == kCpuDevice : tensor.device_type == kCudaDevice && tensor.device_id == gpu_;
-  if (!is_here || tensor.rank != rank || tensor.code != kDTypes[dtype].code || tensor.bits != kDTypes[dtype].bits)
-    return false;
+  if (!is_here || tensor.code != kDTypes[leaf.dtype].encoding || tensor.bits != kDTypes[leaf.dtype].bits) return false;
   int64_t count = 1;
   bool is_dense = true;
   for (int i = tensor.rank - 1; i >= 0; i--) {
     is_dense &= !tensor.strides || tensor.shape[i] == 1 || tensor.strides[i] == count;
     count = static_cast<int64_t>(static_cast<uint64_t>(count) * tensor.shape[i]);
   }
-  *data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-  std::copy_n(tensor.shape, rank, shape);
+  const char* data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  match.add_tensor(leaf, data, tensor.shape, tensor.rank);
   if (count > 0) {
     // DLPack ignores the negative bit, and whether the storage still covers the tensor.
     const int width = tensor.bits / 8;
-    if (!is_dense || !tensor.data || reinterpret_cast<uintptr_t>(*data) % width) return false;
+    if (!is_dense || !tensor.data || reinterpret_cast<uintptr_t>(data) % width) return false;
     if (call(is_neg_, object).ptr() == Py_True) return false;
     const int64_t room = PyLong_AsLongLong(call(nbytes_, call(untyped_storage_, object).ptr()).ptr()) / width;
     if (room < count + PyLong_AsLongLong(call(storage_offset_, object).ptr())) return false;

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "abi.h"
+#include "../signature.h"
 
 namespace ss {
 
@@ -16,13 +16,15 @@ class Tensors {
  public:
   virtual ~Tensors() = default;
 
-  // Gives the address and the shape. False unless `object` is an ordinary, contiguous tensor of this dtype and rank,
-  // on this device, whose memory exists.
-  virtual bool view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const = 0;
+  // Adds a tensor to the arguments in `match`. It is false unless `object` is an ordinary, contiguous tensor of the
+  // leaf's dtype, on this device, whose memory exists and can be written to if the leaf is mutable.
+  virtual bool read(PyObject* object, const Leaf& leaf, Match& match) const = 0;
   virtual nb::object empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const = 0;
   virtual int threads() const = 0;
   virtual bool is_grad_enabled() const { return false; }
   virtual bool requires_grad(PyObject*) const { return false; }
+  // Tells autograd that these tensors are about to change.
+  virtual void note_writes(const nb::list&) const {}
 };
 
 // `device` is as `torch.device` takes it, with an index if it is a GPU.

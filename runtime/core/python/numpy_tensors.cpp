@@ -1,19 +1,9 @@
 // NumPy's arrays, through Python's buffer protocol. This does not import PyTorch.
-#include <algorithm>
-#include <cstring>
-
+#include "../threads.h"
 #include "tensors.h"
-#include "threads.h"
 
 namespace ss {
 namespace {
-
-constexpr struct {
-  const char *name, *codes;
-  int width;
-} kArrayTypes[kDTypeCount] = {{"float64", "d", 8}, {"float32", "f", 4}, {"float16", "e", 2}, {"uint16", "H", 2},
-                              {"int64", "lq", 8},  {"int32", "i", 4},   {"int16", "h", 2},   {"int8", "b", 1},
-                              {"uint8", "B", 1},   {"bool", "?", 1}};
 
 class NumPy final : public Tensors {
  public:
@@ -21,22 +11,26 @@ class NumPy final : public Tensors {
     const nb::object numpy = nb::module_::import_("numpy");
     array_type_ = numpy.attr("ndarray");
     empty_ = numpy.attr("empty");
-    for (int i = 0; i < kDTypeCount; i++) dtypes_[i] = numpy.attr("dtype")(kArrayTypes[i].name);
+    for (int i = 0; i < kDTypeCount; i++) {
+      dtypes_[i] =
+          numpy.attr("dtype")(long_name(i == kBF16 ? kUnsigned : kDTypes[i].encoding, kDTypes[i].bits).c_str());
+      codes_[i] = nb::str(dtypes_[i].attr("char")).c_str()[0];
+    }
   }
 
-  bool view(PyObject* object, DType dtype, int rank, void** data, int64_t* shape) const override {
+  bool read(PyObject* object, const Leaf& leaf, Match& match) const override {
     if (reinterpret_cast<PyObject*>(Py_TYPE(object)) != array_type_.ptr()) return false;
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
       PyErr_Clear();
       return false;
     }
-    // Another byte order shows as a prefix to the code.
-    const bool fits = buffer.ndim == rank && buffer.itemsize == kArrayTypes[dtype].width &&
-                      std::strlen(buffer.format) == 1 && std::strchr(kArrayTypes[dtype].codes, buffer.format[0]) &&
-                      reinterpret_cast<uintptr_t>(buffer.buf) % buffer.itemsize == 0;
-    *data = buffer.buf;
-    if (fits) std::copy_n(buffer.shape, rank, shape);
+    // Another byte order shows as a prefix to the code. A `long long` has a code of its own, but is a `long` here.
+    const char code = buffer.format[0] == 'q' ? 'l' : buffer.format[0];
+    const bool fits = code == codes_[leaf.dtype] && !buffer.format[1] && buffer.itemsize == width_of(leaf.dtype) &&
+                      reinterpret_cast<uintptr_t>(buffer.buf) % buffer.itemsize == 0 &&
+                      !(leaf.is_mutable && buffer.readonly);
+    if (fits) match.add_tensor(leaf, buffer.buf, buffer.shape, buffer.ndim);
     PyBuffer_Release(&buffer);
     return fits;
   }
@@ -54,6 +48,7 @@ class NumPy final : public Tensors {
 
  private:
   nb::object array_type_, empty_, dtypes_[kDTypeCount];
+  char codes_[kDTypeCount];  // as the buffer protocol spells the dtypes
 };
 
 }  // namespace

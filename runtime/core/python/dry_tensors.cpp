@@ -8,10 +8,10 @@ class Dry final : public Tensors {
  public:
   explicit Dry(nb::object make) : make_(std::move(make)) {}
 
-  bool view(PyObject* object, DType, int rank, void** data, int64_t* shape) const override {
-    const nb::object sizes = nb::handle(object).attr("shape");
-    for (int i = 0; i < rank; i++) shape[i] = nb::cast<int64_t>(sizes[i]);
-    *data = reinterpret_cast<void*>(kNowhere);
+  bool read(PyObject* object, const Leaf& leaf, Match& match) const override {
+    SmallVector<int64_t> shape;
+    for (nb::handle size : nb::object(nb::handle(object).attr("shape"))) shape.push_back(nb::cast<int64_t>(size));
+    match.add_tensor(leaf, reinterpret_cast<void*>(kNowhere), shape.begin(), shape.size());
     return true;
   }
   // A call tells its intermediates apart by their addresses.

@@ -1,0 +1,23 @@
+"""A module's dims, constants, dtypes and structs, as Python values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shapescript.runtime.call.libraries import torch_library
+from shapescript.runtime.values import StructFactory
+
+
+def kind_of(described: Any) -> str:
+    """Gives "number", "struct" or "dtype" for one of the `values` of a manifest."""
+    return str(described["kind"]) if isinstance(described, dict) else "number"
+
+
+def attribute(described: Any) -> Any:
+    """Only a dtype imports PyTorch."""
+    match kind_of(described):
+        case "struct":
+            return StructFactory(described)
+        case "dtype":
+            return torch_library().TORCH_DTYPES[described["dtype"]]
+    return described
