@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from shapescript.dialect.sizes import Atom, Call, Origin, Size, Symbol
+from shapescript.dialect.sizes import Call, Origin, Size, Symbol
 from shapescript.dialect.types import DType, Range, ScalarType, TensorType
 from shapescript.frontend.items.annotations import Struct
 from shapescript.frontend.items.functions import Definition
@@ -28,12 +28,22 @@ Postfix = list[int | str | list[str]]
 
 
 def _postfix(size: Size) -> Postfix:
-    """Writes a size in reverse Polish notation: numbers, symbols (each in a list of its own) and binary operators."""
+    """Writes a size in reverse Polish notation: numbers, symbols (each in a list of its own) and binary operators.
 
-    def symbol(atom: Atom) -> Postfix | None:
-        return None if isinstance(atom, Call) else [[atom.name]]
-
-    return size.fold(lambda number: [number], symbol, lambda operator, left, right: [*left, *right, operator])
+    Pickled functions and exported programs hold a digest of these very tokens, so even a factor of 1 must stay.
+    """
+    tokens: Postfix = []
+    for i, (monomial, factor) in enumerate(size.terms):
+        tokens.append(int(factor))
+        for atom, power in monomial:
+            operand: Postfix = (
+                [*_postfix(atom.left), *_postfix(atom.right), atom.function]
+                if isinstance(atom, Call)
+                else [[atom.name]]
+            )
+            tokens += [*operand, "*"] * power
+        tokens += ["+"] * (i > 0)
+    return tokens or [0]
 
 
 def _size(size: Size) -> Json:
