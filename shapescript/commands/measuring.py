@@ -60,12 +60,19 @@ def bench(options: argparse.Namespace) -> int:
     _, function, dtypes = _chosen(options)
     import copy
 
+    import torch
+
     from shapescript import samples, timing
 
     arguments = samples.sample_arguments(function, dict(options.sizes), samples.random_tensor, dtypes)
     ours, eager = _loaded(options), _loaded(options, "torch")
+
+    def result(call: Any) -> Any:
+        with torch.random.fork_rng(devices=[]):  # Both calls draw the same random numbers.
+            return call(*copy.deepcopy(arguments))
+
     try:
-        if timing.difference(ours(*copy.deepcopy(arguments)), eager(*copy.deepcopy(arguments))) > 1:
+        if timing.difference(result(ours), result(eager)) > 1:
             terminal.say("error", "the results differ from eager PyTorch's by more than rounding, so nothing was timed")
             return 1
     except _FAILURES as error:
