@@ -177,6 +177,15 @@ class Value:
         shape = [index.shape[i] if i == axis else size for i, size in enumerate(self.shape)]
         return self.gather([index if i == axis else i for i in range(self.rank)], shape, padded)
 
+    def scan(self, function: str, axis: int) -> Value:
+        groups = [range(axis), [axis], range(axis + 1, self.rank)]
+        flat = self.regroup(groups)
+        return self.builder.emit("ss.scan", flat.type, [flat], function=function).ungroup(groups, self.shape)
+
+    def scatter(self, function: str, ids: Value, rows: Value) -> Value:
+        """Combines `rows [k d]` into this `[n d]` at `ids [k]`."""
+        return self.builder.emit("ss.scatter", self.type, [self, ids, rows], function=function)
+
     def fit(self, shape: Sequence[Size]) -> Value:
         """Respells sizes that the checker proved equal to those of `shape`, leaving axes of size 1."""
         return self.cast([own if own == 1 else size for own, size in zip(self.shape, shape, strict=True)])

@@ -315,8 +315,12 @@ class GatherOp(Variadic, name="gather", traits=[ext.Pure]):
 
 
 class ScatterOp(Op, name="scatter", traits=[ext.Pure]):
-    """`target [n d]`, with each of `rows [k d]` added, in a fixed order, to the row that `ids [k]` names, if any."""
+    """`target [n d]`, with each of `rows [k d]` combined, in a fixed order, into the row that `ids [k]` names, if any.
 
+    `function` is "add", "max" or "replace", under which the last of equal ids wins. "max" has no derivative.
+    """
+
+    function: ir.StringAttr
     target: ext.Operand[Tensor]
     ids: ext.Operand[Tensor]
     rows: ext.Operand[Tensor]
@@ -324,18 +328,23 @@ class ScatterOp(Op, name="scatter", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
+        if mlir.text(op, "function") not in ("add", "max", "replace"):
+            return f"has no function {mlir.text(op, 'function')}"
         target, ids, rows = (tensor_type(v).shape for v in op.operands)
         return _shape_problem(op, target) if rows == (*ids, target[1]) else "needs one row for each id"
 
 
 class ScanOp(Op, name="scan", traits=[ext.Pure]):
-    """Running sums along the middle one of three axes."""
+    """Running totals along the middle one of three axes. `function` is "add", or "mul" or "max", which have no derivative."""
 
+    function: ir.StringAttr
     source: ext.Operand[Tensor]
     value: ext.Result[Tensor]
 
     @verifier
     def verify_invariants(op: Any) -> str | None:
+        if mlir.text(op, "function") not in ("add", "mul", "max"):
+            return f"has no function {mlir.text(op, 'function')}"
         source = tensor_type(op.operands[0])
         return _shape_problem(op, source.shape) if source.rank == 3 else "needs three axes"
 

@@ -140,6 +140,23 @@ def _ordered_bits(dtype: DType, x: ir.Value) -> ir.Value:
     return convert(select(compare("uno", x, x), alike.limits[1], signed), alike, DType.I64)
 
 
+def _shift(is_left: bool, dtype: DType, x: ir.Value, count: ir.Value) -> ir.Value:
+    """As in PyTorch, a count that is negative or too large shifts every bit out."""
+    bits = 8 * dtype.bytes
+    fits = compare("ult", count, bits)
+    safe = op("arith.select", fits, count, constant(bits - 1, count.type))
+    if dtype.is_signed and not is_left:
+        return op("arith.shrsi", x, safe)
+    return op("arith.select", fits, op("arith.shli" if is_left else "arith.shrui", x, safe), constant(0, x.type))
+
+
+def _power_of_two(dtype: DType, exponent: ir.Value) -> ir.Value:
+    """The result is exact. The exponent must be a whole number, and the power a normal float."""
+    alike, bias, fraction = (DType.I64, 1023, 52) if dtype is DType.F64 else (DType.I32, 127, 23)
+    biased = op("arith.addi", convert(exponent, dtype, alike), constant(bias, element_type(alike)))
+    return op("arith.bitcast", op("arith.shli", biased, constant(fraction, biased.type)), to=exponent.type)
+
+
 _MATH = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "floor", "ceil")
 FUNCTIONS = {
     "convert": Function(1, lambda dtype, x: x),
@@ -159,6 +176,9 @@ FUNCTIONS = {
     "and": _by_kind("", "arith.andi"),
     "or": _by_kind("", "arith.ori"),
     "xor": _by_kind("", "arith.xori"),
+    "shift_left": Function(2, lambda *args: _shift(True, *args)),
+    "shift_right": Function(2, lambda *args: _shift(False, *args)),
+    "power_of_two": Function(1, _power_of_two),  # It has no derivative, so its operand must be detached.
     "neg": Function(1, _negate),
     "abs": Function(1, _absolute),
     "round": _by_kind("math.roundeven", arity=1),

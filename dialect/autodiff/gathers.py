@@ -155,4 +155,4 @@ def _scattered(d: Value, places: Places, total: Value, in_place: bool) -> Value:
     groups = [list(indices), list(columns)]
     target, flat_ids = total.regroup(groups), g.broadcast(g.where(inside, ids, -1), each).regroup([rows])
     parts = d.regroup([rows, list(columns.values())]).cast([flat_ids.shape[0], target.shape[1]])
-    return g.emit("ss.scatter", target.type, [target, flat_ids, parts]).ungroup(groups, shape)
+    return target.scatter("add", flat_ids, parts).ungroup(groups, shape)

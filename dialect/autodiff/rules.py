@@ -20,7 +20,7 @@ from shapescript.dialect.autodiff.chains import ends_chain, is_transient
 from shapescript.dialect.autodiff.gathers import gather_gradient, is_part, places_before
 from shapescript.dialect.autodiff.replay import Replay, outlives_step
 from shapescript.dialect.builder import Builder, Value
-from shapescript.dialect.sizes import ZERO, Size
+from shapescript.dialect.sizes import ONE, ZERO, Size
 from shapescript.dialect.types import DType, TensorType
 
 Partial = Callable[..., Value]
@@ -209,10 +209,18 @@ class Rules:
         self.adjoints.change(source, lambda total: gather_gradient(d, places, lines, shape, total, in_place))
 
     def scatter(self, op: ir.OpView, d: Value, target: Value, ids: Value, rows: Value) -> None:
+        function, places = mlir.text(op, "function"), ids.align([0], 2)
+        assert function != "max"
+        taken = d.take(0, places)
+        if function == "replace":  # Of the rows with one id, only the last is in the result.
+            order = self.g.iota(ids.shape[0], 0, 2)
+            last = self.g.broadcast(-1, [d.shape[0], ONE]).scatter("max", ids, order)
+            taken = self.g.where(last.take(0, places).equals(order), taken, 0.0)
+            d = d.scatter("replace", ids, _zero(taken))
         self.adjoints.add(op.operands[0], d)
-        self.adjoints.add(op.operands[2], d.take(0, ids.align([0], 2)))
+        self.adjoints.add(op.operands[2], taken)
 
     def scan(self, op: ir.OpView, d: Value, x: Value) -> None:
         backwards = self.g.value(d.shape[1] - 1) - self.g.iota(d.shape[1], 1, 3)
-        flipped = d.take(1, backwards)
-        self.adjoints.add(op.operands[0], self.g.emit("ss.scan", flipped.type, [flipped]).take(1, backwards))
+        assert mlir.text(op, "function") == "add"
+        self.adjoints.add(op.operands[0], d.take(1, backwards).scan("add", 1).take(1, backwards))

@@ -93,7 +93,7 @@ def scatter_add(g: Builder, x: Value, ids: Value, rows: Value) -> Value:
     groups = [[0], range(1, x.rank)]
     target = x.widened().regroup(groups)
     parts = rows.widened().regroup(groups).cast([ids.shape[0], target.shape[1]])
-    return g.emit("ss.scatter", target.type, [target, ids, parts]).ungroup(groups, x.shape).to(x.dtype)
+    return target.scatter("add", ids, parts).ungroup(groups, x.shape).to(x.dtype)
 
 
 @ops.operation("torch.argsort({0}, dim={axis}, descending={1}, stable=True).narrow({axis}, 0, {needed})")

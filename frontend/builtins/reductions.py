@@ -155,9 +155,7 @@ def _cumsum_rule(use: Use) -> Expr:
 
 @builtin("cumsum", "x over?", _cumsum_rule, "{0}.cumsum(dim={axis})")
 def cumsum(g: Builder, x: Value, axis: int) -> Value:
-    groups = [range(axis), [axis], range(axis + 1, x.rank)]
-    flat = x.widened().regroup(groups)
-    return g.emit("ss.scan", flat.type, [flat]).ungroup(groups, x.shape).to(x.dtype)
+    return x.widened().scan("add", axis).to(x.dtype)
 
 
 def _flip_rule(use: Use) -> Expr:

@@ -14,6 +14,7 @@ from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.linalg.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values, advance, integer, load, store
+from shapescript.lowering.native.lanes import extreme, memory_type
 
 _STRIP = 64  # the columns in one tile of a `scan` or a `scatter`
 _MASK_LANES = 64
@@ -29,7 +30,15 @@ def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Valu
     )
 
 
-def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+def _combine(function: str, earlier: ir.Value, later: ir.Value) -> ir.Value:
+    is_float = isinstance(code.element_of(later), ir.FloatType)
+    if function == "max":
+        return extreme("max", earlier, later) if is_float else op("arith.maxsi", earlier, later)
+    return later if function == "replace" else op(f"arith.{function}{'f' if is_float else 'i'}", earlier, later)
+
+
+def _scan(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    element, combine = primitive.element, partial(_combine, primitive.function)
     (source, result), (_, length, inner) = _unpack(arguments, 2, 3)
     strips = (inner + (_STRIP - 1)) // _STRIP
     wide = ir.F64Type.get() if isinstance(element, ir.FloatType) else element  # A long f32 sum would drift.
@@ -46,20 +55,20 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
         mask = code.first_lanes((inner - first).min(_STRIP), _STRIP)
 
         def step(i: Int, totals: Values) -> Values:
-            return [running((tile // strips * length + i) * inner + first, _STRIP, mask, partial(code.add, totals[0]))]
+            return [running((tile // strips * length + i) * inner + first, _STRIP, mask, partial(combine, totals[0]))]
 
-        code.fold(0, length, 1, [mlir.constant(0, code.vector_of(wide, _STRIP))], step)
+        code.fold(0, length, 1, [mlir.constant(primitive.identity, code.vector_of(wide, _STRIP))], step)
 
     def along_row() -> None:
         # Shifting in +0 would become `vexpandpd`, which on some CPUs waits for its own last result.
-        zero, nothing = (mlir.constant(number, code.vector_of(wide, _RUN)) for number in (0.0, -0.0))
+        zero, nothing = (mlir.constant(primitive.identity or z, code.vector_of(wide, _RUN)) for z in (0.0, -0.0))
         whole = length - length % _RUN
 
         def step(i: Int, before: Values, mask: ir.Value | None = None) -> Values:
             def summing(x: ir.Value) -> ir.Value:
                 for shift in (1 << k for k in range(_RUN.bit_length() - 1)):
-                    x = code.add(x, code.shuffle(nothing, x, range(_RUN - shift, 2 * _RUN - shift)))
-                return code.add(x, before[0])
+                    x = combine(x, code.shuffle(nothing, x, range(_RUN - shift, 2 * _RUN - shift)))
+                return combine(x, before[0])
 
             total = running(tile * length + i, _RUN, mask, summing)
             return [code.shuffle(total, total, [_RUN - 1] * _RUN)]
@@ -71,14 +80,15 @@ def _scan(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -
     code.either(inner > 1, down_columns, along_row)
 
 
-def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+def _scatter(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    element, combine = memory_type(primitive.element), partial(_combine, primitive.function)
     (target, ids, rows), (height, count, width) = _unpack(arguments, 3, 3)
     first = tile * _STRIP
 
     def rows_of(lanes: int | None, mask: ir.Value | None, columns: Int) -> None:
         def add(at: Int, k: Int, j: Int) -> None:
             place, source = advance(target, at * width + j, element), advance(rows, k * width + j, element)
-            store(code.add(*(load(x, code.vector_of(element, lanes), mask) for x in (place, source))), place, mask)
+            store(combine(*(load(x, code.vector_of(element, lanes), mask) for x in (place, source))), place, mask)
 
         def row(k: Int) -> None:
             at = Int(code.load_slot(ids, k, integer()))
@@ -95,7 +105,8 @@ def _scatter(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value
     )
 
 
-def _sort(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+def _sort(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    element = primitive.element
     (keys, result), (_, length, needed) = _unpack(arguments, 2, 3)
     keys, result = (advance(address, tile * length, element) for address in (keys, result))
     code.either(
@@ -181,13 +192,15 @@ def _fold_words(mask: ir.Value, length: Int, block: Int, total: Int, body: Calla
     )
 
 
-def _count(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+def _count(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    element = primitive.element
     (mask, counts), (length,) = _unpack(arguments, 2, 1)
     hits = code.choose(tile > 0, lambda: [_fold_words(mask, length, tile - 1, Int(0), lambda *_: None).ir], [Int(0).ir])
     store(hits[0], advance(counts, tile, element))
 
 
-def _positions(element: ir.Type, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+def _positions(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
+    element = primitive.element
     (mask, starts, result), (length,) = _unpack(arguments, 3, 1)
     start, stop = (Int(code.load_slot(starts, tile + i, element)) for i in (0, 1))
 
@@ -219,4 +232,4 @@ def share_out(primitive: Primitive, extents: Sequence[Size]) -> tuple[Size, Size
 
 
 def emit_primitive(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
-    _PRIMITIVES[primitive.name](primitive.element, arguments, tile, scratch)
+    _PRIMITIVES[primitive.name](primitive, arguments, tile, scratch)

@@ -325,7 +325,8 @@ class HostProgram:
         buffers = [self.value(value) for value in intrinsics.operands_of(op) if is_tensor(value)] + (
             [] if in_place else [self.allocate(op.result)]
         )
-        primitive = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type)
+        function = mlir.text(op, "function") if "function" in op.attributes else "add"
+        primitive = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type, function)
         self.backend.run_primitive(self, primitive, buffers, extents)
         return [buffers[0 if in_place else -1]]
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from torch_mlir import ir
+
+from shapescript.dialect import mlir
 
 PRIMITIVES = ("scan", "sort", "scatter", "count", "positions")
 
@@ -23,3 +26,11 @@ class Primitive:
 
     name: str
     element: ir.Type
+    function: str = "add"  # This is how a scan or a scatter combines two elements.
+
+    @property
+    def identity(self) -> float:
+        """The element that leaves another as it is when the two are combined."""
+        if self.function != "max":
+            return int(self.function == "mul")
+        return -math.inf if isinstance(self.element, ir.FloatType) else -(1 << mlir.width(self.element) - 1)

@@ -331,13 +331,16 @@ class _Lowering:
 
         return self.generic(op, axes, [self.broadcast_input(index, axes) for index in indices], compute)
 
-    def primitive(self, name: str, result: ir.Value, operands: Sequence[ir.Value]) -> Factored:
+    def primitive(
+        self, name: str, result: ir.Value, operands: Sequence[ir.Value], **attributes: ir.Attribute
+    ) -> Factored:
         shape = ops.tensor_type(result).shape
-        tensor = intrinsics.call_for_tensor(name, operands, self.shapes, shape, _element(result))
+        tensor = intrinsics.call_for_tensor(name, operands, self.shapes, shape, _element(result), **attributes)
         return Factored(self.shapes, tensor, tuple((size,) for size in shape)).without_units()
 
     def ss_scan(self, op: ir.OpView, *operands: Any) -> Factored:
-        return self.primitive(op.name.removeprefix("ss."), op.result, list(map(_whole, operands)))
+        attributes = {name: op.attributes[name] for name in op.attributes if name == "function"}
+        return self.primitive(op.name.removeprefix("ss."), op.result, list(map(_whole, operands)), **attributes)
 
     ss_sort = ss_scatter = ss_scan
 

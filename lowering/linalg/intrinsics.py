@@ -39,10 +39,15 @@ def call(
 
 
 def call_for_tensor(
-    name: str, operands: Sequence[ir.Value], shapes: Shapes, shape: Sequence[Size], element: ir.Type
+    name: str,
+    operands: Sequence[ir.Value],
+    shapes: Shapes,
+    shape: Sequence[Size],
+    element: ir.Type,
+    **attributes: ir.Attribute,
 ) -> ir.Value:
     dynamic = [shapes.emit(size) for size in shape if not is_static(size)]
-    return call(name, [*dynamic, *operands], [tensor_type(shape, element)]).result
+    return call(name, [*dynamic, *operands], [tensor_type(shape, element)], **attributes).result
 
 
 def name_of(op: ir.OpView | None) -> str | None:

@@ -225,7 +225,7 @@ class Cursor:
                 return self._keyword(node, name) or self.axes().get(name)
             if isinstance(node, s.Import) and _holds(node.module, self.word.start) and self.analysis.module:
                 file = self.analysis.module.imports.get(node.module.text)
-                return file and Meaning(name, "file", f"# {file.source.path}", None, Span(file.source, 0, 0))
+                return Meaning(name, "file", f"# {file.source.path}", None, Span(file.source, 0, 0)) if file else None
         return self.visible().get(name)
 
     def expression(self) -> Span | None:

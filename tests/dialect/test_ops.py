@@ -31,7 +31,7 @@ WRONG = {
         "ss.gather", x.type, [x], follows=[0, -1], padded=False
     ),
     "needs a condition": lambda g, x, y, n, m: g.claim(x, [], {}),
-    "needs three axes": lambda g, x, y, n, m: g.emit("ss.scan", x.type, [x]),
+    "needs three axes": lambda g, x, y, n, m: g.emit("ss.scan", x.type, [x], function="add"),
 }
 
 

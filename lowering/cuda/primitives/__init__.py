@@ -8,6 +8,7 @@ from torch_mlir import ir
 
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda.primitives import compaction, scan, scatter, sort
+from shapescript.lowering.cuda.primitives.combiners import Combiner
 from shapescript.lowering.cuda.primitives.launcher import Launcher
 from shapescript.lowering.host.protocols import Host
 from shapescript.lowering.kernel.primitives import Primitive
@@ -33,4 +34,5 @@ def run_primitive(
     """`number` gives a kernel's handle."""
     # Equal sizes are one object, so that a primitive can tell.
     amounts = {size: Int(host.size(size) if size.literal is None else size.literal) for size in extents}
-    _PRIMITIVES[primitive.name](Launcher(host, number), primitive.element, *buffers, *map(amounts.get, extents))
+    kind = Combiner(primitive) if primitive.name in ("scan", "scatter") else primitive.element
+    _PRIMITIVES[primitive.name](Launcher(host, number), kind, *buffers, *map(amounts.get, extents))

@@ -9,19 +9,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
 from shapescript.dialect import scalars
-from shapescript.lowering.cuda.library import indented, triton_module
+from shapescript.lowering.cuda.library import functions_for, indented, triton_module
 from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.host.protocols import Host
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int
 from shapescript.runtime.abi import TritonKernel
-
-# With this, `tl.associative_scan` gives running sums that start again at each head.
-ADD_IN_RUN = """
-@triton.jit
-def _add_in_run(total, has_head, x, is_head):
-    return tl.where(is_head, x, total + x), has_head | is_head
-"""
 
 
 def kernel(buffers: dict[str, ir.Type], integers: str, body: str, *functions: str, warps: int = 4) -> TritonKernel:
@@ -29,7 +22,8 @@ def kernel(buffers: dict[str, ir.Type], integers: str, body: str, *functions: st
     parameters = {name: pointer_type(element) for name, element in buffers.items()}
     lines = indented(f"tile = tl.program_id(0).to(tl.int64)\n{body}")
     module = triton_module(parameters | dict.fromkeys(integers.split(), "i64"), lines)
-    return replace(module, source="\n".join([module.source, *functions]), warps=warps, stages=1)
+    shared = [text for text in functions_for("\n".join(functions)) if text not in module.source]
+    return replace(module, source="\n".join([module.source, *shared, *functions]), warps=warps, stages=1)
 
 
 @dataclass(frozen=True)

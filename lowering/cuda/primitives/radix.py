@@ -8,9 +8,11 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from shapescript.dialect.scalars import select
+from shapescript.lowering.cuda.primitives.combiners import Combiner
 from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, kernel, null
 from shapescript.lowering.cuda.primitives.network import PARTNER, THREADS, WARPS, by_rank, rank_of, sorting
 from shapescript.lowering.cuda.primitives.scan import scan
+from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values, advance, integer
 from shapescript.runtime.abi import TritonKernel
@@ -97,7 +99,7 @@ def radix_sort(
             keys, places, *spare = state
             sizes, is_last = (count, parts, number * DIGIT_BITS), number + 2 > passes
             launcher.launch(_count_digits(), tiles, keys, counts, *sizes)
-            scan(launcher, narrow, counts, counts, rows, parts, digits)
+            scan(launcher, Combiner(Primitive("scan", narrow)), counts, counts, rows, parts, digits)
             into = select(is_last, sorted_keys, spare[0]), select(is_last, sorted_places, spare[1])
             launcher.launch(_move(), tiles, *into, keys, places, counts, *sizes)
             return [*spare[:2], *spare[2:], *spare[:2]]

@@ -1,4 +1,4 @@
-"""Running sums along the middle axis of `[outer, length, inner]`.
+"""Running sums, products or maxima along the middle axis of `[outer, length, inner]`.
 
 | Shape | A block takes | Launches |
 |---|---|---|
@@ -7,7 +7,7 @@
 | a few long rows | one part, and adds the totals that earlier blocks publish | 2, of which one only clears |
 | columns | a strip of them, or one part of its height if strips are few | 1, or 2 with parts |
 
-Floats are summed in their own type within a step, and in f64 from one step to the next, so a long sum does not drift.
+Floats are combined in their own type within a step, and in f64 from one step to the next, so a long sum does not drift.
 Columns may be scanned in place.
 """
 
@@ -17,7 +17,8 @@ from functools import partial
 
 from torch_mlir import ir
 
-from shapescript.lowering.cuda.primitives.launcher import ADD_IN_RUN, Launcher, cdiv, kernel, up_to
+from shapescript.lowering.cuda.primitives.combiners import Combiner
+from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, kernel, up_to
 from shapescript.lowering.cuda.spelling import type_name
 from shapescript.lowering.linalg.shapes import element_bytes
 from shapescript.lowering.native.code import Int, integer
@@ -46,9 +47,9 @@ def _span(size, low, high, is_aligned):
 
 
 @triton.jit
-def _load_span(start, lane, low, high, is_aligned):
+def _load_span(start, lane, low, high, is_aligned, other: tl.constexpr):
     low, first, end, high = _span(lane.numel, low, high, is_aligned)
-    x = tl.load(tl.multiple_of(start + lane, 16), mask=(lane >= first) & (lane < end), other=0)
+    x = tl.load(tl.multiple_of(start + lane, 16), mask=(lane >= first) & (lane < end), other=other)
     if (low != first) | (high != end):
         x = tl.load(tl.multiple_of(start + lane, 16), mask=_is_loose(lane, low, first, end, high), other=x)
     return x
@@ -69,24 +70,28 @@ def _is_loose(lane, low, first, end, high):
     return (near >= low - far) & (near < high - far) & ~((lane >= first) & (lane < end))
 """
 
-_WALK = """
+
+def _walk(c: Combiner) -> str:
+    return f"""
 @triton.jit
 def _walk(source, result, start, stop, carried, step: tl.constexpr, writes: tl.constexpr):
     lane, is_aligned = tl.arange(0, step), _are_aligned(source, result)
     for first in range(start // 4 * 4, stop, step):
-        x = _load_span(source + first, lane, start - first, stop - first, is_aligned)
+        x = _load_span(source + first, lane, start - first, stop - first, is_aligned, {c.identity})
         if writes:
-            sums = carried.to(x.dtype) + tl.cumsum(x, 0)
+            sums = {c.pair("carried.to(x.dtype)", c.running("x"))}
             _store_span(result + first, lane, start - first, stop - first, is_aligned, sums)
-        carried += tl.sum(x, 0).to(carried.dtype)
+        carried = {c.pair("carried", c.total("x") + ".to(carried.dtype)")}
     return carried
 """
+
 
 # A block publishes its own total, except that the last of each link publishes the total of the row so far.
 # So a block adds up what its link and the end of the link before have published: always the same terms, in the same
 # order. It waits only for lower-numbered blocks, which a GPU starts first.
 # Each half of a total shares a word with the flag that says it is there, so neither side needs a fence.
-_CHAIN = """
+def _chain(c: Combiner) -> str:
+    return f"""
 @triton.jit
 def _publish(words, total):
     bits = total.to(tl.int64, bitcast=True)
@@ -106,9 +111,10 @@ def _total_before(own, part, total, link: tl.constexpr):
         upper = tl.load(own - 1 - 2 * back, mask=upper == 0, other=upper, volatile=True)
         missing = tl.sum(((lower == 0) | (upper == 0)).to(tl.int32), 0)
     bits = upper >> 32 << 32 | (lower >> 32).to(tl.uint32).to(tl.int64)
-    before = tl.sum(bits.to(total.dtype, bitcast=True), 0)
+    terms = tl.where(back < tl.minimum(part % link + 1, part), bits.to(total.dtype, bitcast=True), {c.identity})
+    before = {c.total("terms")}
     if ends_link:
-        _publish(own, before + total)
+        _publish(own, {c.pair("before", "total")})
     return before
 """
 
@@ -117,27 +123,27 @@ def _wide(element: ir.Type) -> ir.Type:
     return ir.F64Type.get() if isinstance(element, ir.FloatType) else element
 
 
-def _short_rows(element: ir.Type) -> TritonKernel:
+def _short_rows(c: Combiner) -> TritonKernel:
     body = f"""
 start, lane, is_aligned = tile * span, tl.arange(0, {STEP}), _are_aligned(source, result)
 first = start // 4 * 4
 low, high = start - first, tl.minimum(start + span, size) - first
-x = _load_span(source + first, lane, low, high, is_aligned)
+x = _load_span(source + first, lane, low, high, is_aligned, {c.identity})
 is_head = (lane + (4 * length - low).to(tl.int32)).to(tl.uint32) % length.to(tl.uint32) == 0
-sums, _ = tl.associative_scan((x, is_head), 0, _add_in_run)
+sums, _ = tl.associative_scan((x, is_head), 0, _combine_in_run)
 _store_span(result + first, lane, low, high, is_aligned, sums)"""
-    return kernel({"source": element, "result": element}, "size length span", body, _SPANS, ADD_IN_RUN)
+    return kernel({"source": c.element, "result": c.element}, "size length span", body, _SPANS, c.in_run)
 
 
-def _whole_rows(element: ir.Type) -> TritonKernel:
-    zero = f"tl.zeros([], {type_name(_wide(element))})"
+def _whole_rows(c: Combiner) -> TritonKernel:
+    zero = c.identities("", is_wide=True)
     body = f"_walk(source, result, tile * length, tile * length + length, {zero}, {STEP}, True)"
-    return kernel({"source": element, "result": element}, "length", body, _SPANS, _WALK)
+    return kernel({"source": c.element, "result": c.element}, "length", body, _SPANS, _walk(c))
 
 
-def _chained_rows(element: ir.Type) -> TritonKernel:
+def _chained_rows(c: Combiner) -> TritonKernel:
     """A part that is ragged or not aligned is read twice, in steps, as its masks would double the registers."""
-    wide, size = type_name(_wide(element)), _part_size(element)
+    wide, size = type_name(_wide(c.element)), _part_size(c.element)
     body = f"""
 row, part, own = tile // parts * length, tile % parts, published + 2 * tile
 first = row // 4 * 4 + part * {size}
@@ -145,13 +151,13 @@ start, stop = tl.maximum(first, row), tl.minimum(first + {size}, row + length)
 if (stop - start == {size}) & _are_aligned(source, result):
     lane = tl.arange(0, {size})
     x = tl.load(tl.multiple_of(source + first + lane, 16))
-    before = _total_before(own, part, tl.sum(x, 0).to({wide}), {LINK})
-    tl.store(tl.multiple_of(result + first + lane, 16), before.to(x.dtype) + tl.cumsum(x, 0))
+    before = _total_before(own, part, {c.total("x")}.to({wide}), {LINK})
+    tl.store(tl.multiple_of(result + first + lane, 16), {c.pair("before.to(x.dtype)", c.running("x"))})
 else:
-    total = _walk(source, result, start, stop, tl.zeros([], {wide}), {2 * STEP}, False)
+    total = _walk(source, result, start, stop, {c.identities("", is_wide=True)}, {2 * STEP}, False)
     _walk(source, result, start, stop, _total_before(own, part, total, {LINK}), {2 * STEP}, True)"""
-    buffers = {"source": element, "result": element, "published": integer()}
-    return kernel(buffers, "length parts", body, _SPANS, _WALK, _CHAIN, warps=8)
+    buffers = {"source": c.element, "result": c.element, "published": integer()}
+    return kernel(buffers, "length parts", body, _SPANS, _walk(c), _chain(c), warps=8)
 
 
 def _part_size(element: ir.Type) -> int:
@@ -165,7 +171,7 @@ tl.store(words + at, 0, mask=at < count)"""
     return kernel({"words": integer()}, "count", body)
 
 
-def _columns(element: ir.Type, strip: int) -> TritonKernel:
+def _columns(c: Combiner, strip: int) -> TritonKernel:
     """The columns of all outer slices are numbered as one. If `is_totalling`, a block only writes its part's totals.
 
     Columns are contiguous only within a slice. Saying that they all are puts neighbouring threads on neighbouring
@@ -176,42 +182,41 @@ def _columns(element: ir.Type, strip: int) -> TritonKernel:
 strips, down = tl.cdiv(columns, {strip}), tl.arange(0, {height})[:, None]
 part, column = tile // strips, (tile % strips * {strip} + tl.arange(0, {strip}))[None, :]
 top, exists = column + column // inner * (length - 1) * inner, column < columns
-carried = tl.zeros([1, {strip}], {type_name(_wide(element))})
+carried = {c.identities(f"1, {strip}", is_wide=True)}
 for first in range(0, part * (1 - is_totalling), {height // 2}):
     earlier = first + tl.arange(0, {height // 2})[:, None]
-    carried += tl.sum(tl.load(totals + earlier * columns + column, mask=exists & (earlier < part), other=0), 0)[None, :]
+    terms = tl.load(totals + earlier * columns + column, mask=exists & (earlier < part), other={c.identity})
+    carried = {c.pair("carried", c.total("terms") + "[None, :]")}
 for first in range(part * span, tl.minimum(part * span + span, length), {height}):
     at = tl.max_contiguous(top + first * inner + down * inner, [1, {strip}])
     live = exists & (down < tl.minimum(length - first, {height}).to(tl.int32))
-    x = tl.load(source + at, mask=live, other=0)
+    x = tl.load(source + at, mask=live, other={c.identity})
     if is_totalling == 0:
-        tl.store(result + at, carried.to(x.dtype) + tl.cumsum(x, 0), mask=live)
-    carried += tl.sum(x, 0)[None, :].to(carried.dtype)
+        tl.store(result + at, {c.pair("carried.to(x.dtype)", c.running("x"))}, mask=live)
+    carried = {c.pair("carried", c.total("x") + "[None, :].to(carried.dtype)")}
 if is_totalling != 0:
     tl.store(totals + part * columns + column, carried, mask=exists)"""
-    buffers = {"source": element, "result": element, "totals": _wide(element)}
+    buffers = {"source": c.element, "result": c.element, "totals": _wide(c.element)}
     return kernel(buffers, "columns length inner span is_totalling", body)
 
 
-def _along_rows(
-    launcher: Launcher, element: ir.Type, source: ir.Value, result: ir.Value, rows: Int, length: Int
-) -> None:
+def _along_rows(launcher: Launcher, c: Combiner, source: ir.Value, result: ir.Value, rows: Int, length: Int) -> None:
     slack = (length % 4).min(1) * 3  # how far before a row its first step may start
 
     def short() -> None:
         together = (Int(STEP) - slack) // length.max(1)
         tiles = cdiv(rows, together) * length.min(1)
-        launcher.launch(_short_rows(element), tiles, source, result, rows * length, length, together * length)
+        launcher.launch(_short_rows(c), tiles, source, result, rows * length, length, together * length)
 
     def whole() -> None:
-        launcher.launch(_whole_rows(element), rows, source, result, length)
+        launcher.launch(_whole_rows(c), rows, source, result, length)
 
     def chained() -> None:
-        parts = cdiv(length + slack, _part_size(element))
+        parts = cdiv(length + slack, _part_size(c.element))
         words = rows * parts * 2
         with launcher.host.temporary(words, 8) as published:
             launcher.launch(_clear(), cdiv(words, STEP), published, words)
-            launcher.launch(_chained_rows(element), rows * parts, source, result, published, length, parts)
+            launcher.launch(_chained_rows(c), rows * parts, source, result, published, length, parts)
 
     def long() -> None:
         up_to(launcher.host.workers * BLOCKS_PER_WORKER, rows, whole, chained)
@@ -222,12 +227,12 @@ def _along_rows(
 
 
 def _down_columns(
-    launcher: Launcher, element: ir.Type, source: ir.Value, result: ir.Value, columns: Int, length: Int, inner: Int
+    launcher: Launcher, c: Combiner, source: ir.Value, result: ir.Value, columns: Int, length: Int, inner: Int
 ) -> None:
     enough = launcher.host.workers * BLOCKS_PER_WORKER
 
     def in_strips(strip: int) -> None:
-        module, strips, height = _columns(element, strip), cdiv(columns, strip), STEP // strip
+        module, strips, height = _columns(c, strip), cdiv(columns, strip), STEP // strip
 
         def whole() -> None:
             launcher.launch(module, strips, source, result, 0, columns, length, inner, length, 0)
@@ -249,11 +254,11 @@ def _down_columns(
 
 
 def scan(
-    launcher: Launcher, element: ir.Type, source: ir.Value, result: ir.Value, outer: Int, length: Int, inner: Int
+    launcher: Launcher, c: Combiner, source: ir.Value, result: ir.Value, outer: Int, length: Int, inner: Int
 ) -> None:
     up_to(
         inner,
         1,
-        lambda: _along_rows(launcher, element, source, result, outer * inner, length),
-        lambda: _down_columns(launcher, element, source, result, outer * inner, length, inner),
+        lambda: _along_rows(launcher, c, source, result, outer * inner, length),
+        lambda: _down_columns(launcher, c, source, result, outer * inner, length, inner),
     )

@@ -1,5 +1,7 @@
 """Adds rows into a table at their ids, in a fixed order and with no atomics.
 
+The same kernels take the maximum, or keep the last row, if that is what the combiner does in place of adding.
+
 The ids are sorted, and a block sums the runs of equal ids in one chunk of that order, for one strip of columns.
 It adds each run that starts in its chunk to the table, so no two blocks write one row. The run that it takes over from
 the chunk before becomes one row of a much shorter list, and the same kernel adds that list in the next launch.
@@ -14,7 +16,8 @@ from functools import partial
 
 from torch_mlir import ir
 
-from shapescript.lowering.cuda.primitives.launcher import ADD_IN_RUN, Launcher, cdiv, ceil_log2, kernel, null, up_to
+from shapescript.lowering.cuda.primitives.combiners import Combiner
+from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, ceil_log2, kernel, null, up_to
 from shapescript.lowering.cuda.primitives.sort import Items, Sorted, sort_items
 from shapescript.lowering.cuda.spelling import type_name
 from shapescript.lowering.linalg.shapes import element_bytes
@@ -39,24 +42,30 @@ WIDE_BLOCK = Block(32, 8, 128, warps=1)
 BATCH = 2**30  # The sort has 32-bit keys and places, so it takes this many ids, and rows of the table, at a time.
 
 
-def _add_few(element: ir.Type) -> TritonKernel:
+def _add_few(c: Combiner) -> TritonKernel:
     chunk, strip = FEW_STEP, FEW_STRIP
+    if c.primitive.function == "replace":
+        combining = "total = tl.load(rows + last * width + column, mask=column < width)"
+    else:
+        combining = f"""total = tl.load(target + row * width + column, mask=column < width, other=0)
+    for first in range(own, last + 1, {chunk}):
+        at = (first + tl.arange(0, {chunk}))[:, None]
+        live = (tl.load(ids + at, mask=at < count, other=-1) == row) & (column < width)
+        x = tl.load(rows + at * width + column, mask=live, other={c.identity})
+        total = {c.pair("total", c.total("x") + "[None, :].to(total.dtype)")}"""
     body = f"""
 strips, lane = tl.cdiv(width, {strip}), tl.arange(0, {FEW})
 own, column = tile // strips, (tile % strips * {strip} + tl.arange(0, {strip}))[None, :]
 row = tl.load(ids + own)
 is_alike = tl.load(ids + lane, mask=lane < count, other=-1) == row
 if (row >= 0) & (row < height) & (tl.min(tl.where(is_alike, lane, {FEW}), 0) == own):
-    total = tl.load(target + row * width + column, mask=column < width, other=0)
-    for first in range(own, tl.max(tl.where(is_alike, lane, 0), 0) + 1, {chunk}):
-        at = (first + tl.arange(0, {chunk}))[:, None]
-        live = (tl.load(ids + at, mask=at < count, other=-1) == row) & (column < width)
-        total += tl.sum(tl.load(rows + at * width + column, mask=live, other=0), 0)[None, :].to(total.dtype)
+    last = tl.max(tl.where(is_alike, lane, 0), 0)
+    {combining}
     tl.store(target + row * width + column, total, mask=column < width)"""
-    return kernel({"target": element, "ids": integer(), "rows": element}, "height count width", body)
+    return kernel({"target": c.element, "ids": integer(), "rows": c.element}, "height count width", body)
 
 
-def _add_runs(element: ir.Type, block: Block) -> TritonKernel:
+def _add_runs(c: Combiner, block: Block) -> TritonKernel:
     """Equal `ids` are neighbours, and -1 is no id. `places` numbers their rows, or is null if those are in order."""
     chunk, step, strip = block.chunk, block.step, block.strip
     body = f"""
@@ -64,7 +73,7 @@ strips, down = tl.cdiv(width, {strip}), tl.arange(0, {step})[:, None]
 part, column = tile // strips, (tile % strips * {strip} + tl.arange(0, {strip}))[None, :]
 first, has_places = part * {chunk}, places.to(tl.int64) != 0
 size, taken_over = tl.minimum(count - first, {chunk}).to(tl.int32), tl.load(ids + first - 1, mask=part > 0, other=-1)
-carried = tl.zeros([1, {strip}], {type_name(element)})
+carried = tl.zeros([1, {strip}], {type_name(c.element)})
 for done in range(0, size, {step}):
     at = done + down
     row = tl.load(ids + first + at, mask=at < size, other=-1)
@@ -74,27 +83,27 @@ for done in range(0, size, {step}):
     live, is_own = (row >= 0) & (column < width), row != taken_over
     address = tl.where(is_own, target + row * width, left_rows + part * width) + column
     x = tl.load(rows + place * width + column, mask=live, other=0)
-    old = tl.load(address, mask=live & is_tail & is_own, other=0)
-    x = tl.where((down == 0) & ~is_head, carried + x, x)
-    sums, _ = tl.associative_scan((x, tl.broadcast_to(is_head, x.shape)), 0, _add_in_run)
-    tl.store(address, old + sums, mask=live & is_tail)
+    old = tl.load(address, mask=live & is_tail & is_own, other={c.identity})
+    x = tl.where((down == 0) & ~is_head, {c.pair("carried", "x")}, x)
+    sums, _ = tl.associative_scan((x, tl.broadcast_to(is_head, x.shape)), 0, _combine_in_run)
+    tl.store(address, {c.pair("old", "sums")}, mask=live & is_tail)
     carried = tl.sum(tl.where(down == {step - 1}, sums, 0), 0)[None, :].to(x.dtype)
 if (tile % strips == 0) & (count > {chunk}):
     tl.store(left_ids + part, tl.where(tl.load(ids + first) == taken_over, taken_over, -1))"""
     narrow = integer(32)
-    buffers = {"target": element, "ids": narrow, "places": narrow, "rows": element}
-    buffers |= {"left_ids": narrow, "left_rows": element}
-    return kernel(buffers, "count width", body, ADD_IN_RUN, warps=block.warps)
+    buffers = {"target": c.element, "ids": narrow, "places": narrow, "rows": c.element}
+    buffers |= {"left_ids": narrow, "left_rows": c.element}
+    return kernel(buffers, "count width", body, c.in_run, warps=block.warps)
 
 
 def _add_sorted(
-    launcher: Launcher, element: ir.Type, target: ir.Value, items: Items, rows: ir.Value, width: Int, block: Block
+    launcher: Launcher, c: Combiner, target: ir.Value, items: Items, rows: ir.Value, width: Int, block: Block
 ) -> None:
     chunk, strip, count, narrow = block.chunk, block.strip, items.count, integer(32)
-    module, chunks = _add_runs(element, block), cdiv(count, chunk)
+    module, chunks = _add_runs(c, block), cdiv(count, chunk)
     # Launches leave their lists in two places by turns, and each list is shorter than the last.
     listed = chunks + cdiv(chunks, chunk)
-    row_bytes = cdiv(listed * width * element_bytes(element), 16) * 16
+    row_bytes = cdiv(listed * width * element_bytes(c.element), 16) * 16
     with launcher.host.temporary(row_bytes + (count * 2 + listed) * 4) as left_rows:
         ids = advance(left_rows, row_bytes, integer(8))
         places, left_ids = advance(ids, count, narrow), advance(ids, count * 2, narrow)
@@ -106,14 +115,14 @@ def _add_sorted(
             launcher.launch(module, parts * cdiv(width, strip), target, ids, places, rows, *left, size, width)
             return [parts.ir, left[0], null(), left[1], *spare, *left]
 
-        spare = advance(left_ids, chunks, narrow), advance(left_rows, chunks * width, element)
+        spare = advance(left_ids, chunks, narrow), advance(left_rows, chunks * width, c.element)
         launches = cdiv(ceil_log2(count), chunk.bit_length() - 1).max(1)
         code.fold(0, launches, 1, [count.ir, ids, places, rows, left_ids, left_rows, *spare], add, unroll=False)
 
 
 def scatter(
     launcher: Launcher,
-    element: ir.Type,
+    c: Combiner,
     target: ir.Value,
     ids: ir.Value,
     rows: ir.Value,
@@ -122,13 +131,13 @@ def scatter(
     width: Int,
 ) -> None:
     def few() -> None:
-        launcher.launch(_add_few(element), count * cdiv(width, FEW_STRIP), target, ids, rows, height, count, width)
+        launcher.launch(_add_few(c), count * cdiv(width, FEW_STRIP), target, ids, rows, height, count, width)
 
     def batch(lowest: Int, first: Int) -> None:
         own = advance(ids, first, integer()), (count - first).min(BATCH), lowest, (height - lowest).min(BATCH)
-        table, terms = advance(target, lowest * width, element), advance(rows, first * width, element)
+        table, terms = advance(target, lowest * width, c.element), advance(rows, first * width, c.element)
         thin, narrow, wide = (
-            partial(_add_sorted, launcher, element, table, Items.of_ids(*own), terms, width, block)
+            partial(_add_sorted, launcher, c, table, Items.of_ids(*own), terms, width, block)
             for block in (THIN_BLOCK, NARROW_BLOCK, WIDE_BLOCK)
         )
         up_to(width, NARROW_BLOCK.strip // 4, thin, partial(up_to, width, WIDE_BLOCK.strip // 4, narrow, wide))
