@@ -10,7 +10,8 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops
-from shapescript.dialect.affine import Line, to_map
+from shapescript.dialect.affine import to_map
+from shapescript.dialect.lines import Line
 from shapescript.dialect.scalars import FUNCTIONS
 from shapescript.dialect.sizes import ONE, Size, Symbol, product
 from shapescript.dialect.types import Axis, DType, Kind, ScalarType, TensorType

@@ -15,6 +15,7 @@ from torch_mlir.dialects import ext
 
 from shapescript.dialect import affine, mlir, sizes
 from shapescript.dialect.attributes import to_attribute
+from shapescript.dialect.lines import Line
 from shapescript.dialect.scalars import FUNCTIONS, REDUCTIONS
 from shapescript.dialect.types import DTYPES, Axis, DType, Kind, ScalarType, TensorType
 
@@ -493,35 +494,35 @@ def pattern_of(op: ir.OpView) -> tuple[list[list[int]], list[list[int]], dict[in
     )
 
 
-def lines_of(op: ir.OpView) -> list[affine.Line]:
+def lines_of(op: ir.OpView) -> list[Line]:
     """The place that an `ss.window` or an `ss.slice` reads along each axis of its source."""
     given = [size_of(value) for value in op.operands[1:]]
     if op.name == "ss.slice":
-        return [affine.Line.along(i, given[i], step) for i, step in enumerate(mlir.numbers(op, "steps"))]
+        return [Line.along(i, given[i], step) for i, step in enumerate(mlir.numbers(op, "steps"))]
     return affine.from_map(op.attributes["map"], given)
 
 
-def line_of(index: ir.Value) -> affine.Line | None:
+def line_of(index: ir.Value) -> Line | None:
     """An integer or an index tensor as a line, if it is made only of ranges and sizes, by sums and products."""
 
     @functools.cache
-    def read(value: ir.Value) -> affine.Line | None:
+    def read(value: ir.Value) -> Line | None:
         return _line_of(value, read)
 
     return read(index)
 
 
-def _line_of(index: ir.Value, read: Callable[[ir.Value], affine.Line | None]) -> affine.Line | None:
+def _line_of(index: ir.Value, read: Callable[[ir.Value], Line | None]) -> Line | None:
     op = mlir.defining_op(index)
     if op is None or from_mlir(index.type).dtype is not DType.I64:
         return None
     match mlir.text(op, "function") if op.name == "ss.map" else op.name:
         case "arith.constant":
-            return affine.Line(sizes.Size.of(mlir.constant_value(index)))
+            return Line(sizes.Size.of(mlir.constant_value(index)))
         case "ss.size":
-            return affine.Line(size_of(index))
+            return Line(size_of(index))
         case "ss.iota":
-            return affine.Line(sizes.ZERO) if tensor_type(index).shape[0] == 1 else affine.Line.along(0)
+            return Line(sizes.ZERO) if tensor_type(index).shape[0] == 1 else Line.along(0)
         case "ss.cast" | "ss.broadcast":
             return read(op.operands[0])
         case "neg" if line := read(op.operands[0]):

@@ -157,10 +157,20 @@ def _power_of_two(dtype: DType, exponent: ir.Value) -> ir.Value:
     return op("arith.bitcast", op("arith.shli", biased, constant(fraction, biased.type)), to=exponent.type)
 
 
+def _mix(dtype: DType, z: ir.Value) -> ir.Value:
+    """Hashes an i64, as the SplitMix64 generator of Steele, Lea and Flood does its state."""
+    z = op("arith.addi", z, constant(0x9E3779B97F4A7C15, z.type))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        z = op("arith.xori", z, op("arith.shrui", z, constant(shift, z.type)))
+        z = op("arith.muli", z, constant(factor, z.type)) if factor > 1 else z
+    return z
+
+
 _MATH = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "floor", "ceil")
 FUNCTIONS = {
     "convert": Function(1, lambda dtype, x: x),
     "ordered_bits": Function(1, _ordered_bits),
+    "mix": Function(1, _mix),
     # These give their first operand. `Value.with_derivatives` says what they do to its gradient.
     "detach": Function(1, lambda dtype, x: x),
     "derivative": Function(3, lambda dtype, value, x, derivative: value),

@@ -12,6 +12,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.autodiff.passes import erase_marks
+from shapescript.dialect.autodiff.marks import erase_marks
 from shapescript.dialect.transforms.comprehensions import batch_comprehensions
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.transforms.range_checks import form_range_checks
@@ -49,14 +50,16 @@ MLIR_STAGES = ("ss", "linalg", "fused", "buffers", "scheduled", "tiled")
 _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
 
 
-def lower(module: ir.Module, device: str, until: str = MLIR_STAGES[-1], is_tunable: bool = False) -> ir.Module:
-    """Kernels that are made with `is_tunable` also hold the candidates that the tuner may pick."""
-    limits = replace(_BUDGETS[device], is_tunable=is_tunable)
-    # A GPU shares a long reduction out inside its kernel, and pays most for launches.
-    on_gpu, name = device == "cuda", mlir.function_name(mlir.functions(module)[0])
-    steps: dict[str, list[Any]] = {
+Pass = Callable[[ir.Module], ir.Module | None]  # It changes the module, or gives a new one.
+
+
+def passes(device: str, is_tunable: bool = False) -> dict[str, list[Pass]]:
+    """Lists the passes of each stage. With `is_tunable`, kernels also hold the candidates that the tuner may pick."""
+    limits, on_gpu = replace(_BUDGETS[device], is_tunable=is_tunable), device == "cuda"
+    return {
         "ss": [erase_marks, batch_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
         "linalg": [*[form_range_checks] * on_gpu, lower_to_linalg],
+        # A GPU shares a long reduction out inside its kernel, and pays most for launches.
         "fused": (
             [expose_copies, fuse_elementwise, partial(fuse, budget=limits), fuse_updates]
             if on_gpu
@@ -66,9 +69,17 @@ def lower(module: ir.Module, device: str, until: str = MLIR_STAGES[-1], is_tunab
         "scheduled": [partial(schedule_for_cuda if on_gpu else schedule_for_cpu, is_tunable=is_tunable)],
         "tiled": [] if on_gpu else [size_tiles],
     }
+
+
+def pass_name(step: Pass) -> str:
+    return getattr(step, "func", step).__name__
+
+
+def lower(module: ir.Module, device: str, until: str = MLIR_STAGES[-1], is_tunable: bool = False) -> ir.Module:
+    name, stages = mlir.function_name(mlir.functions(module)[0]), passes(device, is_tunable)
     for stage in MLIR_STAGES[: MLIR_STAGES.index(until) + 1]:
-        for step in steps[stage]:
-            with blamed(name, getattr(step, "func", step).__name__):
+        for step in stages[stage]:
+            with blamed(name, pass_name(step)):
                 module = step(module) or module
                 module.operation.verify()
     return module

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from shapescript.runtime import errors
 from shapescript.runtime.call import externs, tensors
@@ -22,6 +23,19 @@ from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
 from shapescript.runtime.call.function import Function
 from shapescript.runtime.call.slots import SlotTables
+from shapescript.runtime.eager_random import dropout as dropout
+from shapescript.runtime.eager_random import normal as normal
+from shapescript.runtime.eager_random import perturbed as perturbed
+from shapescript.runtime.eager_random import stream as stream
+from shapescript.runtime.eager_random import uniform as uniform
+from shapescript.runtime.eager_windows import adaptive_pool as adaptive_pool
+from shapescript.runtime.eager_windows import avg_pool as avg_pool
+from shapescript.runtime.eager_windows import conv as conv
+from shapescript.runtime.eager_windows import conv_transpose as conv_transpose
+from shapescript.runtime.eager_windows import max_pool as max_pool
+from shapescript.runtime.eager_windows import pad_axes as pad_axes
+from shapescript.runtime.eager_windows import resize as resize
+from shapescript.runtime.eager_windows import windows as windows
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
 from shapescript.runtime.ssx.entry_specs import ExternSpec, SiteSpec
@@ -173,6 +187,27 @@ def wrapped(value: int) -> int:
 def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
     """Unlike `torch.full`, it rounds a float that is too large to infinity."""
     return torch.full(tuple(shape), number(value).to(dtype).item(), dtype=dtype, device=device())
+
+
+def derivatives(function: Callable[..., Any], order: int) -> Callable[..., Any]:
+    """Gives a function for the pair of `function`'s derivatives of one order less, and of this order."""
+    inner = function if order == 1 else lambda *arguments: derivatives(function, order - 1)(*arguments)[1]
+
+    def pair(first: Any, *others: Any) -> Any:
+        leaves, structure = pytree.tree_flatten(first)
+        floats = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()]
+
+        def of_floats(*given: Tensor) -> Any:
+            changed = dict(zip(floats, given, strict=True))
+            return inner(pytree.tree_unflatten([changed.get(i, x) for i, x in enumerate(leaves)], structure), *others)
+
+        pulled: Any = torch.func.vjp(of_floats, *(leaves[i] for i in floats))
+        value, pull_back = pulled
+        found = dict(zip(floats, pull_back(torch.ones_like(value)), strict=True))
+        zeros = (torch.zeros_like(x) if isinstance(x, Tensor) else type(x)() for x in leaves)
+        return value, pytree.tree_unflatten([found.get(i, zero) for i, zero in enumerate(zeros)], structure)
+
+    return pair
 
 
 def fits(shape: Sequence[int], width: int) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.autodiff import passes
+from shapescript.dialect.autodiff import entries
 from shapescript.dialect.context import session
 from shapescript.dialect.text import printer
 from shapescript.dialect.types import DTYPES
@@ -41,8 +41,8 @@ def _built(
         return module, {}
     with blamed(function.name, f"{training.role}_entry"):
         if training.given is None:
-            return passes.forward_entry(module, training.wanted), {}
-        backward = passes.backward_entry(module, training.wanted, training.given)
+            return entries.forward_entry(module, training.wanted), {}
+        backward = entries.backward_entry(module, training.wanted, training.given)
     described = describe_extras(function, types, backward.symbols, backward.extras)
     return backward.module, described | {"given": backward.given, "leaves": backward.leaves}
 

@@ -15,6 +15,8 @@ import shapescript
 from shapescript import commands
 from shapescript.dialect import mlir
 from shapescript.dialect.context import session
+from shapescript.dialect.text.parser import parse_module
+from shapescript.dialect.text.printer import print_module
 from shapescript.runtime.ssx import artifact
 
 ROOT = Path(__file__).parents[1]
@@ -63,7 +65,9 @@ def test_a_target_overrides_devices_with_a_note(run):
 def test_mlir_stages_parse_again(run, path, stage):
     status, out, _ = run("ssc", path, "--emit", stage)
     with session():
-        dialects = {op.operation.name.partition(".")[0] for op in mlir.walk(ir.Module.parse(out).operation)}
+        module = parse_module(out) if stage == "ss" else ir.Module.parse(out)
+        assert stage != "ss" or f"{print_module(module)}\n" == out
+        dialects = {op.operation.name.partition(".")[0] for op in mlir.walk(module.operation)}
     assert status == 0 and ("ss" in dialects) == (stage == "ss") and ("linalg" in dialects) == (stage != "ss")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from shapescript.commands import ssc
 from shapescript.frontend.program import analyse
 
 ROOT = Path(__file__).parent.parent
@@ -56,3 +57,22 @@ def test_the_python_runs(name):
             assert "assert" in text
             exec(compile(text, page, "exec"), variables)
     assert "shapescript" in variables
+
+
+def test_the_stages_are_shown_as_they_print(capsys):
+    found = list(blocks(ROOT / "docs/architecture.md"))
+    save(*found[[language for language, *_ in found].index("ss")][1:])
+    shown = [(stage, text) for language, stage, text in found if stage and language != "ss"]
+    for stage, text in shown:
+        assert ssc(["centre.ss", "--emit", stage, "--target", "cuda" if stage == "triton" else "cpu"]) == 0
+        printed, at = capsys.readouterr().out, 0
+        for piece in filter(None, map(str.strip, re.split("[…\n]", text))):
+            assert (at := printed.find(piece, at)) >= 0, piece
+    assert len(shown) == 5
+
+
+def test_the_files_that_the_architecture_names_exist():
+    names = re.findall(r"`(?:\.\./)?([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    folders = ("frontend", "dialect", "lowering", "runtime", "shapescript", "tests")
+    files = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch_mlir import ir
@@ -20,7 +20,7 @@ class Leaf:
     """A leaf of the parameters' types. For one in a list it stands for every element's, along new first axes."""
 
     number: int
-    type: TensorType
+    type: TensorType = field(compare=False)
 
 
 Node = Any  # an `ir.Value`, a `Leaf`, or the `ir.Operation` of an `ss.extern`
@@ -80,8 +80,14 @@ def _reach(starts: Iterable[Node], steps: Mapping[Node, list[Node]]) -> set[Node
     return found
 
 
-def needed(function: ir.OpView, wanted: Collection[int], given: Iterable[ir.Value], externs: bool = True) -> set[Node]:
-    """With `externs`, those count as wanted too, as a Python function may have parameters of its own."""
+def needed(
+    function: ir.OpView,
+    wanted: Collection[int],
+    given: Iterable[ir.Value],
+    externs: bool = True,
+    inputs: Iterable[ir.Value] = (),
+) -> set[Node]:
+    """`inputs` are wanted as well as the leaves. With `externs` those are too, as Python may have its own parameters."""
     later, earlier = defaultdict(list), defaultdict(list)
     for op in list(mlir.walk(function))[1:]:
         for source, result in _edges(op):
@@ -93,4 +99,4 @@ def needed(function: ir.OpView, wanted: Collection[int], given: Iterable[ir.Valu
         for node in later
         if (node.number in wanted if isinstance(node, Leaf) else externs and isinstance(node, ir.Operation))
     ]
-    return _reach(starts, later) & _reach(given, earlier)
+    return _reach([*starts, *inputs], later) & _reach(given, earlier)

@@ -199,8 +199,7 @@ def _rewrite(g: Builder, chain: _Chain, block: ir.Block, number: int) -> None:
         op.attributes[_SPAN] = mlir.integers([number])
 
 
-def mark_chains(function: ir.OpView) -> None:
-    g = Builder.resume(function)
+def mark_chains(g: Builder, function: ir.OpView) -> None:
     for block in [block for op in mlir.walk(function) for block in mlir.blocks(op)]:
         for number, chain in enumerate(_find(block)):
             if (stops := _stops(chain, block)) is not None:

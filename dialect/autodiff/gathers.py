@@ -3,7 +3,7 @@
 | The gather | Its gradient |
 |---|---|
 | picks one element for each that it follows, as `cross_entropy` does | a comparison with the index |
-| is a window with known steps, as `concat`, `flip` and convolutions are | a window the other way, and a sum |
+| is a window whose steps are not zero, as `concat`, `flip` and convolutions are | a window the other way, and a sum |
 | any other | a scatter, which adds in a fixed order |
 
 The first two write all of the source's gradient. So a loop's step that reads a part of a larger tensor scatters.
@@ -18,9 +18,9 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
-from shapescript.dialect.affine import Line
 from shapescript.dialect.autodiff import copies
 from shapescript.dialect.builder import Operand, Value
+from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
 
@@ -84,7 +84,9 @@ def _compared(d: Value, places: Places, shape: Sequence[Size]) -> Value | None:
 def _gathered(d: Value, places: Places, lines: Sequence[Line], shape: Sequence[Size]) -> Value | None:
     """Each index is solved for its longest axis. The result's other axes are summed over."""
     g = d.builder
-    if not all(line.steps and all(step.literal for step in line.steps.values()) for line in lines):
+    if not all(
+        line.steps and all(step.literal or sizes.at_least(step, 1) for step in line.steps.values()) for line in lines
+    ):
         return None
     longest = [_may_be_longest(list(line.steps), d.shape) for line in lines]
     if any(sum(axis in line.steps for line in lines) > 1 for axes in longest for axis in axes):
@@ -123,8 +125,10 @@ def _solved(d: Value, places: Places, shape: Sequence[Size], lines: Sequence[Lin
         for other, step in line.steps.items():
             if other != axis:
                 rest = rest - g.iota(d.shape[other], len(shape) + others.index(other), len(wide)) * step
-        stride = line.steps[axis].literal or 1
-        back[axis] = rest * stride if abs(stride) == 1 else g.where((rest % stride).equals(0), rest // stride, -1)
+        stride = line.steps[axis]
+        back[axis] = (
+            rest * stride if stride.literal in (1, -1) else g.where((rest % stride).equals(0), rest // stride, -1)
+        )
     summed = range(len(shape), len(wide))
     part = d.gather([back[axis] for axis in range(d.rank)], wide, padded=True)
     return part.reduce("add", summed).squeeze(summed) if others else part

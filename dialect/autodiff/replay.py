@@ -17,10 +17,12 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.autodiff.chains import MARKS, ends_chain, is_transient
-from shapescript.dialect.builder import Builder, Value
+from shapescript.dialect.builder import Builder, Value, make_attribute
 from shapescript.dialect.sizes import ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import Axis, DType, Kind, ScalarType, TensorType
 
+TRACE = "autodiff.trace"  # holds a computation while `pull_back` differentiates it
+POSTPONED = "postponed"  # marks an op that is to move down to its first reader
 _CHEAP_SUM = 8  # A contraction that sums no more terms than this costs less to compute than to store and load.
 _PASSES_ON = ("ss.cast", "ss.rearrange", "ss.update", "ss.scatter", "ss.slice")
 
@@ -65,7 +67,7 @@ def _reads_carried(op: ir.OpView, loop: ir.OpView) -> bool:
 def outlives_step(value: ir.Value, reader: ir.OpView) -> bool:
     """Whether `reader` is in a loop, whose step does not compute all of `value`."""
     loop = reader
-    while loop.operation.name not in ("scf.for", "func.func"):
+    while loop.operation.name not in ("scf.for", "func.func", TRACE):
         loop = mlir.parent(loop)
     while (view := mlir.defined_by(value, *_PASSES_ON)) is not None:
         value = view.operands[0]
@@ -150,7 +152,7 @@ class Replay:
         self.symbols[ops.symbol_of(op)], self.values[op.results[0]] = size, self.g.value(size)
 
     def postpone(self, op: ir.OpView) -> None:
-        op.attributes["postponed"] = ir.UnitAttr.get()
+        op.attributes[POSTPONED] = ir.UnitAttr.get()
 
     def run(self, body: Iterable[ir.OpView]) -> None:
         for op in body:
@@ -163,13 +165,22 @@ class Replay:
         self.run(block.operations)
         return [self[value] for value in mlir.terminator(block).operands]
 
-    def copy(self, op: ir.OpView) -> None:
+    def copy(self, op: ir.OpView, **changed: ir.Attribute) -> None:
         types = [self.type(result) for result in op.results]
-        attributes = {name: op.attributes[name] for name in op.attributes if name not in ("leaf", *MARKS)}
+        attributes = {name: op.attributes[name] for name in op.attributes if name not in MARKS} | changed
         new = mlir.create(op.name, list(map(ops.to_mlir, types)), [self[v].ir for v in op.operands], 0, **attributes)
         self.values |= {old: Value(self.g, v, t) for old, v, t in zip(op.results, new.results, types, strict=True)}
         if not self.is_forward and not mlir.has_effects(new):
             self.postpone(new)
+
+    def leaf(self, argument: ir.OpView) -> dict[str, Any]:
+        described: dict[str, Any] = json.loads(mlir.text(argument, "leaf"))
+        for key in ("positions", "lengths"):
+            described[key] = [str(self.size(sizes.parse(text))) for text in described[key]]
+        return described
+
+    def on_argument(self, op: ir.OpView) -> None:
+        self.copy(op, **{"leaf": make_attribute(self.leaf(op))} if "leaf" in op.attributes else {})
 
     def on_size(self, op: ir.OpView) -> None:
         self.values[op.result] = self.g.value(self.size(ops.size_of(op.result)))
@@ -275,8 +286,8 @@ def sink_postponed(block: ir.Block) -> None:
     for op in reversed(list(block.operations)):
         for inner in mlir.blocks(op):
             sink_postponed(inner)
-        if "postponed" in op.attributes:
-            del op.attributes["postponed"]
+        if POSTPONED in op.attributes:
+            del op.attributes[POSTPONED]
             first = None
             for reader in (mlir.ancestor_in(block, user) for user in mlir.users(op.result)):
                 first = reader if first is None or reader.is_before_in_block(first) else first

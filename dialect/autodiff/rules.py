@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops
-from shapescript.dialect.affine import Line
 from shapescript.dialect.autodiff.activity import leaf_of
 from shapescript.dialect.autodiff.adjoints import Adjoints
 from shapescript.dialect.autodiff.chain_rules import ChainRules
@@ -20,6 +19,7 @@ from shapescript.dialect.autodiff.chains import ends_chain, is_transient
 from shapescript.dialect.autodiff.gathers import gather_gradient, is_part, places_before
 from shapescript.dialect.autodiff.replay import Replay, outlives_step
 from shapescript.dialect.builder import Builder, Value
+from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import ONE, ZERO, Size
 from shapescript.dialect.types import DType, TensorType
 
@@ -211,11 +211,11 @@ class Rules:
     def scatter(self, op: ir.OpView, d: Value, target: Value, ids: Value, rows: Value) -> None:
         function, places = mlir.text(op, "function"), ids.align([0], 2)
         assert function != "max"
-        taken = d.take(0, places)
+        taken = d.take(0, places, padded=True)
         if function == "replace":  # Of the rows with one id, only the last is in the result.
             order = self.g.iota(ids.shape[0], 0, 2)
             last = self.g.broadcast(-1, [d.shape[0], ONE]).scatter("max", ids, order)
-            taken = self.g.where(last.take(0, places).equals(order), taken, 0.0)
+            taken = self.g.where(last.take(0, places, padded=True).equals(order), taken, 0.0)
             d = d.scatter("replace", ids, _zero(taken))
         self.adjoints.add(op.operands[0], d)
         self.adjoints.add(op.operands[2], taken)

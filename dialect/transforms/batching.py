@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
-from shapescript.dialect.affine import Line
 from shapescript.dialect.builder import Builder, Value, operand_dtype
+from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import DType, TensorType
 

@@ -3,7 +3,18 @@
 The spelling uses PyTorch's own function wherever there is one, which keeps that back end an independent oracle.
 """
 
-from shapescript.frontend.builtins import choosing, contractions, elementwise, making, patterns, reductions
+from shapescript.frontend.builtins import (
+    choosing,
+    contractions,
+    convolutions,
+    elementwise,
+    making,
+    patterns,
+    pooling,
+    random,
+    reductions,
+    resizing,
+)
 from shapescript.frontend.builtins.registry import BUILTINS, call_builtin, call_operator
 
 __all__ = [
@@ -12,8 +23,12 @@ __all__ = [
     "call_operator",
     "choosing",
     "contractions",
+    "convolutions",
     "elementwise",
     "making",
     "patterns",
+    "pooling",
+    "random",
     "reductions",
+    "resizing",
 ]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shapescript.dialect.builder import Builder, Value
 
 
-def _made(use: Use) -> TensorType:
+def made_type(use: Use) -> TensorType:
     node = use.nodes["type"]
     written = use.scope.annotations().written(node)
     if written.axes is None or written.domain:
@@ -38,12 +38,12 @@ def _made(use: Use) -> TensorType:
 
 @composite("zeros, ones", "type")
 def constant(use: Use) -> Expr:
-    return ops.fill(ops.literal(use.name == "ones", use.span), _made(use), use.span)
+    return ops.fill(ops.literal(use.name == "ones", use.span), made_type(use), use.span)
 
 
 @composite("full", "type v")
 def full(use: Use) -> Expr:
-    type_ = _made(use)
+    type_ = made_type(use)
     value = stored_as(use.scope, use.values["v"], type_.dtype, use.user)
     if not isinstance(value.type, TensorType):
         return ops.fill(value, type_, use.span)
@@ -74,7 +74,7 @@ def eye(g: Builder, size: Size) -> Value:
 
 
 def _causal_rule(use: Use) -> Expr:
-    type_ = TensorType(DType.BOOL, _made(use).axes)
+    type_ = TensorType(DType.BOOL, made_type(use).axes)
     if type_.rank != 2 or any(axis.is_block for axis in type_.axes):
         raise error("E0306", "`causal` has two axes, like `causal[n m]`", use.span)
     return use.apply(type_, shape=type_.shape, shift=type_.shape[1] - type_.shape[0])
@@ -169,10 +169,3 @@ def padded(use: Use, x: Expr, axis: int, before: Size, after: Size, value: Expr)
         before=before,
         after=after,
     )
-
-
-@composite("pad", "x before after over? value?")
-def pad(use: Use) -> Expr:
-    x = use.tensor("x")
-    before, after = (check_axis(use.scope, use.nodes[name]).size for name in ("before", "after"))
-    return padded(use, x, use.along(x, single=True)[0], before, after, use.scalar("value", x.tensor.dtype, False))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shapescript.dialect.types import DType, Kind, ScalarType
 from shapescript.frontend.diagnostics import error, unknown
-from shapescript.frontend.rules import axes
+from shapescript.frontend.rules import axes, slides
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.arguments import bind_arguments
 from shapescript.frontend.rules.promotion import expect_kind, expect_tensor
@@ -22,8 +22,12 @@ if TYPE_CHECKING:
     from shapescript.dialect.builder import Value
 
 Rule = Callable[["Use"], Expr]
-# Parameters of these names are sizes, axes or types, which the rule reads from the syntax.
-_NOT_VALUES = ("over", "type", "n", "k", "size", "before", "after")
+# Parameters of these names are sizes, axes, types or fixed words, which the rule reads from the syntax.
+_NOT_VALUES = (
+    *("over", "channels", "type", "n", "k", "size", "before", "after"),
+    *("stride", "padding", "output_padding", "dilation", "groups"),
+    *("mode", "ceil_mode", "count_include_pad", "align_corners"),
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,12 @@ class Use:
         if single and (len(found) > 1 or value.tensor.axes[found[0]].is_block):
             raise error("E0301", f"{self.user} works along one axis", self.span)
         return found
+
+    def ordered(self, value: Expr) -> list[int]:
+        """The axes to work along, in the order of `over=`, where each has options of its own."""
+        found = self.along(value)
+        slides.expect_no_block(value, found, self.user)
+        return slides.ordered_axes(self.scope, value, self.nodes["over"]) if "over" in self.nodes else list(found)
 
     def apply(self, type_: Type, /, *operands: Expr, **options: Any) -> Expr:
         assert self.operation is not None

@@ -48,6 +48,10 @@ class CallGraph:
                     message, chain = f"`{callee.name}` calls itself", " -> ".join([*names, callee.name])
                     self.program.report(Diagnostic("E0203", message, span, note=chain, help="use a `for` loop"))
                 self.visit(callee)
+            for callee, span in function.differentiated.items():
+                if extern := next((each for each in callee.reached() if each.extern is not None), None):
+                    message = f"`{callee.name}` has no derivative: it calls the `extern` `{extern.name}`"
+                    self.program.report(Diagnostic("E0416", message, span, help="differentiate it from Python"))
             extent = self.extent(function.instance(function.default_dtypes).body, _Extent())
             limits.INLINED.check(extent.operations, name.span)
             limits.INLINED_NESTING.check(extent.nesting, name.span)
@@ -63,9 +67,9 @@ class CallGraph:
                     own = _Extent(_operations(value))
                 case tree.Require(condition=value) | tree.CheckValues(value=value):
                     own = _Extent(1 + _operations(value))
-                case tree.Call(callee=callee, arguments=arguments):
+                case tree.Call(callee=callee, arguments=arguments, order=order):
                     inner = self.extents.get(callee, _Extent())
-                    own = _Extent(1 + _operations(*arguments) + inner.operations, 1 + inner.nesting)
+                    own = _Extent(1 + _operations(*arguments) + inner.operations * 2**order, 1 + inner.nesting)
                 case tree.For(body=body):
                     inner = self.extent(body, _Extent())
                     own = _Extent(1 + inner.operations, 1 + inner.nesting)

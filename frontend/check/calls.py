@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shapescript.dialect.sizes import Origin, Size, Symbol
 from shapescript.dialect.types import Axis, DType, ScalarType, TensorType
-from shapescript.frontend.check import assignments
+from shapescript.frontend.check import assignments, derivatives
 from shapescript.frontend.diagnostics import error
 from shapescript.frontend.items.annotations import Struct
 from shapescript.frontend.items.functions import Definition
@@ -97,17 +97,18 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
     scope.pending_reads = [name for name in scope.pending_reads if name.span.start < start]
     assignments.check_exclusive(scope, {p.name: nodes[p.name] for p in changed}, nodes)
     reads = list(scope.pending_reads)
-    declared = [signature.result, *(forget(p.type) for p in changed)]
+    declared = [derivatives.result_type(scope, call, callee, signature), *(forget(p.type) for p in changed)]
     targets = [
         tree.Local(matcher.result(type_, expand_block=False), call.span, scope.temporary()) for type_ in declared
     ]
-    scope.emit(tree.Call(call.span, tuple(t.name for t in targets), callee, dtypes, tuple(arguments), sizes))
+    names, stream = tuple(target.name for target in targets), scope.stream(call.span)
+    scope.emit(tree.Call(call.span, names, callee, dtypes, tuple(arguments), sizes, stream, len(call.derivatives)))
     _define_fresh(scope, targets[0], list(fresh.values()))
     result, *updates = (matcher.restore_block(target, type_) for target, type_ in zip(targets, declared, strict=True))
     for p, value in zip(changed, updates, strict=True):
         assignments.write_back(scope, nodes[p.name], value)
     scope.pending_reads = reads
-    return result
+    return members(scope, result)[1] if call.derivatives[:1] == ("grad",) else result
 
 
 def make_struct(scope: Scope, call: s.Call, struct: Struct) -> Expr:

@@ -20,6 +20,7 @@ from shapescript.frontend.rules.promotion import TENSOR_DTYPES, dtype_of
 from shapescript.frontend.rules.scope import Checked, Scope, unwrapped
 from shapescript.frontend.rules.size_expressions import check_size, names_in
 from shapescript.frontend.syntax import nodes as s
+from shapescript.frontend.syntax.parse_expressions import DERIVATIVES
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
 from shapescript.frontend.typed.types import TupleType, show, symbols_in
@@ -124,6 +125,11 @@ def _call(scope: Scope, call: s.Call) -> Expr:
         )
     if isinstance(entity, functions.Definition):
         return calls.call_function(scope, call, entity)
+    if call.derivatives and (entity is not None or name.text in builtins.BUILTINS):
+        message, help = f"`{call.derivatives[-1]}` takes one of the program's own functions", "call it in a `fn`"
+        raise error("E0416", message, name.span, help=help)
+    if entity is None and name.text in DERIVATIVES:
+        raise error("E0416", f"`{name.text}` gives a function", call.span, help=f"call it: `{name.text}(f)(x)`")
     if isinstance(entity, Struct):
         return calls.make_struct(scope, call, entity)
     if entity is not None:

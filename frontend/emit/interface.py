@@ -115,7 +115,7 @@ def describe_function(function: tree.Callee, dtypes: tuple[DType, ...] | None = 
         "variables": {name: [str(dtype) for dtype in dtypes] for name, dtypes in function.variables.items()},
         "result": describe_type(signature.result),
         "result_variables": _result_variables(function),
-    }
+    } | ({"random": True} if function.is_random else {})
 
 
 def show_signature(function: Definition, dtypes: tuple[DType, ...]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.dialect.attributes import to_attribute
+from shapescript.dialect.autodiff.pullback import pull_back
 from shapescript.dialect.builder import Builder, Operand, Value
 from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol
 from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
@@ -59,6 +62,8 @@ class Frame:
     value_checks: Value
     variables: dict[str, Item]
     sizes: dict[Symbol, Size]
+    seed: Callable[[], Value]
+    path: tuple[int | Size, ...] = ()  # the number of each call and the counter of each loop on the way here
 
     def fork(self) -> Frame:
         return replace(self, variables=dict(self.variables), sizes=dict(self.sizes))
@@ -129,6 +134,11 @@ class Frame:
                 return self.g.value(self.size(expr.size))
             case tree.Local():
                 return self.variables[expr.name]
+            case tree.Seed():
+                return self.seed()
+            case tree.Stream():
+                steps = map(self.g.value, (*self.path, expr.number))
+                return functools.reduce(lambda hash_, step: (hash_ + step).map("mix"), steps, self.g.value(0))
             case tree.Group():
                 return [self.evaluate(member) for member in expr.members]
             case tree.Member():
@@ -222,7 +232,7 @@ class Frame:
 
         def step(counter: Size, values: list[Value]) -> list[Value]:
             frame = self.fork()
-            frame.sizes[node.counter] = counter
+            frame.sizes[node.counter], frame.path = counter, (*self.path, counter)
             frame.unpack(node.carried, values)
             return frame.run(node.body, finish)
 
@@ -236,9 +246,27 @@ class Frame:
     def call(self, node: tree.Call) -> None:
         arguments = [self.evaluate(argument) for argument in node.arguments]
         sizes = {symbol: self.size(size) for symbol, size in node.sizes.items()}
+        callee = replace(self, variables={}, sizes=sizes, path=(*self.path, node.stream.number))
         with _location(node.span):
-            results = Frame(self.g, self.value_checks, {}, sizes).enter(node.callee, node.dtypes, arguments)
+            if node.order:
+                results: list[Item] = [list(callee.differentiate(node, arguments, node.order))]
+            else:
+                results = callee.enter(node.callee, node.dtypes, arguments)
         self.variables |= dict(zip(node.targets, results, strict=True))
+
+    def differentiate(self, node: tree.Call, arguments: Sequence[Item], order: int) -> tuple[Item, Item]:
+        """Gives the callee's derivatives of one order less, and of this order."""
+        type_ = node.callee.signature(node.dtypes).parameters[0].type
+
+        def run(inputs: list[Value]) -> list[Value]:
+            frame, given = self.fork(), [self.unflatten(iter(inputs), type_), *arguments[1:]]
+            if order > 1:
+                return list(_leaves(frame.differentiate(node, given, order - 1)[1]))
+            return list(_leaves(frame.enter(node.callee, node.dtypes, given)[0]))
+
+        inputs = self.flatten(arguments[0], type_)
+        found = pull_back(self.g, inputs, run, lambda results: [self.g.broadcast(1.0, [], results[0].dtype)])
+        return found.results[0], self.unflatten(iter(found.gradients), type_)
 
     def enter(
         self, callee: tree.Callee, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False
@@ -284,12 +312,16 @@ class Frame:
 def build(function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu: bool = False) -> ir.Module:
     """A module with one function, as Python calls it."""
     g, signature, module = Builder(is_for_gpu), function.signature(dtypes), ir.Module.create()
-    slots: list[Size] = []
+    slots, own = list[Size](), sum(_leaf_count(p.type) for p in signature.parameters)
+
+    def seed() -> Value:
+        """A function that draws random numbers has it as one more argument."""
+        return g.argument(slots[0] - 1, TensorType(DType.I64, ()), leaf={"number": own, "positions": [], "lengths": []})
 
     def body(value_checks: Value, generics: list[Size]) -> list[Value]:
-        frame = Frame(g, value_checks, {}, dict(zip(signature.generics, generics, strict=True)))
+        frame = Frame(g, value_checks, {}, dict(zip(signature.generics, generics, strict=True)), seed)
         stored = Stored(frame.type(TupleType(tuple(p.type for p in signature.parameters))), ZERO)
-        slots.append(_slots(stored.type))
+        slots.append(_slots(stored.type) + int(function.is_random))
         arguments = [frame.member(stored, i) for i in range(len(signature.parameters))]
         changed = [(p, item) for p, item in zip(signature.parameters, arguments, strict=True) if p.mutable]
         targets = [leaf for p, item in changed for leaf in frame.flatten(item, p.type)]
@@ -302,6 +334,7 @@ def build(function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu
     with ir.InsertionPoint(module.body), _location(function.syntax.name.span):
         op = g.function(name, [symbol.name for symbol in signature.generics], body)
         op.attributes["ss.slots"] = ir.StringAttr.get(str(slots[0]))
+        op.attributes["ss.leaves"] = to_attribute(own + function.is_random)
         if function.syntax.schedule:
             op.attributes["ss.schedule"] = _schedule(function)
     mlir.clean(module)

@@ -6,6 +6,7 @@ import itertools
 import keyword
 import math
 import pprint
+import re
 import unicodedata
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ class _Names:
 
     def __call__(self, thing: Hashable, wish: str) -> str:
         if thing not in self.given:
-            name = unicodedata.normalize("NFKC", wish.replace("%", "t").replace("...", "rest"))
+            name = unicodedata.normalize("NFKC", re.sub(r"%(?=s)", "", wish).replace("%", "t").replace("...", "rest"))
             while name in self.taken or keyword.iskeyword(name):
                 name += "_"
             self.taken.add(name)
@@ -85,6 +86,8 @@ class _FunctionWriter:
         self.lines: list[str] = []
         self.indent = 1
         self.outputs: list[str] = []
+        self.is_random = False
+        self.counters: list[str] = []  # of the loops around
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.indent + text)
@@ -131,6 +134,10 @@ class _FunctionWriter:
                 return self.size(expr.size)
             case tree.Local():
                 return self.local(expr.name)
+            case tree.Seed():
+                return self.local("%seed")
+            case tree.Stream():
+                return f"_ss.stream({', '.join([self.local('%stream'), *self.counters, str(expr.number)])})"
             case tree.Group():
                 return str(_Tuple(map(self.expression, expr.members)))
             case tree.Member():
@@ -186,16 +193,21 @@ class _FunctionWriter:
                     *map(self.size, values),
                 ]
                 self.line(f"_module.{'check_domain' if optional else 'check_values'}({', '.join(arguments)})")
-            case tree.Call(_, targets, callee, dtypes, arguments, sizes):
-                given = [*map(self.expression, arguments), *(self.size(sizes[x]) for x in _hidden(callee))]
-                call = f"{self.writer.function(callee, dtypes)}({', '.join(map(_bare, given))})"
+            case tree.Call(_, targets, callee, dtypes, arguments, sizes, stream, order):
+                hidden = [self.size(sizes[x]) for x in _hidden(callee)]
+                hidden = [self.local("%seed"), *hidden, self.expression(stream)] if callee.is_random else hidden
+                given = [*map(self.expression, arguments), *hidden]
+                name = self.writer.function(callee, dtypes)
+                name = f"_ss.derivatives({name}, {order})" if order else name
+                call = f"{name}({', '.join(map(_bare, given))})"
                 self.line(f"{', '.join(map(self.local, targets))} = {call}")
-            case tree.For(count=tree.ENDLESS, body=body) if node.counter.bound is None:
-                with self.indented("while True:"):
-                    self.block(body)
             case tree.For(_, counter, count, _, body):
-                with self.indented(f"for {self.atom(counter)} in range({_bare(self.size(count))}):"):
+                is_endless = count == tree.ENDLESS and counter.bound is None and not self.is_random
+                steps = f"for {self.atom(counter)} in range({_bare(self.size(count))}):"
+                self.counters.append(self.atom(counter))
+                with self.indented("while True:" if is_endless else steps):
                     self.block(body)
+                self.counters.pop()
             case tree.If(condition, _, (), otherwise) if otherwise:
                 with self.indented(f"if not {self.expression(condition)}:"):
                     self.block(otherwise)
@@ -218,7 +230,9 @@ class _FunctionWriter:
         names = [
             self.atom(Symbol(p.name)) if p.name in callee.size_parameters else self.local(p.name) for p in parameters
         ]
-        header = f"def {name}({', '.join([*names, *map(self.atom, _hidden(callee))])}):"
+        self.is_random, hidden = callee.is_random, list(map(self.atom, _hidden(callee)))
+        hidden = [self.local("%seed"), *hidden, f"{self.local('%stream')}=0"] if self.is_random else hidden
+        header = f"def {name}({', '.join([*names, *hidden])}):"
         self.outputs = [self.local(p.name) for p in parameters if p.mutable]
         if is_entry:
             self.block(function.entry)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from shapescript.dialect.sizes import Origin, Size, Symbol
 from shapescript.dialect.types import BLOCK, Axis, DType, Index, Kind, ScalarType, TensorType
@@ -68,6 +69,8 @@ class Definition:
         self.module, self.syntax, self._check_body = module, syntax, check_body
         self.name, self.span, self.doc, self.extern = syntax.name.text, syntax.name.span, syntax.doc, syntax.extern
         self.callees: dict[Definition, Span] = {}
+        self.differentiated: dict[Definition, Span] = {}  # the callees that it takes a gradient of
+        self.draws = False  # whether its own body draws random numbers
         self.size_parameters = [p.name.text for p in syntax.parameters if p.type and p.type.span.text == "size"]
         self.variables: dict[str, tuple[DType, ...]] = {}
         self._signatures: dict[tuple[DType, ...], tuple[tree.Signature, dict[str, Axis]]] = {}
@@ -77,6 +80,18 @@ class Definition:
     @property
     def default_dtypes(self) -> tuple[DType, ...]:
         return tuple(dtypes[0] for dtypes in self.variables.values())
+
+    def reached(self) -> list[Definition]:
+        """This function, and all that it calls, directly or not."""
+        found = [self]
+        for function in found:
+            function.instance(function.default_dtypes)
+            found += [callee for callee in function.callees if callee not in found]
+        return found
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(function.draws for function in self.reached())
 
     def declare(self) -> None:
         syntax = self.syntax

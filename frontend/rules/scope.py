@@ -65,7 +65,7 @@ class Scope:
         self.axis_names: set[str] = set(axes)
         self._symbol_names = set(axes)
         self._symbol_numbers: dict[str, Iterator[int]] = {}
-        self._temporaries = count(1)
+        self._temporaries, self._streams = count(1), count(1)
 
     def check(self, node: s.Node) -> tree.Expr:
         """Checks an expression. The type rules reach their operands through this, so they need not import the checker."""
@@ -96,6 +96,9 @@ class Scope:
 
     def temporary(self) -> str:
         return f"%{next(self._temporaries)}"
+
+    def stream(self, span: Span) -> tree.Stream:
+        return tree.Stream(ScalarType(DType.I64.kind), span, next(self._streams))
 
     def named(self, value: tree.Expr) -> tree.Expr:
         """`value`, in a form that can be used twice."""

@@ -63,6 +63,7 @@ class Argument:
 class Call(Node):
     callee: Name
     arguments: tuple[Argument, ...]
+    derivatives: tuple[str, ...] = ()  # `value_and_grad(grad(f))(x)` has these two words, and calls `f`
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -17,6 +17,8 @@ T = TypeVar("T")
 _LOOK_AHEAD = 4  # ends that follow a line, so that peeking never runs out
 PATTERN_CALLS = ("rearrange", "reduce", "repeat", "einsum", "split")
 TYPE_CALLS = ("zeros", "ones", "full")
+DRAW_CALLS = ("uniform", "normal")  # These take a type too, unless the file has an item of that name.
+DERIVATIVES = ("grad", "value_and_grad")
 SIZE_CALLS = ("cdiv", "min", "max")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _LOOSEST_FIRST = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "//", "%", "@"))
@@ -56,11 +58,12 @@ def _as_call(owner: s.Node, method: s.Name) -> str:
 
 
 class ExpressionParser:
-    def __init__(self, tokens: list[Token]) -> None:
+    def __init__(self, tokens: list[Token], items: Container[str] = ()) -> None:
         if len(tokens) > limits.TOKENS.most:
             raise limits.TOKENS.exceeded(tokens[0].span)
         last = tokens[-1].span
         self.tokens = [*tokens, *[Token("end", Span(last.source, last.end, last.end))] * _LOOK_AHEAD]
+        self.type_calls = (*TYPE_CALLS, *(name for name in DRAW_CALLS if name not in items))
         self.at = 0
         self.depth = 0
 
@@ -284,7 +287,22 @@ class ExpressionParser:
                 if not self.accept(",") and not (callee.text == "einsum" and self.accept(":")):
                     break
         self.close(opening)
-        return s.Call(callee.span.to(self.since(opening)), callee, tuple(arguments))
+        call = s.Call(callee.span.to(self.since(opening)), callee, tuple(arguments))
+        return self.derivative(call) if callee.text in DERIVATIVES and self.sees("(") else call
+
+    def derivative(self, outer: s.Call) -> s.Call:
+        """Reads the arguments that follow `grad(f)`."""
+        words, inner = list[str](), outer
+        while inner.callee.text in DERIVATIVES and len(inner.arguments) == 1 and not inner.arguments[0].keyword:
+            words.append(inner.callee.text)
+            if isinstance(function := inner.arguments[0].value, s.Name):
+                opening, call = self.peek(), self.call(function)
+                return s.Call(outer.span.to(self.since(opening)), function, call.arguments, tuple(words))
+            if not isinstance(function, s.Call) or function.derivatives:
+                break
+            inner = function
+        message = f"`{outer.callee.text}` takes the name of one function"
+        raise error("E0416", message, outer.span, help=f"write `{outer.callee.text}(f)(x)`")
 
     def argument(self, callee: str, first: bool) -> s.Argument:
         token = self.peek()
@@ -304,7 +322,7 @@ class ExpressionParser:
                 raise error("E0104", "a pattern has no quotes", token.span, help=f"write `{bare}`", replacement=bare)
             if self.next_outside_brackets("->", ":" if callee == "einsum" else ",") == "->":
                 return s.Argument(None, self.pattern())
-        if callee in TYPE_CALLS and first:
+        if callee in self.type_calls and first:
             if self.sees("number", "(") or (self.sees("name") and self.peek(1).kind == "," and callee != "full"):
                 raise error(
                     "E0104",

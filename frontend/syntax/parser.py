@@ -39,6 +39,7 @@ def _opens_while(p: ExpressionParser, line: Line) -> bool:
 class _Parser:
     def __init__(self, on_error: Callable[[Diagnostic], None]) -> None:
         self.on_error = on_error
+        self.item_names: set[str] = set()
         self.depth = 0
 
     def report(self, failure: Failure) -> None:
@@ -48,9 +49,12 @@ class _Parser:
     def items(self, lines: list[Line]) -> Iterator[s.Node]:
         schedule, doc = None, None
         for line in lines:
+            names = [token.text for token in line.tokens if token.kind == "name"]
+            self.item_names.update(names[1:] if line.tokens[0].kind == "from" else names[:1])
+        for line in lines:
             doc = line.doc or doc
             try:
-                p = ExpressionParser(line.tokens)
+                p = ExpressionParser(line.tokens, self.item_names)
                 if p.accept("@"):
                     schedule = self.decorator(p, line, is_last=line is lines[-1])
                     continue
@@ -67,7 +71,10 @@ class _Parser:
         kinds, names = [token.kind for token in line.tokens], [t.text for t in line.tokens if t.kind == "name"]
         if kinds[:2] == ["fn", "name"] and kinds[-1] == ":" and line.block:
             with contextlib.suppress(Failure):
-                name, body = s.Name(line.tokens[1].span, names[0]), self.block(ExpressionParser(line.tokens[-1:]), line)
+                name, body = (
+                    s.Name(line.tokens[1].span, names[0]),
+                    self.block(ExpressionParser(line.tokens[-1:], self.item_names), line),
+                )
                 return s.Function(
                     line.span, name, doc, (), (), s.Unparsed(line.span, tuple(names[1:])), body, None, None
                 )
@@ -135,7 +142,7 @@ class _Parser:
         return item
 
     def field(self, line: Line) -> tuple[s.Name, s.Node]:
-        p = ExpressionParser(line.tokens)
+        p = ExpressionParser(line.tokens, self.item_names)
         name, _, type_ = p.name("number", *KEYWORDS), p.expect(":"), p.type()
         self.finish(p, line)
         return name, type_
@@ -196,7 +203,7 @@ class _Parser:
     def statement(self, lines: list[Line], opener: str = "if") -> s.Node:
         """Takes one statement from the end of `lines`, which are in reverse order."""
         line = lines.pop()
-        p = ExpressionParser(line.tokens)
+        p = ExpressionParser(line.tokens, self.item_names)
         limits.NESTING.check(self.depth, line.span)
         if p.accept("for"):
             variable, _, over = p.name(), p.expect("in"), p.expression()
@@ -213,7 +220,7 @@ class _Parser:
             otherwise = (self.statement(lines, "elif"),)
         elif lines and lines[-1].tokens[0].kind == "else":
             other = lines.pop()
-            p = ExpressionParser(other.tokens)
+            p = ExpressionParser(other.tokens, self.item_names)
             p.take()
             otherwise = self.block(p, other)
         return s.If(line.span, condition, then, otherwise)

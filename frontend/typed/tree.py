@@ -87,6 +87,21 @@ class Element(Expr):
 
 
 @dataclass(frozen=True)
+class Seed(Expr):
+    """The `i64[]` from which all random numbers of one call from Python are computed."""
+
+
+@dataclass(frozen=True)
+class Stream(Expr):
+    """An int that sets one draw apart from all others in that call.
+
+    It is a hash of `number`, of the counters of the loops around it, and of the stream of the call that it is in.
+    """
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Site:
     """A run-time check's error. `message` is a format string over the values that come with it."""
 
@@ -140,6 +155,8 @@ class Call:
     dtypes: tuple[DType, ...]
     arguments: tuple[Expr, ...]
     sizes: Mapping[Symbol, Size]
+    stream: Stream  # It matters only if the callee draws random numbers.
+    order: int = 0  # Above 0, the result is the pair of the callee's derivatives of one order less, and of this order.
 
 
 # This is the count of a `while` loop, which no call lives to reach.
@@ -235,6 +252,9 @@ class Callee(Hashable, Protocol):
     extern: str | None  # For an `extern`, this is the dotted name of the Python callable.
     size_parameters: list[str]
     variables: dict[str, tuple[DType, ...]]  # Each dtype variable has the dtypes that it admits.
+
+    @property
+    def is_random(self) -> bool: ...
 
     def signature(self, dtypes: tuple[DType, ...] | None = None) -> Signature: ...
 

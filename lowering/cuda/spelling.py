@@ -29,7 +29,7 @@ _OPS = {
     "arith.divsi": "{0} // {1}",
     "arith.shli": "{0} << {1}",
     "arith.shrsi": "{0} >> {1}",
-    "arith.shrui": "({0}.to(tl.uint8) >> {1}.to(tl.uint8)).to(tl.int8)",
+    "arith.shrui": "({0}.to({unsigned}) >> {1}.to({unsigned})).to({type})",
     "arith.divui": "({0}.to(tl.uint8) // {1}.to(tl.uint8)).to(tl.int8)",
     "arith.remui": "({0}.to(tl.uint8) % {1}.to(tl.uint8)).to(tl.int8)",
     "arith.maximumf": "tl.where(({1} > {0}) | ({1} != {1}), {1}, {0})",
@@ -79,7 +79,8 @@ def slots(count: int) -> list[str]:
 
 def spell(op: ir.OpView, operands: Sequence[str]) -> str:
     if op.name not in ("arith.cmpf", "arith.cmpi"):
-        return _OPS[op.name].format(*operands, type=type_name(op.result.type))
+        type_ = type_name(op.result.type)
+        return _OPS[op.name].format(*operands, type=type_, unsigned=type_.replace("int", "uint"))
     a, b = operands
     if op.name == "arith.cmpi":
         predicate = arith.CmpIPredicate(mlir.number(op, "predicate")).name

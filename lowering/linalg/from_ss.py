@@ -9,9 +9,9 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, scalars, sizes
-from shapescript.dialect.affine import Line
 from shapescript.dialect.attributes import from_attribute
 from shapescript.dialect.builder import operand_dtype
+from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import ZERO, Size, product
 from shapescript.dialect.types import DType
 from shapescript.lowering.linalg import intrinsics

@@ -11,6 +11,7 @@ from torch_mlir import ir
 import shapescript
 from shapescript import commands
 from shapescript.dialect.context import session
+from shapescript.dialect.text.parser import parse_module
 
 DOC = '''Says """hi""" and \'\'\'bye\'\'\' in C:\\new\\{dir} %s ${x} \x1b \u2028 é\\'''
 # Python's keywords and builtins, what generated code imports or defines, and names that Python would normalise.
@@ -78,4 +79,4 @@ def test_through_the_commands(path, capsys):
             compile(text, "kernels.py", "exec")
         elif stage != "kernels":
             with session():
-                assert ir.Module.parse(text).operation.verify()
+                assert (parse_module if stage == "ss" else ir.Module.parse)(text).operation.verify()

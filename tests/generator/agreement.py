@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import shapescript
 from generator.programs import PATH, Program
+from generator.reference import InDoubles, Rounding, allowed_error
 from generator.writer import generate
 from shapescript import modules
 from shapescript.frontend.emit import exits
@@ -93,7 +94,7 @@ class Case:
         with warnings.catch_warnings(action="ignore"):
             return shapescript.compile(self.program.source(), str(PATH.with_suffix("")), backend=backend).f
 
-    def outcome(self, function, number):
+    def outcome(self, function, number, forward=contextlib.nullcontext, backward=contextlib.nullcontext):
         """The results, the arguments afterwards and the gradients, or the error's text."""
         arguments, parameters = self.arguments(number), self.program.main.parameters
         wanted = []
@@ -102,15 +103,18 @@ class Case:
             if is_wanted and each.dtype == self.program.float and not each.is_mut:
                 arguments[i] = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(), arguments[i])
                 wanted += tree_leaves(arguments[i])
+        torch.manual_seed(number)
         try:
-            results = tree_leaves(function(*arguments))
+            with forward():
+                results = tree_leaves(function(*arguments))
         except (shapescript.ShapeError, shapescript.DomainError) as error:
             return f"{type(error).__name__}: {error}"
         generator, loss = torch.Generator().manual_seed(number), torch.zeros((), requires_grad=True)
         for result in results if wanted else ():
             weights = torch.randint(-4, 5, result.shape, generator=generator) / 4
             loss = loss + (result.double() * weights).sum()
-        gradients = torch.autograd.grad(loss, wanted, materialize_grads=True) if wanted else ()
+        with backward():
+            gradients = torch.autograd.grad(loss, wanted, materialize_grads=True) if wanted else ()
         return results, arguments[: len(parameters)], gradients
 
     def check(self):
@@ -130,16 +134,34 @@ class Case:
             if not (isinstance(want, str) and isinstance(got, str) and got == want):
                 raise Disagreement(f"errors: {got} and not {want}")
             return False
-        for result, a, b in zip(main.results, got[0], want[0], strict=True):
+        for i, (result, a, b) in enumerate(zip(main.results, got[0], want[0], strict=True)):
             assert a.is_contiguous()
-            _expect_close(f"results: {result.name}", a, b, 0 if result.exact else seen.tolerance)
+            try:
+                _expect_close(f"results: {result.name}", a, b, 0 if result.exact else seen.tolerance)
+            except Disagreement:
+                # A chaotic recurrence magnifies rounding. That shows in PyTorch's own distance from f64.
+                if result.exact or isinstance(wide := self.outcome(oracle, number, InDoubles), str):
+                    raise
+                _expect_close(f"results: {result.name}", a, b, allowed_error(wide[0][i], [b], seen.precision))
         for each, a, b, before in zip(main.parameters, got[1], want[1], self.arguments(number), strict=False):
             slack = seen.tolerance * (each.name in self.program.inexact)
             _expect_close(f"arguments: {each.name}", a, b if each.is_mut else before, slack)
         # Where 0 meets infinity, whether that gives NaN depends on the order of the arithmetic.
         if seen.is_finite:
             _expect_close("gradients: ", got[2], want[2], seen.tolerance * seen.terms**0.5)
+        self.compare_with_doubles(got[2], want[2], oracle, number, seen.precision)
         return True
+
+    def compare_with_doubles(self, got, want, oracle, number, precision):
+        """A bound from the largest value would let a small gradient be anything. This one is each gradient's own."""
+        exact = self.outcome(oracle, number, InDoubles) if got else "there are no gradients"
+        if isinstance(exact, str):  # A check may fail in f64, as an extern's does, whose result has the wrong dtype.
+            return
+        noise = Rounding(precision)
+        noisy = [self.outcome(oracle, number, InDoubles, lambda: noise)[2] for _ in range(3)]
+        for ours, wide, *rivals in zip(got, exact[2], want, *noisy, strict=True):
+            if all(x.isfinite().all() for x in (ours, wide, *rivals)):
+                _expect_close("gradients: against f64", ours, wide, allowed_error(wide, rivals, precision))
 
 
 def _expect_close(subject, got, want, slack):

@@ -264,3 +264,52 @@ def branch(p):
     condition = p.one("t > 0", f"{p.size()} > 3", f"any({p.pick(exact=True)} > 1)")
     change = p.one(f"{v} = {v} + {y}", f"{v}[0] = 1", f"{v}[..., 1:] = {v}[..., :-1]", f"{v}[::2] = 0")
     return f"{v} = {x}\nif {condition}:\n    {change}"
+
+
+@template(2)
+def convolving(p):
+    x = p.pick(FLOAT, rank=2, where=lambda v: all(axis.name for axis in v.type.axes))
+    over, channels = p.random.sample([axis.name for axis in x.type.axes], 2)
+    name, size = p.one("conv", "conv_transpose"), p.one(1, 2, 3)
+    shape = p.one(f"2 {channels}", f"{channels} {channels}") if name == "conv" else f"{channels} 2"
+    ramp = f"cumsum(ones({x.type.dtype}[{shape} {p.new}k={size}]), over={p.new}k) * 0.25"
+    options = f"stride={p.one(1, 2)}, padding={p.one(0, 1)}, dilation={p.one(1, 2)}"
+    return p.rounded(f"{name}({x}, {ramp}, over={over}, channels={channels}, {options})")
+
+
+@template(3)
+def sliding(p):
+    x = p.pick(FLOAT, exact=True, rank=1)
+    over = "over=" + p.one(p.axis(x), f"({p.axis(x)}, {p.axis(x)})")
+    options = f"{p.one(2, 3)}, {over}, stride={p.one(1, 2)}, padding={p.one(0, 1)}"
+    size = p.one(1, 3, p.size())
+    return p.rounded(
+        p.one(
+            f"windows({x}, {options}, dilation={p.one(1, 2)})",
+            f"{p.one('max_pool', 'avg_pool')}({x}, {options}, ceil_mode={p.one('true', 'false')})",
+            f"{p.one('adaptive_max_pool', 'adaptive_avg_pool')}({x}, {size}, {over})",
+            f"resize({x}, {size}, {over}, mode={p.one('nearest', 'linear')})",
+            f"pad({x}, {p.one(1, -1)}, 1, {over}, mode={p.one('constant', 'reflect', 'replicate', 'circular')})",
+        )
+    )
+
+
+@template(2)
+def drawing(p):
+    x = p.pick(FLOAT, exact=True)
+    type_ = f"{p.float}[{p.size()} {p.one('', p.size())}]"
+    return (
+        p.one(
+            f"uniform({type_})",
+            f"dropout({x}, 0.5)",
+            f"categorical(where({x} > 0, 0.0, -inf) to f64, over={p.axis(x)})",
+        )
+        if p.one(0, 1, 1)
+        else p.rounded(f"normal({type_})")
+    )
+
+
+@template(1)
+def differentiating(p):
+    x = p.pick(FLOAT)
+    return p.rounded(p.one(f"grad(waves)({x})", f"value_and_grad(waves)({x})[0]"))

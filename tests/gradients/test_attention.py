@@ -8,7 +8,7 @@ import torch
 
 import shapescript
 from shapescript.dialect import mlir, sizes
-from shapescript.dialect.autodiff import passes
+from shapescript.dialect.autodiff import entries as training
 from shapescript.dialect.context import session
 from shapescript.frontend import program
 from shapescript.frontend.emit import to_ss
@@ -198,7 +198,10 @@ def entries(name, device):
     """Of forward and of backward: how much faster than the length the largest tensor grows, and each kernel's limits."""
     wanted, found = range(len(parameters(name))), []
     with session():
-        for make in (passes.forward_entry, lambda module, wanted: passes.backward_entry(module, wanted, [0]).module):
+        for make in (
+            training.forward_entry,
+            lambda module, wanted: training.backward_entry(module, wanted, [0]).module,
+        ):
             module = make(to_ss.build(definitions()[name], (), name), wanted)
             symbols = [op for op in mlir.walk(module.operation) if op.name == "ss.symbol"]
             names = [mlir.text(op, "symbol") for op in symbols]
@@ -235,5 +238,5 @@ def test_long_rows_of_a_known_size_stay_in_their_kernels():
 @pytest.mark.parametrize("name", ["mlp", "best_match"])
 def test_a_layer_and_a_maximum_that_has_a_gradient_keep_their_products(name):
     with session():
-        entry = passes.backward_entry(to_ss.build(definitions()[name], (), name), [0, 1], [0])
+        entry = training.backward_entry(to_ss.build(definitions()[name], (), name), [0, 1], [0])
     assert any(str(list(getattr(extra, "shape", ()))).endswith("n, m]") for extra in entry.extras)

@@ -6,7 +6,7 @@ import torch
 import shapescript
 from shapescript.commands import ssc
 from shapescript.dialect import mlir, ops
-from shapescript.dialect.autodiff import passes
+from shapescript.dialect.autodiff import entries as training
 from shapescript.dialect.context import session
 from shapescript.dialect.types import TensorType
 from shapescript.frontend import program
@@ -27,7 +27,7 @@ def backward(name, wanted, given):
     """The number of products in it, the shapes that it is handed, and the leaves that it has gradients for."""
     with session():
         module = to_ss.build(program.check(Source("model.ss", SOURCE)).main.functions[name], (), name)
-        entry = passes.backward_entry(module, wanted, given)
+        entry = training.backward_entry(module, wanted, given)
         assert entry.module.operation.verify()
         products = [op for op in mlir.walk(entry.module.operation) if isinstance(op, ops.ContractOp)]
         return len(products), [str(list(t.shape)) for t in entry.extras if isinstance(t, TensorType)], entry.leaves

@@ -5,7 +5,7 @@ import torch
 
 import shapescript
 from shapescript.dialect import mlir
-from shapescript.dialect.autodiff import passes
+from shapescript.dialect.autodiff import entries as training
 from shapescript.frontend.emit import to_ss
 from shapescript.lowering import pipeline
 from shapescript.lowering.errors import InternalError
@@ -22,7 +22,7 @@ def empty_cache(monkeypatch, tmp_path):
     ("owner", "name", "step"),
     [
         (to_ss, "build", "to_ss"),
-        (passes, "forward_entry", "forward_entry"),
+        (training, "forward_entry", "forward_entry"),
         (pipeline, "simplify", "broken"),
         (pipeline, "HostProgram", "generate_cpu"),
     ],

@@ -1,12 +1,13 @@
 """The compiled backends agree with the PyTorch one on generated programs, which use all of the language."""
 
 import inspect
+import itertools
 import re
 from random import Random
 
 import pytest
 from generator import generate, writer
-from generator.agreement import Case
+from generator.agreement import Case, Disagreement
 from generator.programs import PATH
 from generator.shrinking import shrink
 
@@ -76,3 +77,31 @@ def test_a_failure_shrinks_to_its_cause():
     small = shrink(case, fails)
     lines = [line.split()[0] for line in small.program.source().partition("fn ")[2].splitlines()[1:]]
     assert (lines, len(small.rounds), small.largest) == (["for", "break", "return"], 1, 2)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("bf16", 0), ("f32", 1.01)])
+def test_a_wrong_gradient_is_noticed(dtype, factor, monkeypatch):
+    """The oracle plays both sides, with the gradients of one side scaled."""
+
+    def spoilt(function, *others, outcome=Case.outcome):
+        found = outcome(case, oracle, *others)
+        if function is oracle or isinstance(found, str):
+            return found
+        matters.append(any(x.abs().max() > 0.01 and x.isfinite().all() for x in found[2] if x.numel()))
+        return *found[:2], [x * factor for x in found[2]]
+
+    seeds, noticed = (
+        (seed for seed in range(1000) if writer.start(Random(f"{seed} native True"), True).float == dtype),
+        [],
+    )
+    for seed in itertools.islice(seeds, 10):
+        case = Case.of(seed, "native", True)
+        oracle, matters = case.compiled("torch"), []
+        monkeypatch.setattr(case, "outcome", spoilt)
+        try:
+            for number in case.rounds:
+                case.compare(None, oracle, number)
+            noticed += [False] * any(matters)
+        except Disagreement:
+            noticed.append(True)
+    assert len(noticed) >= 4 and all(noticed)

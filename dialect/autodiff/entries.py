@@ -1,32 +1,37 @@
-"""Makes the two entries of a function that is trained through.
+"""Makes the two entries of a function that PyTorch's autograd trains through.
 
 | Entry | Takes | Gives |
 |---|---|---|
-| forward | the arguments | the results, every size, and the values that backward reads |
-| backward | the arguments, every size, those values, and gradients of results | gradients of arguments |
+| forward | the arguments | the results, every size, and the residuals |
+| backward | the arguments, every size, the residuals, and gradients of results | gradients of arguments |
 
-Both replay the function. Backward takes whatever `replay.possible_residuals` names as an argument, and the arguments that are
-still read once it is pruned are the ones that forward keeps.
+Both replay the function. Backward first takes every possible residual as an argument. Those that it still reads once it
+is pruned are the ones that forward must return. For `tanh(x @ w)`, that is the contraction's result:
+
+    forward:   %2 = ss.contract %x, %w         backward:  %3 = ss.map tanh %2
+               %3 = ss.map tanh %2                        %4 = %d * (1 - %3 * %3)
+               return %3, <n>, %2                         return ss.contract %x, %4
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir, ops, sizes
+from shapescript.dialect import mlir, sizes
 from shapescript.dialect.autodiff import activity
 from shapescript.dialect.autodiff.adjoints import Adjoints
 from shapescript.dialect.autodiff.chains import mark_chains
-from shapescript.dialect.autodiff.replay import Key, Replay, possible_residuals, sink_postponed
+from shapescript.dialect.autodiff.functions import rebuild
+from shapescript.dialect.autodiff.pullback import rounded_at_once
+from shapescript.dialect.autodiff.replay import Key, Replay, possible_residuals
 from shapescript.dialect.autodiff.sweep import sweep
 from shapescript.dialect.builder import Builder, Value
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.transforms.comprehensions import batch_comprehensions
-from shapescript.dialect.transforms.pruning import prune
-from shapescript.dialect.types import DType, Kind, ScalarType, TensorType
+from shapescript.dialect.types import Kind, ScalarType, TensorType
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ def _prepared(module: ir.Module) -> ir.OpView:
     """The other rewrites come after the gradient: a masked reduction computes places whose derivative may be infinite."""
     batch_comprehensions(module)
     mlir.clean(module)
-    mark_chains(function := mlir.functions(module)[0])
+    function = mlir.functions(module)[0]
+    mark_chains(Builder.resume(function), function)
     return function
 
 
@@ -52,35 +58,6 @@ def _symbol_ops(function: ir.OpView) -> list[ir.OpView]:
 
 def _results(function: ir.OpView) -> list[ir.Value]:
     return list(mlir.terminator(mlir.body(function)).operands)
-
-
-def _build(
-    function: ir.OpView, role: str, symbols: Sequence[ir.OpView], run: Callable[[Replay, Value], list[Value]]
-) -> ir.Module:
-    """A module with a function that has a generic size for each of `symbols`."""
-    module, externs = ir.Module.create(), [op.operation for op in mlir.walk(function) if op.name == "ss.extern"]
-    replay = Replay(Builder(), role == "forward", externs)
-
-    def body(value_checks: Value, generics: list[Size]) -> list[Value]:
-        for op, size in zip(symbols, generics, strict=True):
-            replay.name(op, size)
-        return run(replay, value_checks)
-
-    with ir.InsertionPoint(module.body), function.location:
-        new = replay.g.function(
-            f"{mlir.function_name(function)}_{role}", [mlir.text(op, "symbol")[0] for op in symbols], body
-        )
-    if "ss.schedule" in function.attributes:
-        new.attributes["ss.schedule"] = function.attributes["ss.schedule"]
-    prune(new)
-    sink_postponed(mlir.body(new))
-    return module
-
-
-def _rounded_at_once(total: Value, dtype: DType) -> Value:
-    """Right after the op that makes it, the rounding joins that op's kernel."""
-    with ir.InsertionPoint.after(mlir.owner(total.ir)):
-        return total.to(dtype)
 
 
 def _apart_from(value: Value, results: Sequence[Value]) -> Value:
@@ -121,9 +98,9 @@ def _backward(
         replay.run(op for op in block.operations if not mlir.blocks(op))
         adjoints = Adjoints(replay, needed)
         sweep(block, adjoints, gradients)
-        return [_rounded_at_once(adjoints[leaf], leaf.type.dtype) for leaf in leaves]
+        return [rounded_at_once(adjoints[leaf], leaf.type.dtype) for leaf in leaves]
 
-    module = _build(function, "backward", symbols, run)
+    module = rebuild(function, "backward", symbols, run, is_forward=False)
     return Backward(module, names, extras, list(seeds), [leaf.number for leaf in leaves])
 
 
@@ -150,20 +127,10 @@ def forward_entry(module: ir.Module, wanted: Collection[int]) -> ir.Module:
         made = [replay[op.results[0]] for op in symbols]
         return [*results, *made, *(_apart_from(replay[key], results) for key in residuals)]
 
-    return _build(function, "forward", symbols[: len(block.arguments) - 1], run)
+    return rebuild(function, "forward", symbols[: len(block.arguments) - 1], run)
 
 
 def backward_entry(module: ir.Module, wanted: Collection[int], given: Collection[int]) -> Backward:
     """`given` numbers the results that have gradients."""
     function = _prepared(module)
     return _backward(function, wanted, given, _residuals(function, wanted))
-
-
-def erase_marks(module: ir.Module) -> None:
-    """Removes `detach` and `derivative`, which mean something only to the gradient."""
-    for function in mlir.functions(module):
-        g = Builder.resume(function)
-        for op in list(mlir.walk(function))[1:]:
-            if op.name == "ss.map" and mlir.text(op, "function") in ("detach", "derivative"):
-                with ir.InsertionPoint(op), op.location:
-                    op.result.replace_all_uses_with(g.conform(g.wrap(op.operands[0]), ops.from_mlir(op.result.type)).ir)
