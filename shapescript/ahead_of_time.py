@@ -15,6 +15,7 @@ from shapescript.frontend.diagnostics import count
 from shapescript.frontend.emit.interface import describe_function, describe_module, show_signature
 from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.program import Module
+from shapescript.lowering.native.target import CPUS
 from shapescript.runtime.errors import Json
 from shapescript.runtime.settings import Checks
 from shapescript.runtime.ssx import artifact
@@ -55,23 +56,44 @@ def emit(module: Module, stage: str, targets: Targets) -> str:
     return compiler.show_stage(stage, shown, device, targets.cpus[-1], targets.gpus[-1])
 
 
-_job: tuple[Module, Targets, Json]  # Workers inherit it by `fork`, as a checked program does not pickle.
+@dataclass(frozen=True)
+class Summary:
+    """What `ssc` prints about a function, for one choice of its dtypes."""
+
+    name: str
+    signature: str
+    kernels: Sequence[str]  # on each device
+
+    def __str__(self) -> str:
+        return f"{self.signature}: {', '.join(self.kernels)}"
+
+
+@dataclass(frozen=True)
+class CompiledModule:
+    code: dict[artifact.Key, Compiled]
+    summaries: list[Summary]
+
+
+_job: tuple[Module, Targets, Json, bool]  # Workers inherit it by `fork`, as a checked program does not pickle.
 
 
 def _compile(task: tuple[str, tuple[str, ...], str, Training | None]) -> tuple[Compiled, int]:
-    (module, targets, interface), (name, dtypes, device, training) = _job, task
-    cpus = targets.cpus if device == "cpu" else targets.cpus[:1]
+    (module, targets, interface, as_objects), (name, dtypes, device, training) = _job, task
+    # For CUDA the CPU runs only the host program, so the plainest variant of each architecture will do.
+    plainest = {CPUS[cpu].architecture: cpu for cpu in reversed(targets.cpus)}.values()
+    cpus = [cpu for cpu in targets.cpus if device == "cpu" or cpu in plainest]
     found = tunings.find(interface, (entry_name(name, training), dtypes, device))
-    code, kernels = compiler.compile_function(module.functions[name], dtypes, device, cpus, training, bool(found))
+    function = module.functions[name]
+    code, kernels = compiler.compile_function(function, dtypes, device, cpus, training, bool(found), as_objects)
     return tunings.attached(code, found), kernels
 
 
-def build(
-    module: Module, targets: Targets, checks: Checks, output: Path, show: Callable[[str], None] = lambda step: None
-) -> list[str]:
-    """Writes the `.ssx` file, and gives a line about each function. `show` is told of each step."""
+def compile_module(
+    module: Module, targets: Targets, show: Callable[[str], None], as_objects: bool = False
+) -> CompiledModule:
+    """Compiles every function, on as many processes as there are cores. `show` is told of each step."""
     global _job
-    _job = module, targets, (interface := describe_module(module))
+    _job = module, targets, describe_module(module), as_objects
     functions = [
         (name, dtypes) for name, f in module.functions.items() for dtypes in instances(f, module.program.defines)
     ]
@@ -90,15 +112,27 @@ def build(
     if "cuda" in targets.devices:
         show("assembling CUDA kernels")
     code = compiler.with_cubins({key: compiled for key, (compiled, _) in results.items()}, targets.gpus)
-    artifact.write(artifact.Artifact(interface | {"devices": list(targets.devices)}, checks, code), output)
 
-    def line(name: str, dtypes: tuple[str, ...]) -> str:
-        counts = [f"{count(results[name, dtypes, device][1], 'kernel')} on {device}" for device in targets.devices]
-        for i, device in enumerate(targets.devices):
-            if tuned := dict.fromkeys(found["architecture"] for found in results[name, dtypes, device][0].tunings):
-                counts[i] += f" (tuned for {' and '.join(tuned)})"
-            if backward := results.get((entry_name(name, Training((), ())), dtypes, device)):
-                counts[i] += f" ({backward[1]} backward)"
-        return f"{show_signature(module.functions[name], tuple(DTYPES[d] for d in dtypes))}: {', '.join(counts)}"
+    def kernels(name: str, dtypes: tuple[str, ...], device: str) -> str:
+        compiled, number = results[name, dtypes, device]
+        text = f"{count(number, 'kernel')} on {device}"
+        if tuned := dict.fromkeys(found["architecture"] for found in compiled.tunings):
+            text += f" (tuned for {' and '.join(tuned)})"
+        if backward := results.get((entry_name(name, Training((), ())), dtypes, device)):
+            text += f" ({backward[1]} backward)"
+        return text
 
-    return [line(*instance) for instance in functions]
+    def summary(name: str, dtypes: tuple[str, ...]) -> Summary:
+        signature = show_signature(module.functions[name], tuple(DTYPES[d] for d in dtypes))
+        return Summary(name, signature, [kernels(name, dtypes, device) for device in targets.devices])
+
+    return CompiledModule(code, [summary(*instance) for instance in functions])
+
+
+def build(
+    module: Module, targets: Targets, checks: Checks, output: Path, show: Callable[[str], None] = lambda step: None
+) -> list[str]:
+    """Writes the `.ssx` file, and gives a line about each function."""
+    compiled, interface = compile_module(module, targets, show), describe_module(module)
+    artifact.write(artifact.Artifact(interface | {"devices": list(targets.devices)}, checks, compiled.code), output)
+    return list(map(str, compiled.summaries))

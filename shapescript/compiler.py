@@ -54,16 +54,19 @@ def compile_function(
     cpus: Sequence[str],
     training: Training | None = None,
     is_tunable: bool = False,
+    as_objects: bool = False,
 ) -> tuple[Compiled, int]:
     """Also gives the number of kernels in the usual plan. CUDA kernels are still only source.
 
-    Code that `is_tunable` holds every candidate, and asks the runtime which to take.
+    Code that `is_tunable` holds every candidate, and asks the runtime which to take. With `as_objects`, its
+    `libraries` are object files, which a C library can link.
     """
     with session():
         module, gradient = _built(function, dtypes, training, device)
         module = pipeline.lower(module, device, is_tunable=is_tunable)
-        variants = {cpu: pipeline.generate(module, device, target.family()[cpu]) for cpu in cpus}
-        code, libraries = variants[cpus[0]], {cpu: library.link(each.module) for cpu, each in variants.items()}
+        variants = {cpu: pipeline.generate(module, device, target.CPUS[cpu]) for cpu in cpus}
+        code, finish = variants[cpus[0]], library.object_code if as_objects else library.link
+        libraries = {cpu: finish(each.module, target.CPUS[cpu]) for cpu, each in variants.items()}
         listed = [CudaKernel(k.triton, {}, k.lines, k.candidate) for k in code.kernels]
         compiled = Compiled(libraries, code.sites, code.externs, listed, gradient, code.choices)
         kernels = sum(kernel.instead is None for kernel in summarise_kernels(module))
@@ -115,12 +118,12 @@ def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str,
             return "\n".join(map(_describe_kernels, names, modules))
         if stage in pipeline.MLIR_STAGES:
             return "\n".join(map(printer.print_module if stage == "ss" else mlir.print_module, modules))
-        generated = [pipeline.generate(module, device, target.family()[cpu]) for module in modules]
+        generated = [pipeline.generate(module, device, target.CPUS[cpu]) for module in modules]
         if stage == "llvm":
             return "\n".join(f"// {name}\n{code.module}" for name, code in zip(names, generated, strict=True))
         if stage == "asm":
             return "\n".join(
-                f"# {name}\n{library.disassemble(library.link(code.module))}"
+                f"# {name}\n{library.disassemble(code.module, target.CPUS[cpu])}"
                 for name, code in zip(names, generated, strict=True)
             )
     kernels = [

@@ -6,6 +6,7 @@ from cubin_checks import check_cubin
 from guarded import guard_new_tensors
 from hypothesis import HealthCheck, settings
 
+from shapescript.lowering.native.target import CPUS
 from shapescript.runtime.cuda import interpreter
 
 BACKENDS = ("native", "torch", "cuda-interpreter")
@@ -19,6 +20,7 @@ settings.load_profile("long" if os.environ.get("SHAPESCRIPT_FUZZ") == "long" els
 
 def pytest_addoption(parser):
     parser.addoption("--ptx", metavar="ARCH", help="run the compiled PTX, such as sm_90's, in the interpreter's place")
+    parser.addoption("--c-library", metavar="CPU", help="call native functions through C libraries, such as aarch64's")
 
 
 def pytest_configure(config):
@@ -33,6 +35,20 @@ def private_caches(tmp_path_factory):
         own = tmp_path_factory.getbasetemp()
         patch.setenv("TRITON_CACHE_DIR", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "triton"))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def c_libraries(request, tmp_path_factory):
+    if not (cpu := request.config.getoption("--c-library")):
+        yield
+        return
+    from c_library import backend, processes
+
+    folder = tmp_path_factory.mktemp("libraries")
+    server = processes.Server(folder, CPUS[cpu].architecture)
+    with backend.through_libraries(cpu, server, folder):
+        yield
+    server.close()
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from shapescript.dialect.sizes import ONE, ZERO, Size, estimate
 from shapescript.lowering.cpu.dots import FEW_ROWS, Dots
 from shapescript.lowering.cpu.frame import Frame
 from shapescript.lowering.cpu.loops import LoopNest
+from shapescript.lowering.cpu.neon_panels import NeonPanels
 from shapescript.lowering.cpu.panels import PairedPanels, Panels
 from shapescript.lowering.cpu.routines import Routine, Shape
 from shapescript.lowering.cpu.scope import call_shared
@@ -37,7 +38,7 @@ def _call_routine(frame: Frame, shape: Shape, rows: Int, arguments: Sequence[ir.
     def panels() -> None:
         if frame.cpu.may_multiply_bf16 and shape.left == shape.right == ir.BF16Type.get():
             return code.either(multiplies_bf16(frame.unit), partial(call, PairedPanels), partial(call, Panels))
-        return call(Panels)
+        return call(NeonPanels if frame.cpu.multiplies_by_lane else Panels)
 
     *_, left_step, right_step, right_column, _ = shape.sizes
     if not left_step == right_step == 1 or right_column == 1 or (rows.known or 0) > FEW_ROWS:

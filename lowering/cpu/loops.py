@@ -103,7 +103,7 @@ class LoopNest:
         dtype, function = accumulator_dtype(self.op.element), str(self.op.combiner)
         return (
             extreme(function, a, b)
-            if dtype.is_float and function in ("max", "min")
+            if dtype.is_float and function in ("max", "min") and not self.scope.cpu.has_nan_extremes
             else scalars.FUNCTIONS[function].emit(dtype, a, b)
         )
 

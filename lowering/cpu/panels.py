@@ -141,11 +141,11 @@ class Panels(Routine):
                 factors = self.band_of_factors(first, depth, row, rows, _BAND - _BAND % height)
             else:
                 factors = self.factors(first, depth, row, rows)
-            step = partial(self.step, *factors, panel, Int(stride))
+            accumulate = partial(self.accumulate, *factors, panel, Int(stride))
             if fetcher:
-                totals = fetcher.fold(row // height, totals, step)
+                totals = fetcher.fold(row // height, totals, accumulate)
             else:
-                totals = code.fold(0, self.steps(depth), 1, totals, step)
+                totals = accumulate(Int(0), self.steps(depth), totals)
             places = [(row + i, column + j * self.lanes) for i in range(rows) for j in range(registers)]
             self.write(first, totals, places, mask)
 
@@ -192,6 +192,12 @@ class Panels(Routine):
             )
         return [code.advance(start, i, self.shape.result) for i in range(rows)], Int(stride)
 
+    def accumulate(
+        self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, first: Int, stop: Int, totals: Values
+    ) -> Values:
+        """The microkernel: adds the steps from `first` to `stop` to the sums in `totals`."""
+        return code.fold(first, stop, 1, totals, partial(self.step, starts, left_step, panel, stride))
+
     def step(self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, k: Int, totals: Values) -> Values:
         element = self.shape.result
         line = code.advance(panel, k * stride, element)
@@ -233,10 +239,10 @@ class _Fetcher:
             for last in range(min(count * size, code.CACHE_LINE) - 1, count * size, code.CACHE_LINE):
                 code.prefetch(code.advance(address, last, code.integer(8)))
 
-    def fold(self, piece: Int, totals: Values, step: code.Step) -> Values:
+    def fold(self, piece: Int, totals: Values, accumulate: Callable[[Int, Int, Values], Values]) -> Values:
         def run(number: Int, sums: Values) -> Values:
             self.request(piece * self.requests + number)
-            return code.fold(number * self.pause, self.steps.min(number * self.pause + self.pause), 1, sums, step)
+            return accumulate(number * self.pause, self.steps.min(number * self.pause + self.pause), sums)
 
         return code.fold(0, self.requests, 1, totals, run)
 

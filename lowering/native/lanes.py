@@ -166,7 +166,7 @@ class Lanes:
             return self.widen(values[0], source)
         if name == "arith.truncf" and held_type(result) != result:
             return vector_math.narrow(values[0], result, self.cpu.converts_f16)
-        if name in ("arith.maximumf", "arith.minimumf"):
+        if name in ("arith.maximumf", "arith.minimumf") and not self.cpu.has_nan_extremes:
             is_known = mlir.constant_value(inner.operands[0]) is not None  # LLVM drops the NaN test on a constant.
             return extreme(name[6:9], *(values[::-1] if is_known else values))
         if name == "arith.fptosi":  # After a failed check any value may come, and must not be poison.

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,7 +12,9 @@ from torch_mlir.execution_engine import ExecutionEngine
 
 from shapescript.dialect import mlir
 from shapescript.lowering.errors import ToolError
-from shapescript.lowering.native.target import Cpu
+from shapescript.lowering.native import cross
+from shapescript.lowering.native.target import Cpu, own_architecture
+from shapescript.lowering.native.tools import run_tool
 from shapescript.runtime.abi import HOST_SYMBOL
 
 # Vectors go first: that pass also simplifies branches between blocks, and on some loops it never finishes doing so.
@@ -30,16 +30,6 @@ def to_llvm(module: ir.Module, cpu: Cpu) -> None:
             own = mlir.text(function, "ss.features").split(",") if "ss.features" in function.attributes else []
             features = json.dumps([cpu.base_feature, *own])
             function.attributes["target_features"] = ir.Attribute.parse(f"#llvm.target_features<{features}>")
-
-
-def _run(candidates: list[str], purpose: str, *arguments: str | Path) -> str:
-    program = next((path for name in candidates if (path := shutil.which(name))), None)
-    if program is None:
-        raise ToolError(f"{purpose} needs `{candidates[-1]}`, which is not on the PATH")
-    done = subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise ToolError(f"{purpose} failed: {done.stderr.strip()}")
-    return done.stdout
 
 
 def _write_object(engine: ExecutionEngine, path: Path) -> None:
@@ -65,28 +55,30 @@ def _write_object(engine: ExecutionEngine, path: Path) -> None:
         raise ToolError("LLVM could not generate code")
 
 
-def link(module: ir.Module) -> bytes:
+def object_code(module: ir.Module, cpu: Cpu) -> bytes:
+    if cpu.architecture != own_architecture():
+        return cross.object_code(module, cpu)
     with tempfile.TemporaryDirectory() as folder:
-        code, library = Path(folder, "code.o"), Path(folder, "code.so")
         engine = ExecutionEngine(module, opt_level=2, enable_pic=True)  # type: ignore[call-arg]  # The stub lacks it.
         engine.raw_lookup(HOST_SYMBOL)  # Code is generated on demand, and dumping would ask for internal functions too.
-        _write_object(engine, code)
-        _run(
-            [os.environ.get("CC", "cc"), "cc"],
-            "linking compiled code",
-            "-shared",
-            "-nostartfiles",
-            "-o",
-            library,
-            code,
-            "-lm",
+        _write_object(engine, code := Path(folder, "code.o"))
+        return code.read_bytes()
+
+
+def link(module: ir.Module, cpu: Cpu) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        code, library = Path(folder, "code.o"), Path(folder, "code.so")
+        code.write_bytes(object_code(module, cpu))
+        run_tool(
+            "cc", cpu.architecture, "linking compiled code", "-shared", "-nostartfiles", "-o", library, code, "-lm"
         )
         return library.read_bytes()
 
 
-def disassemble(library: bytes) -> str:
+def disassemble(module: ir.Module, cpu: Cpu) -> str:
     with tempfile.NamedTemporaryFile() as file:
-        file.write(library)
+        file.write(link(module, cpu))
         file.flush()
-        listing = _run(["objdump"], "showing assembly", "--disassemble", "--no-show-raw-insn", file.name)
+        options = "--disassemble", "--no-show-raw-insn"
+        listing = run_tool("objdump", cpu.architecture, "showing assembly", *options, file.name)
     return listing[listing.index("Disassembly") :]

@@ -16,6 +16,9 @@ class Cpu:
     converts_f16: bool
     scales_vectors: bool = False  # by powers of two, in one instruction
     may_multiply_bf16: bool = False  # Some CPUs of this variant have AVX512-BF16, so the code asks as it runs.
+    multiplies_by_lane: bool = False  # A multiply-add can take its factor from one lane of a register.
+    has_nan_extremes: bool = False  # One instruction gives the greater or the lesser float, or NaN if either is.
+    architecture: str = "x86_64"  # as a toolchain's triple spells it
 
 
 X86_64 = (
@@ -32,9 +35,26 @@ X86_64 = (
         may_multiply_bf16=True,
     ),
 )
-AARCH64 = (Cpu("aarch64", "generic", "+neon", vector_bytes=16, registers=32, converts_f16=True),)
+AARCH64 = (
+    Cpu(
+        "aarch64",
+        "generic",
+        "+neon",
+        vector_bytes=16,
+        registers=32,
+        converts_f16=True,
+        multiplies_by_lane=True,
+        has_nan_extremes=True,
+        architecture="aarch64",
+    ),
+)
+CPUS = {cpu.name: cpu for cpu in (*X86_64, *AARCH64)}  # Within an architecture, the plainest comes first.
+
+
+def own_architecture() -> str:
+    return "aarch64" if platform.machine() in ("aarch64", "arm64") else "x86_64"
 
 
 def family() -> dict[str, Cpu]:
-    """The variants of this machine's architecture, the plainest first. LLVM here has no others."""
-    return {cpu.name: cpu for cpu in (AARCH64 if platform.machine() in ("aarch64", "arm64") else X86_64)}
+    """The variants of this machine's architecture, the plainest first."""
+    return {name: cpu for name, cpu in CPUS.items() if cpu.architecture == own_architecture()}

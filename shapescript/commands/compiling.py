@@ -30,7 +30,7 @@ _STAGES = ("ss", "linalg", "fused", "scheduled", "tiled", "kernels", "llvm", "as
 def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
     from shapescript.ahead_of_time import Targets
     from shapescript.lowering.cuda.cubins import DEFAULT_ARCHITECTURES
-    from shapescript.lowering.native.target import family
+    from shapescript.lowering.native.target import CPUS, family
     from shapescript.runtime import _core
     from shapescript.runtime.abi import ARCHITECTURES
 
@@ -39,10 +39,29 @@ def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
         declared = f"`devices {', '.join(module.devices)}`"
         terminal.say("note", f"building for {undeclared[0]}, though {options.file} declares {declared}")
     asked = [_core.supported_cpus()[0] if name == "native" else name for name in options.arch]
-    for name in (name for name in asked if name not in (*family(), *ARCHITECTURES)):
-        raise UsageError(f"unknown --arch `{name}`; choose from native, {', '.join([*family(), *ARCHITECTURES])}")
+    for name in (name for name in asked if name not in (*CPUS, *ARCHITECTURES)):
+        raise UsageError(f"unknown --arch `{name}`; choose from native, {', '.join([*CPUS, *ARCHITECTURES])}")
     gpus = [name for name in ARCHITECTURES if name in asked] or DEFAULT_ARCHITECTURES
-    return Targets(devices, [name for name in family() if name in asked] or list(family()), gpus, options.grad)
+    return Targets(devices, [name for name in CPUS if name in asked] or list(family()), gpus, options.grad)
+
+
+def _build_c_library(options: argparse.Namespace, module: program.Module, targets: Targets) -> None:
+    from shapescript.c_library import building
+    from shapescript.lowering.native.target import CPUS
+
+    for option, value in {"-o": options.output, "--emit": options.emit, "--grad": options.grad}.items():
+        if value:
+            raise UsageError(f"--c-library cannot be given with {option}")
+    if len({CPUS[cpu].architecture for cpu in targets.cpus}) > 1:
+        raise UsageError(f"a C library is for one architecture, so it cannot hold {' and '.join(targets.cpus)}")
+    if options.c_library.exists() and not options.c_library.is_dir():
+        raise UsageError(f"--c-library takes a folder, and {options.c_library} is a file")
+    options.c_library.mkdir(parents=True, exist_ok=True)
+    with terminal.progress() as show:
+        library = building.build(module, targets, options.value_checks != "off", options.c_library, show)
+    for name, reason in library.left_out.items():
+        terminal.say("note", f"`{name}` is left out of the library, because {reason}")
+    write_output("".join(f"{line}\n" for line in library.lines), None)
 
 
 def _compile(options: argparse.Namespace) -> None:
@@ -50,7 +69,9 @@ def _compile(options: argparse.Namespace) -> None:
     from shapescript import ahead_of_time
 
     targets = _targets(options, module)
-    if options.emit:
+    if options.c_library:
+        _build_c_library(options, module, targets)
+    elif options.emit:
         output = options.output and prepared(options.output, module)
         write_output(ahead_of_time.emit(module, options.emit, targets) + "\n", output)
     else:
@@ -66,6 +87,7 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
         "ssc model.ss                              # writes model.ssx",
         "ssc model.ss --target cuda --arch sm_90   # for one kind of GPU",
         "ssc model.ss -D Width=64 -o wide.ssx      # with another value of a dim",
+        "ssc model.ss --c-library out              # writes out/libmodel.so and out/model.h",
         "ssc model.ss --emit kernels               # shows what was fused",
     )
     parser = argparse.ArgumentParser("ssc", **about)
@@ -75,8 +97,9 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
         "--target", choices=program.DEVICES, action="append", help="by default, what `devices` declares"
     )
     parser.add_argument("-o", dest="output", metavar="OUT", type=Path, help="by default, FILE with the suffix .ssx")
+    parser.add_argument("--c-library", metavar="DIR", type=Path, help="write a library and its header for C instead")
     add_defines(parser)
-    parser.add_argument("--arch", action="append", default=[], help="such as sm_90, x86-64-v3 or native")
+    parser.add_argument("--arch", action="append", default=[], help="such as sm_90, x86-64-v3, aarch64 or native")
     parser.add_argument("--grad", action="store_true", help="add the backward kernels, for training")
     parser.add_argument("--emit", choices=_STAGES, help="print a stage instead")
     add_checks(parser)

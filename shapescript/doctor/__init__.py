@@ -19,10 +19,10 @@ def _version(package: str) -> str:
 def _driver() -> str | None:
     """The CUDA version that the NVIDIA driver supports, if there is a driver and it has a GPU."""
     from shapescript.runtime import _core
-    from shapescript.runtime.cuda import gpu
+    from shapescript.runtime.cuda import architectures, gpu
 
     try:
-        return gpu.show_version(_core.Driver.open(gpu.DRIVER).version())
+        return architectures.show_version(_core.Driver.open(gpu.DRIVER).version())
     except RuntimeError:
         return None
 

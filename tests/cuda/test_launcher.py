@@ -14,7 +14,7 @@ from shapescript import commands
 from shapescript.runtime import _core
 from shapescript.runtime.abi import ARCHITECTURES
 from shapescript.runtime.call import entries
-from shapescript.runtime.cuda import gpu
+from shapescript.runtime.cuda import architectures, gpu
 from shapescript.runtime.ssx import artifact
 
 SOURCE = """
@@ -226,10 +226,10 @@ def test_a_gpu_that_is_not_in_the_list_compiles_ptx(driver, model):
 def test_cubins_are_lent_only_as_pytorch_lends_them():
     numbers = [int(name.removeprefix("sm_")) for name in ARCHITECTURES]
     for built, card in itertools.product(numbers, [*numbers, 88, 101, 110]):
-        if gpu.choose_architecture([f"sm_{built}"], card) == (f"sm_{built}", False):
+        if architectures.choose_architecture([f"sm_{built}"], card) == (f"sm_{built}", False):
             assert card in torch.cuda.DEVICE_REQUIREMENT[built], (built, card)
-    assert gpu.choose_architecture(["sm_80"], 87) == ("sm_80", True)
-    assert gpu.choose_architecture(["sm_80", "sm_87"], 89) == ("sm_80", False)
+    assert architectures.choose_architecture(["sm_80"], 87) == ("sm_80", True)
+    assert architectures.choose_architecture(["sm_80", "sm_87"], 89) == ("sm_80", False)
 
 
 @pytest.mark.parametrize(("architecture", "capability"), [("sm_90", 90), ("sm_80", 90)])

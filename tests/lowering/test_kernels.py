@@ -164,10 +164,10 @@ def test_values_on_each_cpu(name, cpu, monkeypatch):
 
 @pytest.mark.parametrize("name", ["chain", "transposed product", "causal attention", "transpose"])
 def test_values_with_the_registers_of_neon(name, monkeypatch):
-    """LLVM here can make code only for this machine, so NEON's vector width and register count are tried on it."""
+    """NEON's microkernels, in this machine's instructions. `make test-arm` runs the real ones."""
     own, (neon,) = target.family()[supported_cpus()[0]], target.AARCH64
     mixed = replace(own, vector_bytes=neon.vector_bytes, registers=neon.registers, scales_vectors=neon.scales_vectors)
-    monkeypatch.setattr(target, "family", lambda: {own.name: mixed})
+    monkeypatch.setitem(target.CPUS, own.name, replace(mixed, multiplies_by_lane=True, has_nan_extremes=True))
     _, text, twin, calls = PROGRAMS[name]
     check_values(shapescript.compile(f"fn f{text}", name="neon").f, twin, calls)
 

@@ -1,0 +1,92 @@
+"""With `pytest --c-library ARCH`, each function of the native backend is built as a C library, and called there."""
+
+import contextlib
+import functools
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from c_library.binding import Binding
+from shapescript import ahead_of_time, modules, sources
+from shapescript.c_library import building
+from shapescript.runtime import errors
+from shapescript.runtime.call import tensors
+from shapescript.runtime.call.checked import CheckedCall
+from shapescript.runtime.call.checker import Checker
+from shapescript.runtime.call.function import Function
+from shapescript.runtime.call.slots import SlotTable
+from shapescript.runtime.values import nest
+
+
+class OneFunction:
+    """A checked module that shows only one function, for one choice of dtypes."""
+
+    def __init__(self, module, name, dtypes):
+        self.module, self.functions = module, {name: module.functions[name]}
+        self.program = SimpleNamespace(modules=module.program.modules, defines=dtypes)
+
+    def __getattr__(self, name):
+        return getattr(self.module, name)
+
+
+class LibraryFunction(Function):
+    """Python converts the arguments, as a C library takes only exact ones."""
+
+    def __init__(self, spec, build):
+        super().__init__(spec, ["cpu"])
+        self.build = functools.cache(build)
+
+    def _run(self, given):
+        spec = self._spec
+        if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in given):
+            pytest.skip("a C library has no gradients")
+        call = CheckedCall(spec, SlotTable(spec, given), given, Checker(["cpu"]))
+        binding = self.build(spec.name, tuple(zip(spec.variables, call.dtypes, strict=True)))
+        if spec.name not in binding.declarations.functions:
+            pytest.skip("a C library cannot call Python")
+        leaves = [tensors.plain(x) if isinstance(x, torch.Tensor) else x for x in call.leaves]
+        if spec.is_random:
+            binding.context = (0, 0, 0, 0, 0, False, state_before(int(leaves[-1])))
+        rest = iter(leaves)
+        arguments = [nest(p.spec, rest, as_dict) for p in spec.parameters]
+        try:
+            results = binding.call_for_leaves(spec.name, *arguments)
+        except tuple(errors.CHECK_ERRORS.values()) as error:
+            errors.raise_at(type(error), *str(error).split(": ", 1))
+        return call.finish(results, [leaves[i] for i in call.table.changed])
+
+
+def as_dict(name, fields):
+    return lambda *parts: dict(zip(fields, parts, strict=True))
+
+
+def state_before(seed):
+    """The state from which SplitMix64 gives this seed next, so that a library draws what PyTorch has drawn."""
+    bits = seed << 1
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        bits = (bits ^ bits >> shift ^ bits >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
+    return (bits - 0x9E3779B97F4A7C15) % 2**64
+
+
+@contextlib.contextmanager
+def through_libraries(cpu, server, folder):
+    folders = (folder / str(number) for number in itertools.count())
+
+    def fill(module, source, define, checks, backend, real=modules.fill_from_source):
+        def build(name, dtypes):
+            (output := next(folders)).mkdir()
+            targets, only = ahead_of_time.Targets(["cpu"], [cpu], []), OneFunction(checked(), name, dict(dtypes))
+            return Binding(building.build(only, targets, checks.values, output), server)
+
+        real(module, source, define, checks, backend)
+        if backend == "native":
+            interface, checked = sources.open_program(source, dict(define or {}))
+            for name in interface["functions"]:
+                setattr(module, name, LibraryFunction(getattr(module, name)._spec, build))
+        return module
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modules, "fill_from_source", fill)
+        yield
