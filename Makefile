@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 CORE := $(shell find runtime/core -type f)
 MLIR_LIBS = $$($(BIN)/python -c 'import torch_mlir._mlir_libs as libs; print(*libs.__path__)')
 
-.PHONY: install demo test test-models test-ptx test-long fuzz lint bench gpu-bundle clean
+.PHONY: install demo demo-c test test-c test-arm test-models test-ptx test-long fuzz lint bench gpu-bundle clean
 
 install: $(INSTALLED)
 
@@ -23,6 +23,12 @@ demo: $(INSTALLED)
 	$(BIN)/ssc examples/spotter/spotter.ss -o build/spotter.ssx
 	$(BIN)/python examples/spotter/demo.py build/spotter.ssx
 
+# Trains the spotter, builds it into a C program, and has that classify an image of each shape. It needs CMake.
+demo-c: $(INSTALLED)
+	cmake -S examples/spotter -B build/classify -DSSC=$(abspath $(BIN)/ssc) -DPYTHON=$(abspath $(BIN)/python)
+	cmake --build build/classify
+	cd build/classify && ctest --output-on-failure && ./classify weights.safetensors *.pgm
+
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto
 
@@ -34,6 +40,17 @@ test-models: $(INSTALLED)
 test-ptx: ARCH ?= sm_90
 test-ptx: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --ptx $(ARCH) tests/language tests/cuda/test_plans.py
+
+# Runs the language's tests through C libraries, and a library's CUDA calls against the stand-in driver.
+THROUGH_C := tests/language tests/lowering/test_kernels.py -k 'not interpreter and not torch and not number_of_kernels'
+test-c: $(INSTALLED)
+	$(BIN)/pytest -q tests/c_library/on_cuda.py
+	$(BIN)/pytest -q -n auto --c-library x86-64 $(THROUGH_C)
+
+# The same on an emulated Arm CPU. It needs Debian's qemu-user and g++-aarch64-linux-gnu.
+test-arm: $(INSTALLED)
+	$(BIN)/pytest -q tests/c_library/on_arm.py
+	$(BIN)/pytest -q -n auto --c-library aarch64 $(THROUGH_C)
 
 # Compares the backends on generated programs, and shrinks each that fails. SEED is the first program's.
 fuzz: MINUTES ?= 10
@@ -51,6 +68,7 @@ bench: $(INSTALLED)
 	$(BIN)/python bench/costs.py
 	$(BIN)/python bench/training.py
 	$(BIN)/python bench/tools.py
+	$(BIN)/python bench/c_call.py
 	$(BIN)/python bench/pretrained.py
 
 gpu-bundle: $(INSTALLED)
@@ -62,7 +80,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CORE) tests/*/*.cpp
+	$(BIN)/clang-format --dry-run --Werror $(CORE) tests/*/*.cpp tests/*/*.c examples/*/*.c bench/c_call.c
 
 clean:
 	rm -rf build .venv

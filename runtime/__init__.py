@@ -9,5 +9,5 @@ Each line below imports only from the lines under it.
 | `call/` | Checks and converts the arguments, enters compiled code, and serves its externs |
 | `cuda/`, `values.py` | The launchers of CUDA kernels; taking structs and lists apart, and putting them together |
 | `ssx/` | The `.ssx` file, and the types that its manifest is read into |
-| `core/` | The C++ that checks a call at full speed and gives compiled code its services |
+| `core/` | The C++ that checks a call and serves compiled code: for Python in `python/`, and for C libraries in `c/` |
 """

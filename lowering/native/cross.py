@@ -62,7 +62,8 @@ def object_code(module: ir.Module, cpu: Cpu) -> bytes:
     target = binding.Target.from_triple(f"{cpu.architecture}-unknown-linux-gnu")
     machine = target.create_target_machine(cpu.llvm_cpu, opt=2, reloc="pic", codemodel="small")
     _hide_floats(module)
-    parsed = binding.parse_assembly(llvm.translate_module_to_llvmir(module.operation))
+    text = llvm.translate_module_to_llvmir(module.operation)  # type: ignore[attr-defined]  # It has no stub.
+    parsed = binding.parse_assembly(text)
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
     passes.getModulePassManager().run(parsed, passes)

@@ -179,6 +179,8 @@ class Lanes:
     def _function(self, name: str, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
         is_f32 = isinstance(code.element_of(values[0]), ir.F32Type)
         in_libm = name.removeprefix("math.").replace("powf", "pow") + "f" * is_f32
+        if is_f32 and self.cpu.has_nan_extremes and name in vector_math.NEON_F32_FUNCTIONS:
+            return vector_math.NEON_F32_FUNCTIONS[name](values[0])
         if is_f32 and name == "math.exp":
             return vector_math.exp(values[0], by_ldexp=self.cpu.scales_vectors)
         if is_f32 and name in vector_math.F32_FUNCTIONS:

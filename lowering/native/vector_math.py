@@ -168,6 +168,31 @@ F32_FUNCTIONS: dict[str, Callable[[ir.Value], ir.Value]] = {
 }
 
 
+def _clamped(x: ir.Value, low: float, high: float) -> ir.Value:
+    """Two instructions on NEON, which keep NaN."""
+    return _with("minimumf", _with("maximumf", x, low), high)
+
+
+def _neon_exp(x: ir.Value) -> ir.Value:
+    """Arm's cores underflow at full speed, so no lane need be kept from it. The exponential of -104 rounds to 0."""
+    exponent, q = _reduced_exp(_clamped(x, -104, 89))
+    return _scaled(_with("addf", q, 1), exponent)
+
+
+def _neon_saturating(x: ir.Value, limit: float, above: Sequence[float], below: Sequence[float]) -> ir.Value:
+    square = _with("minimumf", op("arith.mulf", x, x), limit * limit)
+    ratio = op("arith.divf", op("arith.mulf", x, _polynomial(above, square)), _polynomial(below, square))
+    return _clamped(ratio, -1, 1)
+
+
+# These take the place of the others on a CPU that `has_nan_extremes`, where a bound needs no comparison and select.
+NEON_F32_FUNCTIONS: dict[str, Callable[[ir.Value], ir.Value]] = {
+    "math.exp": _neon_exp,
+    "math.erf": lambda x: _neon_saturating(x, *approximations.ERF),
+    "math.tanh": lambda x: _neon_saturating(x, *approximations.TANH),
+}
+
+
 def widen(bits: ir.Value, narrow: ir.Type, in_hardware: bool) -> ir.Value:
     """An f32 from the 16 bits of an f16 or a bf16."""
     wide = _as("extui", bits, integer(32))

@@ -6,7 +6,8 @@
 
 #include "model.h"
 
-#define EXPECT(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, model_last_error_()), exit(1)))
+#define EXPECT(condition) \
+  ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, model_last_error_()), exit(1)))
 
 enum { THREADS = 4, ROWS = 300, COLUMNS = 200 };
 
