@@ -279,3 +279,30 @@ def coordinate(positions: Tensor, shape: Sequence[int], axis: int) -> Tensor:
 def scatter_add(x: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
     return x.to(wide).index_add(0, ids, rows.to(wide)).to(x.dtype)
+
+
+def numbered(shape: Sequence[int]) -> Tensor:
+    """Returns a tensor whose elements hold their own positions, in row-major order."""
+    return torch.arange(math.prod(shape), device=device()).view(tuple(shape))
+
+
+def scattered(x: Tensor, numbers: Tensor, values: Tensor, leading: int, function: str) -> Tensor:
+    """Combines `values` into `x` by "add", "max" or "replace". `numbers` counts through the first `leading` axes."""
+    table, ids = x.reshape(math.prod(x.shape[:leading]), math.prod(x.shape[leading:])), numbers.flatten()
+    rows = values.reshape(len(ids), table.shape[1])
+    if function == "add":
+        table = scatter_add(table, ids, rows)
+    elif function == "max":
+        table = table.scatter_reduce(0, ids[:, None].expand_as(rows), rows, "amax")
+    elif len(ids):  # PyTorch's own assignment does not say which of equal ids wins, and gives them all the gradient.
+        last = ids.new_full([len(table)], -1).scatter_reduce(0, ids, numbered([len(ids)]), "amax")
+        table = torch.where(last[:, None] < 0, table, rows[last])
+    return table.reshape(x.shape)
+
+
+def scan(combine: Callable[..., Any], *sequences: Tensor) -> tuple[Tensor, ...]:
+    """Scans along the first axis, one element at a time."""
+    totals = list(zip(*sequences, strict=True))
+    for i in range(1, len(totals)):
+        totals[i] = tuple(_leaves(combine(*totals[i - 1], *totals[i])))
+    return tuple(map(torch.stack, zip(*totals, strict=True))) if totals else sequences

@@ -14,6 +14,8 @@ from shapescript.frontend.builtins import (
     random,
     reductions,
     resizing,
+    scans,
+    transcendental,
 )
 from shapescript.frontend.builtins.registry import BUILTINS, call_builtin, call_operator
 
@@ -31,4 +33,6 @@ __all__ = [
     "random",
     "reductions",
     "resizing",
+    "scans",
+    "transcendental",
 ]

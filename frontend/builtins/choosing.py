@@ -11,7 +11,7 @@ from shapescript.dialect.types import Axis, DType, Index, Kind, TensorType
 from shapescript.frontend.builtins import making
 from shapescript.frontend.builtins.registry import Use, builtin, composite
 from shapescript.frontend.diagnostics import error
-from shapescript.frontend.rules import indexing
+from shapescript.frontend.rules import indexing, scattering
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import describe
 from shapescript.frontend.rules.promotion import stored_as
@@ -75,25 +75,24 @@ def one_hot(g: Builder, ids: Value, size: Size) -> Value:
     return ids.align(range(ids.rank), ids.rank + 1).equals(g.iota(size, ids.rank, ids.rank + 1)).to(DType.I64)
 
 
-def _scatter_rule(use: Use) -> Expr:
+@composite("scatter_add, scatter_max", "x ids rows over?")
+def scatter(use: Use) -> Expr:
     x, ids, rows = use.tensor("x", Kind.INT, Kind.FLOAT), use.tensor("ids"), use.tensor("rows")
-    if not x.tensor.rank or x.tensor.axes[0].is_block:
-        raise error("E0401", "`scatter_add` needs a first axis to add along", x.span, describe(x))
-    _expect_axes(use, rows, [*ids.tensor.axes, *x.tensor.axes[1:]], x)
-    ids, rows = (
-        indexing.guarded(use.scope, ids, x.tensor.shape[0]),
-        stored_as(use.scope, rows, x.tensor.dtype, use.user),
-    )
-    rank = ids.tensor.rank
-    return use.apply(TensorType(x.tensor.dtype, x.tensor.axes), x, ops.merge(ids, 0, rank), ops.merge(rows, 0, rank))
-
-
-@builtin("scatter_add", "x ids rows", _scatter_rule, "_ss.scatter_add({0}, {1}, {2})")
-def scatter_add(g: Builder, x: Value, ids: Value, rows: Value) -> Value:
-    groups = [[0], range(1, x.rank)]
-    target = x.widened().regroup(groups)
-    parts = rows.widened().regroup(groups).cast([ids.shape[0], target.shape[1]])
-    return target.scatter("add", ids, parts).ungroup(groups, x.shape).to(x.dtype)
+    axes, axis = x.tensor.axes, use.along(x, single=True)[0] if "over" in use.nodes else 0
+    if not axes or axes[axis].is_block:
+        raise error("E0401", f"{use.user} needs a first axis to work along", x.span, describe(x))
+    places = indexing.guarded(use.scope, ids, axes[axis].size)
+    if rows.tensor.rank == ids.tensor.rank == len(axes) > 1:  # Each element has an id of its own, as in `take_along`.
+        read = [*axes[:axis], rows.tensor.axes[axis], *axes[axis + 1 :]]
+        _expect_axes(use, ids, [own if own.size == 1 else a for own, a in zip(ids.tensor.axes, read, strict=True)], x)
+        type_, places = TensorType(DType.I64, tuple(read)), ops.expand(places, read)
+        numbers = ops.apply(scattering.ELEMENTS_ALONG, type_, use.span, places, extents=x.tensor.shape, axis=axis)
+    else:
+        read = [*axes[:axis], *ids.tensor.axes, *axes[axis + 1 :]]
+        numbers = scattering.indexed_rows(x.tensor.shape, [places], [axis], axis, read, use.span)
+    _expect_axes(use, rows, read, x)
+    rows = stored_as(use.scope, rows, x.tensor.dtype, use.user)
+    return scattering.scatter(use.name.removeprefix("scatter_"), x, numbers, rows, use.span)
 
 
 @ops.operation("torch.argsort({0}, dim={axis}, descending={1}, stable=True).narrow({axis}, 0, {needed})")

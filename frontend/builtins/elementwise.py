@@ -13,7 +13,7 @@ from shapescript.frontend.builtins.registry import BUILTINS, Rule, Use, builtin,
 from shapescript.frontend.diagnostics import error
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import broadcast, warn_of_half_mask
-from shapescript.frontend.rules.promotion import as_dtype, common_dtype, expect_kind, stored_as
+from shapescript.frontend.rules.promotion import as_dtype, common_dtype, dtype_of, expect_kind, stored_as
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr, Operation
 
@@ -80,8 +80,10 @@ floats, numbers, anything = rule(Kind.FLOAT), rule(), rule(bools=True)
 
 
 def _logic(use: Use) -> Expr:
-    operands = [expect_kind(v, use.user, Kind.BOOL, *[Kind.INT] * (len(use.values) > 1)) for v in use.values.values()]
-    operands, dtype = _promoted(use, operands, Kind.BOOL)
+    kinds = {"unary !": [Kind.BOOL], "<<": [Kind.INT], ">>": [Kind.INT]}.get(use.name, [Kind.BOOL, Kind.INT])
+    if use.name == "^" and any(dtype_of(value, use.user).is_float for value in use.values.values()):
+        raise error("E0104", "`^` is exclusive or, which takes no floats", use.span, help="a power is written `**`")
+    operands, dtype = _promoted(use, [expect_kind(v, use.user, *kinds) for v in use.values.values()], Kind.BOOL)
     return _finish(use, use.operation, operands, dtype, dtype)
 
 
@@ -129,6 +131,7 @@ for _names, _check, _function in (
     ("*, mul, scale", anything, "mul"),
     ("&", _logic, "and"),
     ("|", _logic, "or"),
+    ("^", _logic, "xor"),
     *(
         (sign, rule(gives=DType.BOOL), name)
         for sign, name in zip(("==", "!=", "<", "<=", ">", ">="), ("eq", "ne", "lt", "le", "gt", "ge"), strict=True)
@@ -140,6 +143,8 @@ for _names, _check, _function in (
 _primitive("/, div", "a b", floats, "torch.div({0}, {1})", "div", on_numbers="_ss.divide({0}, {1})")
 _primitive("//", "a b", rule(guard=_nonzero_divisor), "_ss.floor_divide({0}, {1})", "floordiv")
 _primitive("%", "a b", rule(guard=_nonzero_divisor), "_ss.remainder({0}, {1})", "mod")
+_primitive("<<", "a b", _logic, "torch.bitwise_left_shift({0}, {1})", "shift_left")
+_primitive(">>", "a b", _logic, "torch.bitwise_right_shift({0}, {1})", "shift_right")
 _primitive("unary -, neg", "x", numbers, "(-{0})", "neg", on_numbers="(-{0})")
 _primitive("maximum", "a b", anything, "torch.maximum({0}, {1})", "max")
 _primitive("minimum", "a b", anything, "torch.minimum({0}, {1})", "min")
@@ -149,6 +154,7 @@ for _name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf
     _primitive(_name, "x", floats, f"torch.{_name}({{0}})", _name)
 
 
+@builtin("unary ~", "x", _logic, "(~{0})")
 @builtin("unary !", "x", _logic, "(~{0})", on_numbers="(not {0})")
 def invert(g: Builder, x: Value) -> Value:
     return ~x
@@ -167,9 +173,9 @@ def power(g: Builder, a: Value, b: Value) -> Value:
     return (result if exponent > 0 else 1.0 / result).to(a.dtype)
 
 
-def _widened(expand: Callable[[Builder, Value], Value]) -> Callable[..., Value]:
-    """Rounds a narrow float once, at the end."""
-    return lambda g, x: expand(g, x.widened()).to(x.dtype)
+def widened(expand: Callable[..., Value]) -> Callable[..., Value]:
+    """Makes an expansion compute f16 and bf16 in f32, and round only its result."""
+    return lambda g, *operands: expand(g, *(x.widened() for x in operands)).to(operands[0].dtype)
 
 
 @builtin("square", "x", numbers, "torch.square({0})")
@@ -183,7 +189,7 @@ def sign(g: Builder, x: Value) -> Value:
 
 
 @builtin("rsqrt", "x", floats, "torch.rsqrt({0})")
-@_widened
+@widened
 def rsqrt(g: Builder, x: Value) -> Value:
     y = 1.0 / x.map("sqrt")
     return y.with_derivatives((x, y * y * y * -0.5))
@@ -211,7 +217,7 @@ def relu(g: Builder, x: Value) -> Value:
 
 
 @builtin("sigmoid", "x", floats, "torch.sigmoid({0})")
-@_widened
+@widened
 def sigmoid(g: Builder, x: Value) -> Value:
     # The chain rule would multiply 0 by infinity in the tail, here and in the functions below.
     y = 1.0 / (1.0 + (-x).map("exp"))
@@ -226,26 +232,26 @@ def _gated(x: Value, exponent: Value, rate: Operand) -> Value:
 
 
 @builtin("silu", "x", floats, "F.silu({0})")
-@_widened
+@widened
 def silu(g: Builder, x: Value) -> Value:
     return _gated(x, -x, 1.0)
 
 
 @builtin("softplus", "x", floats, "F.softplus({0})")
-@_widened
+@widened
 def softplus(g: Builder, x: Value) -> Value:
     return g.where(x > 20.0, x, x.map("exp").map("log1p")).with_derivatives((x, g.where(x > 20.0, 1.0, sigmoid(g, x))))
 
 
 @builtin("gelu", "x", floats, "F.gelu({0})")
-@_widened
+@widened
 def gelu(g: Builder, x: Value) -> Value:
     below = (x * math.sqrt(0.5)).map("erf") * 0.5 + 0.5
     return (x * below).with_derivatives((x, below + x * (x * x * -0.5).map("exp") * (1 / math.sqrt(2 * math.pi))))
 
 
 @builtin("gelu_tanh", "x", floats, 'F.gelu({0}, approximate="tanh")')
-@_widened
+@widened
 def gelu_tanh(g: Builder, x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which needs one exponential and loses nothing in the tail.
     scale = -2 * math.sqrt(2 / math.pi)

@@ -147,17 +147,6 @@ def layer_norm(g: Builder, x: Value, eps: Value, over: Over) -> Value:
     return rms_norm(g, x.widened() - mean(g, x, over), eps, over).to(x.dtype)
 
 
-def _cumsum_rule(use: Use) -> Expr:
-    x = use.tensor("x")
-    x = x if x.tensor.dtype.is_float else ops.convert(x, DType.I64)
-    return use.apply(TensorType(x.tensor.dtype, x.tensor.axes), x, axis=use.along(x, single=True)[0])
-
-
-@builtin("cumsum", "x over?", _cumsum_rule, "{0}.cumsum(dim={axis})")
-def cumsum(g: Builder, x: Value, axis: int) -> Value:
-    return x.widened().scan("add", axis).to(x.dtype)
-
-
 def _flip_rule(use: Use) -> Expr:
     return use.apply(use.tensor("x").type, use.tensor("x"), over=use.along(use.tensor("x")))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shapescript.frontend.diagnostics import Diagnostic, limits
+from shapescript.frontend.diagnostics import Diagnostic, error, limits
 from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.items.namespace import Reporter
 from shapescript.frontend.typed import tree
@@ -67,6 +67,11 @@ class CallGraph:
                     own = _Extent(_operations(value))
                 case tree.Require(condition=value) | tree.CheckValues(value=value):
                     own = _Extent(1 + _operations(value))
+                case tree.Scan(span, callee=callee, arguments=arguments, count=count):
+                    if callee.is_random:
+                        raise error("E0308", f"`{callee.name}` draws random numbers, so it is not associative", span)
+                    inner = self.extents.get(callee, _Extent())  # Three stages each inline it for each sequence.
+                    own = _Extent(1 + _operations(*arguments) + 3 * count * inner.operations, 3 + inner.nesting)
                 case tree.Call(callee=callee, arguments=arguments, order=order):
                     inner = self.extents.get(callee, _Extent())
                     own = _Extent(1 + _operations(*arguments) + inner.operations * 2**order, 1 + inner.nesting)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
 from shapescript.dialect.sizes import Origin, Size, Symbol
 from shapescript.dialect.types import Axis, DType, ScalarType, TensorType
 from shapescript.frontend.check import assignments, derivatives
@@ -15,13 +19,14 @@ from shapescript.frontend.rules.operations import SIZE_OF, apply, known_size, li
 from shapescript.frontend.rules.promotion import expect_tensor
 from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.rules.size_expressions import check_size
+from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
 from shapescript.frontend.typed.types import StructType, TupleType, Type, forget, solvable, symbols_in
 
 
-def _choose_dtypes(callee: Definition, values: dict[str, Expr]) -> tuple[DType, ...]:
+def _choose_dtypes(callee: Definition, values: Mapping[str, Expr]) -> tuple[DType, ...]:
     chosen: dict[str, Expr] = {}
     for parameter in callee.signature().parameters:
         if variable := parameter.variable:
@@ -60,23 +65,26 @@ def _define_fresh(scope: Scope, value: Expr, pending: list[Symbol]) -> None:
                     scope.emit(tree.Define(symbol, size_value((Size.of(whole) - offset) // factor, value.span)))
 
 
-def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
+def bind_parameters(scope: Scope, call: s.Call, callee: Definition) -> dict[str, s.Node]:
     scope.function.callees.setdefault(callee, call.callee.span)
-    by_name = {p.name: p for p in callee.signature().parameters}
-    nodes = bind_arguments(call, list(by_name), [p.name for p in by_name.values() if p.default is not None])
+    parameters = callee.signature().parameters
+    return bind_arguments(call, [p.name for p in parameters], [p.name for p in parameters if p.default is not None])
+
+
+def check_arguments(scope: Scope, callee: Definition, nodes: Mapping[str, s.Node], span: Span) -> dict[str, Expr]:
+    """Returns the value of every parameter, which is its default if the call leaves it out."""
 
     def argument(name: str) -> Expr:
-        type_ = by_name[name].type
-        if isinstance(type_, ScalarType) and type_.size is not None:
+        if name in callee.size_parameters:
             return size_value(check_size(scope, nodes[name]), nodes[name].span)
         return scope.check(nodes[name])
 
-    values = dict(zip(nodes, scope.each(argument, nodes), strict=True))
-    values |= {
-        p.name: literal(p.default, call.span)
-        for p in by_name.values()
-        if p.name not in values and p.default is not None
-    }
+    defaults = {p.name: literal(p.default, span) for p in callee.signature().parameters if p.default is not None}
+    return defaults | dict(zip(nodes, scope.each(argument, nodes), strict=True))
+
+
+def match_call(scope: Scope, callee: Definition, values: Mapping[str, Expr], span: Span) -> tuple[tree.Call, Matcher]:
+    """Proves that the values fit the parameters. The call that it returns has no targets yet."""
     dtypes = _choose_dtypes(callee, values)
     signature = callee.signature(dtypes)
     matcher = Matcher(scope, signature.generics)
@@ -89,25 +97,46 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
     for p, value in zip(signature.parameters, arguments, strict=True):
         if isinstance(p.type, ScalarType) and p.type.size is not None and (size := known_size(value)) is not None:
             require_size(scope, size, value.span)
+    return tree.Call(span, (), callee, dtypes, tuple(arguments), sizes, scope.stream(span)), matcher
+
+
+def emit_call(scope: Scope, call: tree.Call, matcher: Matcher, gives: Type) -> tuple[Expr, dict[str, Expr]]:
+    """Returns the call's result, and the new value of each `mut` parameter. `gives` is the result's declared type."""
+    signature = call.callee.signature(call.dtypes)
     fresh = {old: scope.symbol(old.name) for old in symbols_in(signature.result) if old.origin is Origin.FRESH}
     matcher.solved |= {old: Axis(Size.of(new), old.name) for old, new in fresh.items()}
-    changed = [p for p in signature.parameters if p.mutable]
-    # The arguments are evaluated now, with the call. A piped one starts before the call's name.
-    start = min([call.span.start, *(node.span.start for node in nodes.values())])
-    scope.pending_reads = [name for name in scope.pending_reads if name.span.start < start]
-    assignments.check_exclusive(scope, {p.name: nodes[p.name] for p in changed}, nodes)
-    reads = list(scope.pending_reads)
-    declared = [derivatives.result_type(scope, call, callee, signature), *(forget(p.type) for p in changed)]
+    changed = {p.name: forget(p.type) for p in signature.parameters if p.mutable}
+    declared = [gives, *changed.values()]
     targets = [
         tree.Local(matcher.result(type_, expand_block=False), call.span, scope.temporary()) for type_ in declared
     ]
-    names, stream = tuple(target.name for target in targets), scope.stream(call.span)
-    scope.emit(tree.Call(call.span, names, callee, dtypes, tuple(arguments), sizes, stream, len(call.derivatives)))
+    scope.emit(replace(call, targets=tuple(target.name for target in targets)))
     _define_fresh(scope, targets[0], list(fresh.values()))
     result, *updates = (matcher.restore_block(target, type_) for target, type_ in zip(targets, declared, strict=True))
-    for p, value in zip(changed, updates, strict=True):
-        assignments.write_back(scope, nodes[p.name], value)
+    return result, dict(zip(changed, updates, strict=True))
+
+
+@contextmanager
+def changing_arguments(scope: Scope, callee: Definition, nodes: Mapping[str, s.Node], span: Span) -> Iterator[None]:
+    """Checks that the `mut` arguments can be changed. The block makes the call, and writes them back."""
+    # The arguments are evaluated now, with the call. A piped one starts before the call's name.
+    start = min([span.start, *(node.span.start for node in nodes.values())])
+    scope.pending_reads = [name for name in scope.pending_reads if name.span.start < start]
+    changed = {p.name: nodes[p.name] for p in callee.signature().parameters if p.mutable}
+    assignments.check_exclusive(scope, changed, nodes)
+    reads = list(scope.pending_reads)
+    yield
     scope.pending_reads = reads
+
+
+def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
+    nodes = bind_parameters(scope, call, callee)
+    matched, matcher = match_call(scope, callee, check_arguments(scope, callee, nodes, call.span), call.span)
+    with changing_arguments(scope, callee, nodes, call.span):
+        gives = derivatives.result_type(scope, call, callee, callee.signature(matched.dtypes))
+        result, updates = emit_call(scope, replace(matched, order=len(call.derivatives)), matcher, gives)
+        for name, value in updates.items():
+            assignments.write_back(scope, nodes[name], value)
     return members(scope, result)[1] if call.derivatives[:1] == ("grad",) else result
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from shapescript.dialect.sizes import ONE, Size, Symbol
 from shapescript.dialect.types import DTYPES, Index, ScalarType, TensorType
 from shapescript.frontend import builtins
-from shapescript.frontend.check import calls, claims
+from shapescript.frontend.check import calls, claims, higher_order
 from shapescript.frontend.check.ranges import check_steps
 from shapescript.frontend.diagnostics import Failure, error, limits, unknown
 from shapescript.frontend.items import functions
@@ -134,6 +134,8 @@ def _call(scope: Scope, call: s.Call) -> Expr:
         return calls.make_struct(scope, call, entity)
     if entity is not None:
         raise error("E0206", f"`{name.text}` is not a function", name.span)
+    if name.text == "scan":
+        return higher_order.check_scan(scope, call)
     if name.text == "cdiv":
         return _size_call(scope, call)
     if name.text in ("min", "max") and [a.keyword for a in call.arguments] == [None, None]:

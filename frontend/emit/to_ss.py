@@ -15,6 +15,7 @@ from shapescript.dialect.autodiff.pullback import pull_back
 from shapescript.dialect.builder import Builder, Operand, Value
 from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol
 from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
+from shapescript.frontend.builtins.scans import associative_scan
 from shapescript.frontend.emit.exits import flatten_exits
 from shapescript.frontend.emit.interface import describe_extern, describe_site
 from shapescript.frontend.items.functions import Definition, read_schedule
@@ -204,6 +205,8 @@ class Frame:
                         self.g.branch(self.value_checks, lambda: self.check_values(checked, node), list)
                     else:
                         self.check_values(checked, node)
+            case tree.Scan():
+                self.scan(node)
             case tree.Call():
                 self.call(node)
             case tree.If(merged=merged):
@@ -267,6 +270,32 @@ class Frame:
         inputs = self.flatten(arguments[0], type_)
         found = pull_back(self.g, inputs, run, lambda results: [self.g.broadcast(1.0, [], results[0].dtype)])
         return found.results[0], self.unflatten(iter(found.gradients), type_)
+
+    def scan(self, node: tree.Scan) -> None:
+        sequences = [self.value(argument) for argument in node.arguments[: node.count]]
+        others = [self.evaluate(argument) for argument in node.arguments[node.count :]]
+        sizes = {symbol: self.size(size) for symbol, size in node.sizes.items()}
+
+        def combine(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
+            """Each result is a comprehension over the pairs, which a later pass turns into ops on whole tensors."""
+
+            def step(which: int, i: Size, filled: list[Value]) -> list[Value]:
+                pair = [x.narrow(0, i, ONE).squeeze([0]) for x in (*earlier, *later)]
+                frame = replace(self, variables={}, sizes=dict(sizes))
+                total = list(_leaves(frame.enter(node.callee, node.dtypes, [*pair, *others])[0]))[which]
+                row = total.align(range(1, total.rank + 1), total.rank + 1).cast([ONE, *filled[0].shape[1:]])
+                return [filled[0].update(row, [i, *[ZERO] * total.rank], [1] * row.rank)]
+
+            starts = [self.g.broadcast(0, x.shape, x.dtype) for x in later]
+            pairs = later[0].shape[0]
+            return [
+                self.g.loop("i", pairs, [x], functools.partial(step, k), independent=True)[0]
+                for k, x in enumerate(starts)
+            ]
+
+        with _location(node.span):
+            alike = [x.cast([sequences[0].shape[0], *x.shape[1:]]) for x in sequences]
+            self.variables[node.targets[0]] = associative_scan(self.g, alike, combine)
 
     def enter(
         self, callee: tree.Callee, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False

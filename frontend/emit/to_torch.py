@@ -193,6 +193,11 @@ class _FunctionWriter:
                     *map(self.size, values),
                 ]
                 self.line(f"_module.{'check_domain' if optional else 'check_values'}({', '.join(arguments)})")
+            case tree.Scan(_, (target,), callee, dtypes, arguments, sizes, count=count):
+                given = [*map(self.expression, arguments), *(self.size(sizes[x]) for x in _hidden(callee))]
+                pair = self.names("%pair", "pair")
+                combine = f"{self.writer.function(callee, dtypes)}({', '.join([f'*{pair}', *given[count:]])})"
+                self.line(f"{self.local(target)} = _ss.scan(lambda *{pair}: {combine}, {', '.join(given[:count])})")
             case tree.Call(_, targets, callee, dtypes, arguments, sizes, stream, order):
                 hidden = [self.size(sizes[x]) for x in _hidden(callee)]
                 hidden = [self.local("%seed"), *hidden, self.expression(stream)] if callee.is_random else hidden

@@ -25,13 +25,19 @@ _FUNCTIONS: dict[str, Callable[..., int | float]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "**": _power,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<<": lambda a, b: a << min(b, 64),  # That is already too large, unless `a` is 0.
+    ">>": operator.rshift,
     "abs": abs,
     "cdiv": lambda a, b: -(-a // b),
     "min": min,
     "max": max,
     "minimum": min,
     "maximum": max,
-    **{name: getattr(math, name) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
+    **{name: getattr(math, name) for name in ("sqrt", "exp", "exp2", "log", "log2", "sinh", "cosh", "tanh")},
+    **{name: getattr(math, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
 }
 
 
@@ -51,6 +57,8 @@ def evaluate_constant(node: s.Node, module: Namespace) -> bool | int | float:
             raise error("E0206", f"`{text}` is not a number", span)
         case s.Unary(_, "-", operand):
             return -evaluate_constant(operand, module)
+        case s.Unary(span, "~", operand):
+            return evaluate_constant(s.Binary(span, "^", operand, s.Literal(span, -1)), module)
         case s.Binary(_, name, left, right) if name in _FUNCTIONS:
             operands = [left, right]
         case s.Call(_, s.Name(_, name), arguments) if name in _FUNCTIONS:

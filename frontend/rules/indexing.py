@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from shapescript.dialect import sizes
@@ -14,6 +14,7 @@ from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import broadcast, describe, pair, with_value
 from shapescript.frontend.rules.operations import Window, apply, operation
 from shapescript.frontend.rules.promotion import expect_kind, expect_tensor, stored_as
+from shapescript.frontend.rules.scattering import indexed_rows, scatter, spell_gather
 from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.rules.size_expressions import check_size
 from shapescript.frontend.source import Span
@@ -27,14 +28,11 @@ if TYPE_CHECKING:
 
 WRAP = Operation("({0} % {size})", lambda g, i, size: i % size, "({0} % {size})")
 WRAP_EACH = Operation("torch.where({0} < 0, {0} + {size}, {0})", lambda g, i, size: g.where(i < 0, i + size, i))
+_WHERE = Operation("torch.where({0}, {1}, {2})", lambda g, mask, new, old: g.where(mask, new, old))
 POSITIONS = Operation("{0}.flatten().nonzero()[:, 0]", lambda g, mask: g.compact(mask))
 
 
-def _spell_gather(x: str, *indices: str, axes: Sequence[int], **_: object) -> str:
-    return f"{x}[{', '.join(indices[axes.index(i)] if i in axes else ':' for i in range(axes[-1] + 1))}]"
-
-
-@operation(_spell_gather)
+@operation(spell_gather)
 def GATHER(g: Builder, x: Value, *indices: Value, axes: Sequence[int], at: int, shape: Sequence[Size]) -> Value:
     """Reads `axes` at the indices, whose common shape stands in the result from position `at`."""
     inner = range(at, at + indices[0].rank)
@@ -198,7 +196,22 @@ def _check_mask(scope: Scope, mask: Expr, axes: Sequence[Axis], value: Expr) -> 
         raise error("E0412", f"this mask should cover {wanted}, but is `{show(mask.type)}`", mask.span, describe(value))
 
 
-def _gather(scope: Scope, value: Expr, tensors: Sequence[tuple[Expr, int]], span: Span) -> Expr:
+@dataclass(frozen=True)
+class _Selection:
+    """What the tensors in a subscript select."""
+
+    source: Expr  # This is the indexed tensor, with the axes under each mask joined into one.
+    indices: list[Expr]  # These are in range, and have one rank.
+    axes: tuple[int, ...]  # Each index applies to one of these axes of the source.
+    at: int  # The axes of the indices stand in the result from this position on.
+    type: TensorType
+
+    def gathered(self, span: Span) -> Expr:
+        options = {"axes": self.axes, "at": self.at, "shape": self.type.shape}
+        return apply(GATHER, self.type, span, self.source, *self.indices, **options)
+
+
+def _select(scope: Scope, value: Expr, tensors: Sequence[tuple[Expr, int]], span: Span) -> _Selection:
     indices, axes, removed = list[Expr](), list[int](), 0
     for index, at in tensors:
         at -= removed
@@ -215,7 +228,7 @@ def _gather(scope: Scope, value: Expr, tensors: Sequence[tuple[Expr, int]], span
     at = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     kept = [axis for i, axis in enumerate(value.tensor.axes) if i not in axes]
     type_ = value.tensor.with_axes([*kept[:at], *(common or ()), *kept[at:]])
-    return apply(GATHER, type_, span, value, *indices, axes=tuple(axes), at=at, shape=type_.shape)
+    return _Selection(value, indices, tuple(axes), at, type_)
 
 
 def check_subscript(scope: Scope, node: s.Subscript, value: Expr) -> Expr:
@@ -244,16 +257,53 @@ def check_subscript(scope: Scope, node: s.Subscript, value: Expr) -> Expr:
     places = [moved(at) for at, w in enumerate(windows) if not (w and w.point)]
     value = ops.align(ops.window(value, windows, node.span), places, len(places) + len(new_axes))
     tensors = [(item, moved(at)) for item, at in items if isinstance(item, Expr) and isinstance(item.type, TensorType)]
-    return replace(_gather(scope, value, tensors, node.span) if tensors else value, span=node.span)
+    return replace(_select(scope, value, tensors, node.span).gathered(node.span) if tensors else value, span=node.span)
+
+
+def _spread(scope: Scope, part: Expr, target: TensorType, place: Span) -> Expr:
+    """Broadcasts the right side of an update to the type of the place that it goes to."""
+    if isinstance(part.type, ScalarType):
+        return ops.fill(part, target, part.span)
+    labels = (place, f"this is `{show(target)}`"), describe(part)
+    if part.tensor.rank <= target.rank:
+        axes, places = pair(scope, target.axes, part.tensor.axes, part.span, *labels, operand=part)
+        if all(sizes.equal(a.size, b) for a, b in zip(axes, target.shape, strict=True)):
+            return ops.expand(ops.align(part, places, target.rank), target.axes)
+    raise error("E0404", f"`{show(part.type)}` does not fit in `{show(target)}`", part.span, *labels)
+
+
+def _update_masked(scope: Scope, value: Expr, mask: Expr, at: int, part: Expr, span: Span) -> Expr:
+    """Checks `value[mask] = part`. Only a part with a row for each true element needs to know where those are."""
+    axes, covered = value.tensor.axes, range(at, at + mask.tensor.rank)
+    _check_mask(scope, mask, axes[at : covered.stop], value)
+    target = TensorType(value.tensor.dtype, (*axes[:at], Axis(ONE), *axes[covered.stop :]))
+    if not (isinstance(part.type, TensorType) and part.type.rank == target.rank and part.type.shape[at] != 1):
+        places = [*range(at), -1, *range(covered.stop, len(axes))]
+        new = ops.align(_spread(scope, part, target, span), places, len(axes))
+        return apply(_WHERE, TensorType(target.dtype, axes), span, ops.align(mask, covered, len(axes)), new, value)
+    rows, found = part.type.axes[at], positions(scope, mask, span)
+    site = tree.Site("ShapeError", span, "the mask selects {0} elements, but {1} are given")
+    ops.require(scope, [(found.tensor.shape[0], "==", rows.size)], site, found.tensor.shape[0], rows.size)
+    target = target.with_axes([*axes[:at], rows, *axes[covered.stop :]])
+    extents = ops.merge(value, at, covered.stop).tensor.shape
+    numbers = indexed_rows(extents, [ops.retype(found, TensorType(DType.I64, (rows,)))], [at], at, target.axes, span)
+    return scatter("replace", value, numbers, _spread(scope, part, target, span), span)
+
+
+def _update_selected(scope: Scope, value: Expr, tensors: Sequence[tuple[Expr, int]], part: Expr, span: Span) -> Expr:
+    (first, at), *others = tensors
+    if first.tensor.dtype is DType.BOOL and not others:
+        return _update_masked(scope, value, first, at, part, span)
+    chosen = _select(scope, value, tensors, span)
+    numbers = indexed_rows(chosen.source.tensor.shape, chosen.indices, chosen.axes, chosen.at, chosen.type.axes, span)
+    return scatter("replace", value, numbers, _spread(scope, part, replace(chosen.type, domain=None), span), span)
 
 
 def check_update(scope: Scope, node: s.Subscript, value: Expr, part: Expr) -> Expr:
-    """`value`, with the window that `node` names replaced by `part`."""
+    """Returns `value`, with the elements that `node` selects replaced by `part`."""
     items = _items(scope, node, expect_tensor(value, "an update"))
-    for item, _ in items:
-        if isinstance(item, s.NewAxis) or (isinstance(item, Expr) and isinstance(item.type, TensorType)):
-            help = "use `where` or `masked_fill` for a mask, and `scatter_add` for indices"
-            raise error("E0412", "an update's target takes only scalars and slices", item.span, help=help)
+    for item in (item for item, _ in items if isinstance(item, s.NewAxis)):
+        raise error("E0412", "an update's target cannot add an axis", item.span, help="leave the `None` out")
     windows = _windows(scope, items, value.tensor, clamps=False)
     with scope.block("trial"):
         as_read = _windows(scope, items, value.tensor, clamps=True)
@@ -262,13 +312,15 @@ def check_update(scope: Scope, node: s.Subscript, value: Expr, part: Expr) -> Ex
     for i, (window, read) in enumerate(zip(windows, as_read, strict=True)):
         if window and read and any(sizes.equal(read.length, size) for size in shape):
             windows[i] = replace(window, length=read.length)
-    target = TensorType(value.tensor.dtype, tuple(ops.window_axes(value.tensor, windows)))
-    part = stored_as(scope, part, target.dtype, "this update")
-    if isinstance(part.type, ScalarType):
-        return ops.update(value, windows, ops.fill(part, target, part.span), node.span)
-    labels = (node.span, f"this is `{show(target)}`"), describe(part)
-    if part.tensor.rank <= target.rank:
-        axes, places = pair(scope, target.axes, part.tensor.axes, part.span, *labels, operand=part)
-        if all(sizes.equal(a.size, b) for a, b in zip(axes, target.shape, strict=True)):
-            return ops.update(value, windows, ops.expand(ops.align(part, places, target.rank), target.axes), node.span)
-    raise error("E0404", f"`{show(part.type)}` does not fit in `{show(target)}`", part.span, *labels)
+    part = stored_as(scope, part, value.tensor.dtype, "this update")
+    tensors = [
+        (item, at - sum(bool(w and w.point) for w in windows[:at]))
+        for item, at in items
+        if isinstance(item, Expr) and isinstance(item.type, TensorType)
+    ]
+    if not tensors:
+        target = TensorType(value.tensor.dtype, tuple(ops.window_axes(value.tensor, windows)))
+        return ops.update(value, windows, _spread(scope, part, target, node.span), node.span)
+    # The ints and the slices are applied first, as they are when reading.
+    changed = _update_selected(scope, ops.window(value, windows, node.span), tensors, part, node.span)
+    return ops.update(value, windows, changed, node.span) if any(windows) else changed

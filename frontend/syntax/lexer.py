@@ -15,12 +15,12 @@ KEYWORDS = frozenset((*ITEM_KEYWORDS, *_WORDS.split()))
 # These are keywords only where they begin their statements. Anywhere else they are ordinary names.
 SOFT_KEYWORDS = ("continue", "while")
 # Each of these assigns the result of its operator to the operator's left operand.
-AUGMENTED = tuple(f"{operator}=" for operator in ("+", "-", "*", "/", "//", "%", "**", "@", "&", "|"))
+AUGMENTED = tuple(f"{operator}=" for operator in ("+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<<", ">>"))
 
 _NUMBER = re.compile(r"(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?|(?<![\w)\].])\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _DIGITS = re.compile(r"[0-9]+")
 _STRING = re.compile(r"\"[^\"]*\"|'[^']*'")
-_OPERATOR = re.compile(r"\.\.\.|\.\.|\|>|->|&&|\|\||(?:\*\*|//|[-+*/%@<>=!&|])=?|[()\[\],:.?~]")
+_OPERATOR = re.compile(r"\.\.\.|\.\.|\|>|->|&&|\|\||(?:\*\*|//|<<|>>|[-+*/%@<>=!&|^])=?|[()\[\],:.?~]")
 _ITEM_START = re.compile(rf"(?:{'|'.join(ITEM_KEYWORDS)})\s+\w|@schedule")
 
 

@@ -21,7 +21,7 @@ DRAW_CALLS = ("uniform", "normal")  # These take a type too, unless the file has
 DERIVATIVES = ("grad", "value_and_grad")
 SIZE_CALLS = ("cdiv", "min", "max")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
-_LOOSEST_FIRST = (("|",), ("&",), COMPARISONS, ("+", "-"), ("*", "/", "//", "%", "@"))
+_LOOSEST_FIRST = (("|",), ("^",), ("&",), COMPARISONS, ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%", "@"))
 LEVELS = {operator: level for level, operators in enumerate(_LOOSEST_FIRST) for operator in operators}
 _LITERALS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 # What is written here for each of Python's spellings.
@@ -31,7 +31,6 @@ _HABITS = {
     "or": "|",
     "||": "|",
     "not": "!",
-    "~": "!",
     "True": "true",
     "False": "false",
     "def": "fn",
@@ -85,8 +84,6 @@ class ExpressionParser:
 
     def unexpected(self, wanted: str) -> Failure:
         token = self.peek()
-        if token.text == "^":
-            return error("E0101", "there is no `^`", token.span, help="a power is `**`, and exclusive or is `!=`")
         if token.kind == "bad":
             character = token.span.text
             shown = f"`{character}` " if character.isprintable() else ""
@@ -179,7 +176,7 @@ class ExpressionParser:
 
     def unary(self) -> s.Node:
         first = self.peek()
-        if self.accept("-", "!"):
+        if self.accept("-", "!", "~"):
             with self.nested():
                 operand = self.unary()
             return s.Unary(self.since(first), first.kind, operand)

@@ -49,8 +49,8 @@ class _Parser:
     def items(self, lines: list[Line]) -> Iterator[s.Node]:
         schedule, doc = None, None
         for line in lines:
-            names = [token.text for token in line.tokens if token.kind == "name"]
-            self.item_names.update(names[1:] if line.tokens[0].kind == "from" else names[:1])
+            names = [token.text for token in line.tokens if token.kind in ("name", "import")]
+            self.item_names.update(names[names.index("import") + 1 :] if "import" in names else names[:1])
         for line in lines:
             doc = line.doc or doc
             try:

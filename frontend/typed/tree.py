@@ -159,6 +159,17 @@ class Call:
     order: int = 0  # Above 0, the result is the pair of the callee's derivatives of one order less, and of this order.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scan(Call):
+    """Combines sequences along their first axis. The one target gets a tuple of the running totals.
+
+    The first `count` arguments are the sequences, and stand for twice as many parameters: the earlier elements, and then
+    the later ones.
+    """
+
+    count: int
+
+
 # This is the count of a `while` loop, which no call lives to reach.
 ENDLESS = Size.of(2**62 - 1)
 

@@ -11,11 +11,12 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 from shapescript.dialect.types import DTYPES, RANGES
 from shapescript.frontend.builtins import BUILTINS
+from shapescript.frontend.check.higher_order import USAGES
 from shapescript.frontend.syntax.lexer import KEYWORDS
 
 CONSTANTS = ("None", "false", "inf", "nan", "pi", "true")
 TYPES = (*DTYPES, *RANGES, "Index", "int", "float")
-FUNCTIONS = ("cdiv", "range", *(name for name in BUILTINS if name.isidentifier()))
+FUNCTIONS = ("cdiv", "range", *USAGES, *(name for name in BUILTINS if name.isidentifier()))
 _NAME = r"[^\W\d][\w\u0300-\u036f]*"
 
 
@@ -54,7 +55,7 @@ class ShapeScriptLexer(RegexLexer):
             (words(FUNCTIONS, prefix=r"(?<=\|> )", suffix=r"\b"), Name.Builtin),
             (r"causal\b", Name.Builtin),
             (_NAME, Name),
-            (r"\|>|->|\*\*|//|[<>=!]=|[-+*/%@<>=!&|?]", Operator),
+            (r"\|>|->|\*\*|//|[<>=!]=|[-+*/%@<>=!&|^~?]", Operator),
             (r"[()\[\],:.]", Punctuation),
         ]
     }

@@ -12,6 +12,7 @@ from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DTYPES, RANGES, TensorType
 from shapescript.editor.analysis import Analysis
 from shapescript.frontend.builtins import BUILTINS
+from shapescript.frontend.check.higher_order import USAGES
 from shapescript.frontend.program import Module
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
@@ -96,6 +97,7 @@ def builtins() -> dict[str, Meaning]:
     found["Index"] = Meaning("Index", "type", "domain Index(n)  # the integers from 0 to n - 1")
     found["cdiv"] = Meaning("cdiv", "function", "cdiv(a, b)  # built in")
     found["range"] = Meaning("range", "function", "range(start, stop, step)  # the steps of a loop")
+    found |= {name: Meaning(name, "function", f"{usage}  # built in") for name, usage in USAGES.items()}
     for name, builtin in BUILTINS.items():
         if name.isidentifier():
             parameters = ", ".join((builtin.parameters or "...").replace("?", "=").split())

@@ -35,6 +35,12 @@ SHRUNK = {
 }
 PROGRAMS = {
     "scan": "fn f[T](x: T[a n b]) -> T[a n b] = cumsum(x, over=n) to T",
+    "running": "fn f(x: [a n b]) -> ([a n b], [a n b]) = cumprod(sign(x), over=n), cummax(x, over=n)",
+    "combining": """
+fn f(x: [h w], ids: i64[n], rows: [n w]) -> ([h w], [h w]):
+    highest = scatter_max(x, ids, rows)
+    x[ids] = rows
+    return highest, x""",
     "sort": "fn f[T](x: T[m n], down: bool) -> i64[m n] = sort(x, over=n, descending=down)[1]",
     "topk": "fn f[T](x: T[m n], like: [k]) -> i64[m k] = topk(x, k, over=n)[1]",
     "scatter": "fn f[T](x: T[h w], ids: i64[n], rows: T[n w]) -> T[h w] = scatter_add(x, ids, rows)",
@@ -122,6 +128,12 @@ def test_scan(name, shrunk, launches):
         launches.clear()
         x = whole_numbers(shape)
         assert torch.equal(shrunk("scan", x), x.cumsum(1)) and len(launches) == count, shape
+
+
+@pytest.mark.parametrize("shape", [(20, 5, 1), (2, 70, 1), (1, 330, 1), (1, 300, 2)], ids=str)
+def test_running_products_and_maxima(shape, shrunk):
+    x = whole_numbers(shape) - 9 - torch.arange(shape[1], 0, -1)[:, None] // 8
+    torch.testing.assert_close(shrunk("running", x), (x.sign().cumprod(1), x.cummax(1).values))
 
 
 @pytest.mark.parametrize("shape", [(20, 5, 1), (2, 70, 1), (1, 170, 1), (1, 100, 2)], ids=str)
@@ -218,6 +230,15 @@ def test_scatter(height, count, width, shrunk):
         guarded(torch.randint(height, [count])),
     )
     assert torch.equal(shrunk("scatter", x, ids, rows), x.index_add(0, ids, rows))
+
+
+@pytest.mark.parametrize(("height", "count", "width"), [(3, 16, 9), (2, 70, 1), (3, 70, 17)])
+def test_scatter_by_maximum_and_by_replacing(height, count, width, shrunk):
+    x, rows, ids = -torch.rand(height, width), -torch.rand(count, width), torch.randint(height, [count])
+    highest, last = x.clone(), x.clone()
+    for i, row in zip(ids, rows, strict=True):
+        highest[i], last[i] = highest[i].maximum(row), row
+    torch.testing.assert_close(shrunk("combining", x, ids, rows), (highest, last), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.uint8], ids=str)

@@ -57,7 +57,7 @@ def division(p):
 
 @template(3)
 def smooth(p):
-    function = p.one("tanh", "sigmoid", "gelu", "gelu_tanh", "silu", "softplus", "erf", "relu", "abs", "neg")
+    function = p.one("tanh", "sigmoid", "gelu", "gelu_tanh", "silu", "softplus", "erf", "relu", "abs", "neg", "atan")
     return p.rounded(f"{function}({p.pick()})")
 
 
@@ -66,6 +66,32 @@ def steep(p):
     x = p.pick(exact=True)
     function = p.one("exp", "expm1", "sin", "cos", "sqrt", "log1p", "log", "rsqrt")
     return p.rounded(f"{function}(clamp({x} to {p.float}, {0.25 if function in ('log', 'rsqrt') else -0.75}, 3))")
+
+
+@template(2)
+def angles(p):
+    x, y = p.pick(exact=True), p.pick(exact=True)
+    function = p.one("tan", "asin", "acos", "sinh", "cosh", "exp2", "log2")
+    bounded = f"{function}(clamp({x} to {p.float}, {0.25 if function == 'log2' else -0.75}, 0.75))"
+    return p.rounded(p.one(bounded, bounded, bounded, f"atan2({x}, abs({y}) + 0.5)"))
+
+
+@template(1)
+def bits(p):
+    x, y = p.pick(INT, BOOL), p.one(p.pick(INT), 1, 3, "t")
+    return p.one(f"{x} ^ {y}", f"~{x}", f"({x} << {y}) % 16", f"{x} >> {y}")
+
+
+@template(2)
+def running(p):
+    x = p.pick(exact=True, rank=1)
+    over = f"over={p.axis(x)}"
+    return p.one(
+        f"cummax({x}, {over})",
+        f"cumprod(sign({x}), {over})",
+        f"scan(summed, {x}, {over})" if x.type.dtype.kind is INT else p.rounded(f"scan(summed, {x}, {over})"),
+        f"searchsorted(sort({x}, {over})[0], {p.pick(exact=True)}, right=t > 0)" if x.type.rank == 1 else f"-{x}",
+    )
 
 
 @template(3)
@@ -181,6 +207,9 @@ def gathering(p):
         f"{x}[{skip}{safe}]",
         f"{x}[{safe}, ..., {safe}]",
         f"take_along({x}, {safe}, over={size})",
+        p.one(f"scatter_max({x}, {safe}, -{x}[{skip}{safe}], over={size})", f"{x}[{safe}]")
+        if x.exact
+        else f"{x}[{safe}]",
         f"one_hot({safe}, {size})",
         f"scatter_add({x}, {safe}, {x}[{safe}])" if x.type.dtype.kind is INT else f"{x}[{safe}]",
     )

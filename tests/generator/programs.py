@@ -18,7 +18,7 @@ DIMS = {"P": 2, "Q": 5, "R": 19}
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 13, 16, 17, 37, 67)
 BOUNDS = {"Unit": (0, 4), "NonNeg": (0, 8), "Pos": (1, 8), "Signed": (-6, 8)}  # in quarters
 ITEMS = {
-    "Signed|doubled|scaled|waves": "from library import Signed, doubled, scaled, waves",
+    "Signed|doubled|scaled|summed|waves": "from library import Signed, doubled, scaled, summed, waves",
     "schedule": "devices cpu, cuda",
     **{name: f"dim {name} = {value}" for name, value in DIMS.items()},
     "Real|Pair": "dtype Real = {float}",

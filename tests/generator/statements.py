@@ -132,6 +132,20 @@ def updating(p):
     p.assign(x, augmented(p, f"{place} = {combined(p, x, place, shape)}"))
 
 
+@template(4, STATEMENTS)
+def scattering(p):
+    """Updates the elements that ids or a mask select. The ids may repeat."""
+    x = target(p, rank=1)
+    axis, number = p.random.randrange(x.type.rank), p.one(1, -3, *p.numbers)
+    if p.one(True, False):
+        ids = f"({p.pick(INT)} to i64) % max({x.type.shape[axis]}, 1)"
+        place, other = f"{x}[{':, ' * axis}{ids}]", f"{x}[{':, ' * axis}-1 - {ids}]"
+    else:
+        mask = p.pick(exact=True, rank=1, where=lambda v: v.layout[1] == x.layout[1][axis : axis + v.type.rank])
+        place = other = f"{x}[{':, ' * axis}{mask} > 0]"
+    p.assign(x, p.one(f"{place} = {number}", f"{place} = -{other}", f"{place} += {number}"))
+
+
 @template(3, STATEMENTS)
 def shifting(p):
     """Updates a slice from one that overlaps it."""

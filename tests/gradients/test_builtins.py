@@ -15,6 +15,9 @@ GROUPS = {
     "functions": [f"{name}(x)" for name in SMOOTH.split()],
     "roots": [f"{name}(abs(x))" for name in ("sqrt", "rsqrt", "log", "log1p")]
     + ["abs(x) ** 0.5", "abs(x) ** -0.5", "x ** 3", "x ** -2", "x ** 7", "pow(abs(x), y)", "2.0 ** x"],
+    "angles": [f"{name}(x)" for name in ("tan", "atan", "sinh", "cosh", "exp2")]
+    + ["asin(tanh(x))", "acos(tanh(x))", "atan2(x, y)", "log2(abs(x))"],
+    "running": ["cumprod(x, over=m)", "cummax(y, over=n)", "scatter_max(x, ids, y[:, :2] as [n 2], over=m)"],
     "operators": [
         *("add(x, y[0])", "sub(x, y[:, :1] as [n 1])", "mul(x, y)", "div(x, y)", "scale(x, 3)", "x % y", "x // y"),
         *("maximum(x, y)", "minimum(x, 0.1)", "clamp(x, -abs(y), abs(y) / 2)", "where(x > y, x, y * y)"),
@@ -44,7 +47,9 @@ GROUPS = {
         "[sum(y[:i] ** 2) for i in n]",
     ],
 }
-WITHOUT_GRADIENT = """isnan isinf any all argmax argmin zeros ones arange eye causal one_hot nonzero stop_gradient"""
+WITHOUT_GRADIENT = (
+    """isnan isinf any all argmax argmin zeros ones arange eye causal one_hot nonzero stop_gradient\nsearchsorted"""
+)
 
 
 def joined(expressions, parameters):
@@ -96,9 +101,11 @@ def test_kinks_ties_and_tails():
         "softmax(masked_fill(x[17], x[17] > 0, -inf))",
         "log_softmax(x[18])",
         "sum(1 / x[19][x[19] != 0])",
+        *("cumprod(x[20] * (x[20] < 30))", "cummax(x[21])", "atan2(x[22], x[22] * 2)"),
+        "scatter_max(x[23], zeros(i64[n]) + 3, minimum(x[23], 1.0 + 0 * x[23]))",
     ]
-    x = torch.tensor([-1000, -1, 0, 1, 1, 30, 1000], dtype=torch.float64).repeat(20, 1).requires_grad_()
-    ours, oracle = (shapescript.compile(joined(expressions, "x: f64[20 n]"), backend=b).f for b in ("native", "torch"))
+    x = torch.tensor([-1000, -1, 0, 1, 1, 30, 1000], dtype=torch.float64).repeat(24, 1).requires_grad_()
+    ours, oracle = (shapescript.compile(joined(expressions, "x: f64[24 n]"), backend=b).f for b in ("native", "torch"))
     (got,), (want,) = gradients(ours, [x]), gradients(oracle, [x])
     torch.testing.assert_close(got, want, equal_nan=True)
     assert all(map(math.isfinite, got[:12].flatten().tolist()))

@@ -107,6 +107,7 @@ UNARY = {
         "cos",
         "tanh",
         "erf",
+        *("tan", "asin", "acos", "atan", "sinh", "cosh", "log2", "exp2"),
         "floor",
         "ceil",
         "round",
@@ -129,6 +130,31 @@ def test_functions_are_accurate_and_right_at_the_edges(backend, dtype):
         torch.testing.assert_close(
             got, want, rtol=8 * limits.eps, atol=200 * limits.tiny, equal_nan=True, msg=lambda m, n=name: f"{n}: {m}"
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_angles_and_powers_of_two(backend, dtype):
+    source = (
+        "fn f[T: float](x: T[n], k: T[m]) -> (T[n n], T[m], T[m]) = atan2(x[:, None], x[None]), exp2(k), log2(exp2(k))"
+    )
+    x = torch.cat([EDGES, torch.linspace(-3, 3, 41)]).to(dtype)
+    whole = torch.arange(-149, 128) if dtype is torch.float32 else torch.arange(-1074, 1024)
+    angles, powers, exponents = shapescript.compile(source, backend=backend).f(x, whole.to(dtype))
+    want, limits = torch.atan2(x.double()[:, None], x.double()).to(dtype), torch.finfo(dtype)
+    torch.testing.assert_close(angles, want, rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
+    assert powers.tolist() == [2.0**k for k in whole.tolist()] and exponents.tolist() == whole.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.uint8], ids=str)
+def test_bits(backend, dtype):
+    source = """
+const MASK = ~(1 << 3) & 15 ^ 1
+fn f[T: int](x: T[n 1], k: T[1 m], t: int) -> (T[4 n m], int):
+    return stack(x << k, x >> k, x ^ k, ~x & MASK | k), ~t << 1 + 1 ^ -t >> 1
+"""
+    x, k = torch.tensor([[0], [1], [-7], [100]]).to(dtype), torch.tensor([[0, 1, 6, 7, 8, 63, 64, -1]]).to(dtype)
+    tensors, number = shapescript.compile(source, backend=backend).f(x, k, 5)
+    assert torch.equal(tensors, torch.stack([x << k, x >> k, x ^ k, ~x & 6 | k])) and number == ~5 << 2 ^ -5 >> 1
 
 
 def test_powers_are_accurate(backend):

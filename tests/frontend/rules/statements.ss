@@ -139,7 +139,7 @@ fn updates(x: [b n D], row: [D], ids: i64[m], t: int, p: Unit[n]) -> Unit[n]:
     b2 = row
     b2[D] = 0  # E0411
     c = row
-    c[ids] = 0  # E0412
+    c[ids] = row  # E0404
     d = row
     d[0] = row  # E0404
     e = row
