@@ -41,10 +41,10 @@ test-ptx: ARCH ?= sm_90
 test-ptx: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --ptx $(ARCH) tests/language tests/cuda/test_plans.py
 
-# Runs the language's tests through C libraries, and a library's CUDA calls against the stand-in driver.
-THROUGH_C := tests/language tests/lowering/test_kernels.py -k 'not interpreter and not torch and not number_of_kernels'
+# Runs the longer tests of C libraries, CUDA calls included, and then the language's tests through them.
+THROUGH_C := tests/language tests/lowering/test_kernels.py -k 'not interpreter and not torch and not number_of_kernels and not x86-64-v'
 test-c: $(INSTALLED)
-	$(BIN)/pytest -q tests/c_library/on_cuda.py
+	$(BIN)/pytest -q tests/c_library/on_cpu.py tests/c_library/on_cuda.py
 	$(BIN)/pytest -q -n auto --c-library x86-64 $(THROUGH_C)
 
 # The same on an emulated Arm CPU. It needs Debian's qemu-user and g++-aarch64-linux-gnu.

@@ -4,7 +4,7 @@ Each line below imports only from the lines under it.
 
 | Where | Job |
 |---|---|
-| `native.py`, `eager.py` | The functions that users call: those that run compiled code, and those that run PyTorch code |
+| `native.py`, `eager.py` | The functions that users call, which run compiled code or PyTorch code |
 | `pytorch/`, `weights/` | Autograd and the `torch.library` operators; saving and loading a struct's tensors |
 | `call/` | Checks and converts the arguments, enters compiled code, and serves its externs |
 | `cuda/`, `values.py` | The launchers of CUDA kernels; taking structs and lists apart, and putting them together |

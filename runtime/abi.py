@@ -38,8 +38,8 @@ LAUNCH_PARAMETERS = {"scratch": "*i8", "scratch_bytes": "i64", "tiles": "i64", "
 
 
 class Architecture(NamedTuple):
-    shared_bytes: int  # what a block may have
-    multiprocessors: int  # of a well-known GPU that has it
+    shared_bytes: int  # the most shared memory that a block may have
+    multiprocessors: int  # how many a well-known GPU of this architecture has
 
 
 # Code for sm_80 also serves sm_86 and sm_89, so it keeps to their shared memory.
@@ -75,11 +75,12 @@ class TritonKernel:
 
 
 def as_float(bits: int) -> float:
-    """A float crosses the ABI as the bits of an f64."""
+    """Undoes `as_bits`."""
     return float(struct.unpack("d", struct.pack("q", bits))[0])
 
 
 def as_bits(number: float) -> int:
+    """A float crosses the ABI as the bits of an f64."""
     return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
@@ -91,4 +92,4 @@ class DeviceCode:
     ptx: str
     threads: int
     shared_bytes: int
-    registers: int = 0  # of a thread; files of format 1 do not say
+    registers: int = 0  # Those of one thread. Files of format 1 do not say.

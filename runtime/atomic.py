@@ -25,7 +25,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """On any failure the old file stays. A link is followed, and the old file's permissions are kept."""
+    """If the write fails, the old file stays. A link is followed, and the old file's permissions are kept."""
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
         path.write_bytes(data)
         return

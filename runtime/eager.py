@@ -21,7 +21,7 @@ from shapescript.runtime.call.attributes import attribute
 from shapescript.runtime.call.blocks import join_block, split_block
 from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
-from shapescript.runtime.call.function import Function
+from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.slots import SlotTables
 from shapescript.runtime.eager_random import dropout as dropout
 from shapescript.runtime.eager_random import normal as normal
@@ -62,7 +62,7 @@ def _as_tuples(name: str, fields: tuple[str, ...]) -> Callable[..., tuple[Any, .
     return lambda *parts: parts
 
 
-class _EagerFunction(Function):
+class _EagerFunction(BaseFunction):
     """A function whose body is PyTorch code.
 
     The body takes structs as tuples, then the seed if it is random, and then the generic sizes that are not parameters.
@@ -114,7 +114,7 @@ class _EagerFunction(Function):
 
 
 def _last_frame(error: BaseException) -> Any:
-    """The frame at the `.ss` line. Those of the generated code would only distract."""
+    """Gives the traceback's frame at the `.ss` line. Those of the generated code would only distract."""
     frames = error.__traceback__
     while frames and frames.tb_next:
         frames = frames.tb_next
@@ -129,7 +129,7 @@ class Module:
         errors.register_sources(interface["sources"])
 
     def export(self, variants: Mapping[str, Variants]) -> tuple[Callable[[str], Any], list[str]]:
-        """A module's `__getattr__` and `__all__`. As globals, a function called `max` or `torch` would hide Python's."""
+        """Gives a module's `__getattr__` and `__all__`. As a global, a function called `max` would hide Python's."""
         functions = self.interface["functions"]
         exported = {name: attribute(value) for name, value in self.interface["values"].items()}
         exported |= {
@@ -149,7 +149,7 @@ class Module:
             SiteSpec.read(site).fail(values)
 
     def check_values(self, x: Tensor, low: float, high: float, ends: str, site: Json, *values: int) -> None:
-        """`ends` is `[]`, with a round bracket for each end that is left out."""
+        """Checks that `x` lies in a range. `ends` is `[]`, with a round bracket for each end that is left out."""
         if x.numel():
             least, greatest = x.detach().to(torch.float64 if x.is_floating_point() else torch.int64).aminmax()
             holds = (least > low if ends[0] == "(" else least >= low) & (
@@ -180,7 +180,7 @@ def number(value: Any) -> Any:
 
 
 def wrapped(value: int) -> int:
-    """Python's ints grow without limit, and the language's have 64 bits."""
+    """Wraps an int round to 64 bits, as the language does. Python's grow without limit."""
     return (value + 2**63) % 2**64 - 2**63
 
 
@@ -221,7 +221,7 @@ def divide(a: float, b: float) -> Any:
 def _floored(
     function: Callable[[Tensor, Tensor], Tensor], by_minus_one: Callable[[Tensor], Tensor]
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """The least integer divided by -1 traps in hardware."""
+    """Makes a division that keeps -1 out of the divisor, as the least integer divided by that traps in hardware."""
 
     def apply(a: Tensor, b: Tensor) -> Tensor:
         if a.is_floating_point() or not a.dtype.is_signed:

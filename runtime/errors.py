@@ -45,6 +45,7 @@ def register_sources(sources: Mapping[str, str]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _raising_code(where: str) -> CodeType:
+    """Compiles a `raise` statement that claims to stand at that line of that file."""
     path, line, _ = where.rsplit(":", 2)
     statement = ast.parse("raise errors.pop()")
     for node in ast.walk(statement):
@@ -53,6 +54,6 @@ def _raising_code(where: str) -> CodeType:
 
 
 def raise_at(kind: type[Exception], where: str, message: str) -> NoReturn:
-    """Raises from a frame that stands at `where`, which is `file:line:column`."""
+    """Raises an error whose traceback ends at `where`, which is the `file:line:column` of a `.ss` file."""
     exec(_raising_code(where), {"errors": [kind(f"{where}: {message}")]})
     raise AssertionError

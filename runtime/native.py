@@ -11,7 +11,7 @@ from typing import Any
 
 from shapescript.runtime.call.entries import results_of
 from shapescript.runtime.call.executable import Executable
-from shapescript.runtime.call.function import Function
+from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.libraries import has_torch, wants_arrays
 from shapescript.runtime.ssx.specs import LeafSpec
 
@@ -25,7 +25,7 @@ def _is_watched() -> object:
     return tracing.is_watched()
 
 
-class NativeFunction(Function):
+class NativeFunction(BaseFunction):
     def __init__(self, executable: Executable) -> None:
         super().__init__(spec := executable.spec, executable.devices)
         self._executable, self._runs = executable, executable.inference_runs
@@ -66,7 +66,7 @@ class NativeFunction(Function):
             from shapescript.runtime.pytorch import dynamo
 
             return list(dynamo.call(self._executable.key, *leaves))
-        if wants_arrays(leaves):
+        if wants_arrays(leaves[i] for i in self._executable.tables.of(leaves).tensors):
             return self._executable.run(leaves)[0]
         from shapescript.runtime.pytorch import routing
 

@@ -1,4 +1,4 @@
-"""Which checks are made."""
+"""The settings that say which of a call's checks are made."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ LEVELS = ("always", "debug", "off")
 
 @dataclass(frozen=True)
 class Checks:
+    """`checks` covers shapes, dtypes and devices, and `value_checks` the domains. "debug" is off under `python -O`."""
+
     checks: str = "always"
     value_checks: str = "debug"
 

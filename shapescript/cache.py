@@ -33,7 +33,7 @@ def folder() -> Path:
 
 @functools.cache
 def _compiler_digest() -> str:
-    """Of the compiler's own code, so that no change to it can meet a stale entry."""
+    """A digest of the compiler's own code. Every entry depends on it, so a changed compiler meets no stale one."""
     digest = hashlib.sha256(Path(__file__).with_name("compiler.py").read_bytes())
     for package in ("frontend", "dialect", "lowering"):
         root = Path(str(importlib.import_module(f"shapescript.{package}").__file__)).parent
@@ -66,7 +66,7 @@ def _path(inputs: object) -> Path:
 
 
 def find(inputs: object) -> artifact.Artifact | None:
-    """`inputs` is everything that the entry depends on, as JSON."""
+    """Gives the entry if there is one. `inputs` is everything that it depends on, as JSON."""
     found = None
     with contextlib.suppress(OSError, ArtifactError):
         found = artifact.read(path := _path(inputs))
@@ -75,7 +75,7 @@ def find(inputs: object) -> artifact.Artifact | None:
 
 
 def keep(inputs: object, entry: artifact.Artifact) -> None:
-    """There is no lock to be left held: processes that miss together each compile, and each entry appears whole."""
+    """Stores an entry. It takes no lock: processes that miss together each compile, and an entry appears whole."""
     path = _path(inputs)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ def keep(inputs: object, entry: artifact.Artifact) -> None:
 
 
 def remember(inputs: object, key: artifact.Key, build: Callable[[], Compiled]) -> Compiled:
-    """`inputs` is everything that the code depends on besides `key`."""
+    """Gives the cached code, or builds and stores it. `inputs` is everything that it depends on besides `key`."""
     found = find([inputs, key])
     if found is None or key not in found.code:
         keep([inputs, key], found := artifact.Artifact({}, Checks(), {key: build()}))

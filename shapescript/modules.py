@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapescript.runtime import errors
-from shapescript.runtime.call.attributes import attribute, kind_of
+from shapescript.runtime.call.attributes import attribute, attribute_kind
 from shapescript.runtime.call.entries import Entries, supported_cpus
 from shapescript.runtime.call.executable import Executable
-from shapescript.runtime.call.function import Function
+from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.libraries import has_torch
 from shapescript.runtime.errors import ArtifactError, Json
 from shapescript.runtime.native import NativeFunction
@@ -39,7 +39,7 @@ def _digest(interface: Json, *options: object) -> str:
     """Identifies a module in pickles and exported programs. It is the same wherever the files lie."""
     sources = [(os.path.basename(path), text) for path, text in interface["sources"].items()]
     types = [[[p["type"] for p in f["parameters"]], f["result"]] for f in interface["functions"].values()]
-    values = {name: value for name, value in interface["values"].items() if kind_of(value) != "struct"}
+    values = {name: value for name, value in interface["values"].items() if attribute_kind(value) != "struct"}
     return hashlib.sha256(json.dumps([sources, types, values, *options]).encode()).hexdigest()[:16]
 
 
@@ -47,10 +47,11 @@ def _reopen(fill: Callable[..., ModuleType], name: str, *arguments: Any) -> Modu
     return fill(ModuleType(name), *arguments)
 
 
-def _unpickle(reopen: Reopen, digest: str, name: str) -> Function:
+def _unpickle(reopen: Reopen, digest: str, name: str) -> BaseFunction:
+    """A pickled function is a call of this, which opens its module again and checks that it is unchanged."""
     module = _unpickled.get(digest) or reopen()
     function = getattr(module, name, None)
-    if not isinstance(function, Function) or function._digest != digest:
+    if not isinstance(function, BaseFunction) or function._digest != digest:
         raise ArtifactError(f"the module `{module.__name__}` has changed since its function `{name}` was pickled")
     _unpickled[digest] = module
     return function
@@ -80,7 +81,9 @@ def _fill(
             raise AttributeError(f"{interface['path']} has no `{name}`")
         return attribute(values[name])
 
-    vars(module).update({name: attribute(v) for name, v in values.items() if has_torch() or kind_of(v) != "dtype"})
+    vars(module).update(
+        {name: attribute(v) for name, v in values.items() if has_torch() or attribute_kind(v) != "dtype"}
+    )
     vars(module)["__getattr__"] = dtype  # A dtype is PyTorch's, which is imported only if one is asked for.
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
@@ -100,7 +103,7 @@ def _needing_the_compiler() -> Iterator[None]:
 
 
 def assemble(kernel: TritonKernel, architecture: str) -> DeviceCode | None:
-    """A plan is compiled for the GPU only once a call wants it."""
+    """Compiles a Triton kernel for a GPU, or finds it in the cache. This happens only once a call wants the kernel."""
     from shapescript import cache
 
     def build() -> Compiled:
@@ -122,6 +125,7 @@ def fill_from_source(
     backend: str,
     is_tunable: bool = False,
 ) -> ModuleType:
+    """Checks a `.ss` file now. Each function is compiled, or found in the cache, at its first call."""
     from shapescript import cache, sources, tunings
 
     define = dict(define or {})
@@ -156,6 +160,7 @@ def fill_from_source(
 def fill_from_artifact(
     module: ModuleType, path: Path, checks: str | None, value_checks: str | None, backend: str
 ) -> ModuleType:
+    """Opens a `.ssx` file. A setting that is None is the one that the file was built with."""
     stored = artifact.read(path)
 
     def provide(name: str, dtypes: tuple[str, ...], device: str, training: Training | None) -> Compiled | None:

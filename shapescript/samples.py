@@ -21,7 +21,7 @@ _READERS: dict[Kind, Callable[[str], object]] = {
 
 
 def instances(function: Definition, defines: Mapping[str, object]) -> list[tuple[str, ...]]:
-    """The dtypes that `-D` asks for, as one choice for each dtype variable."""
+    """Every combination of dtypes that `-D` asks for. Each has one dtype for each of the function's dtype variables."""
     choices = []
     for name, admitted in function.variables.items():
         asked = [parse_dtype(name, text) for text in str(defines[name]).split(",")] if name in defines else admitted[:1]

@@ -17,7 +17,7 @@ _CYCLES_A_SECOND = 3e9  # more than any GPU has
 
 
 def keep_freed_memory() -> None:
-    """Otherwise page faults on its temporaries make eager PyTorch look several times slower than it is."""
+    """Has `malloc` keep what is freed. Page faults on its temporaries would make eager PyTorch look far slower."""
     trim_threshold, mmap_max = -1, -4
     with contextlib.suppress(AttributeError):  # Only glibc has `mallopt`.
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
@@ -39,7 +39,7 @@ def compare_speed(calls: Sequence[Callable[[], object]], rounds: int = 7) -> lis
 
 
 def gpu_seconds(call: Callable[[], object]) -> float:
-    """The time that a call keeps the current GPU busy. The GPU is held up at first, so that it never waits for the host."""
+    """The time that a call keeps the current GPU busy. It is held up at first, so that it never waits for the host."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     call()
     torch.cuda.synchronize()

@@ -17,7 +17,7 @@ from shapescript.runtime.native import NativeFunction
 from shapescript.runtime.ssx.compiled import Training
 
 _WORTHWHILE = 0.97  # A smaller gain may be noise.
-_HOPELESS = 1.05
+_HOPELESS = 1.05  # A candidate that is this much slower than the best gets no second try.
 _ROUNDS = 3
 Call = Callable[[], object]
 Progress = Callable[[int, int], None]  # takes the candidates that are done, and all of them
@@ -25,6 +25,8 @@ Progress = Callable[[int, int], None]  # takes the candidates that are done, and
 
 @dataclass
 class Tuned:
+    """An entry that is being tuned, with the candidate that each of its choices has picked so far."""
+
     training: Training | None
     entry: Entry
     sizes: list[int]  # the function's generic ones
@@ -39,7 +41,7 @@ class Tuned:
 
 
 def step_of(function: NativeFunction, arguments: Sequence[Any], trains: bool) -> Call:
-    """One call, or with `trains` a forward and a backward pass for all gradients."""
+    """Gives what is to be timed: one call, or with `trains` a forward and a backward pass for all gradients."""
     leaves = function._flatten(arguments, {})
     tensors = [leaves[i] for i in function._executable.tables.of(leaves).read_only if is_tensor(leaves[i])]
     inputs = [x.requires_grad_() for x in tensors if trains and x.is_floating_point()]

@@ -13,7 +13,7 @@ from shapescript.runtime.ssx.compiled import Compiled
 
 
 def _inputs(interface: Json, key: Key) -> object:
-    """The same wherever the files lie. The values are those of the dims, which `-D` may have changed."""
+    """What a tuning depends on: the files' text but not their paths, and the dims, which `-D` may have changed."""
     values = {
         name: value.get("dtype") if isinstance(value, dict) else value for name, value in interface["values"].items()
     }
@@ -21,13 +21,13 @@ def _inputs(interface: Json, key: Key) -> object:
 
 
 def find(interface: Json, key: Key) -> list[Json]:
-    """Each is as in `Compiled.tunings`, with the `choices` that it was made for."""
+    """Gives an entry's tunings. Each is as in `Compiled.tunings`, with the `choices` that it was made for."""
     found = cache.find(_inputs(interface, key))
     return list(found.interface["tunings"]) if found else []
 
 
 def keep(interface: Json, key: Key, tuning: Json) -> bool:
-    """It replaces an older one for the same sizes. Says whether the cache has taken it."""
+    """Stores a tuning, in the place of an older one for the same sizes. Says whether the cache has taken it."""
     same = ("architecture", "sizes", "choices")
     others = [old for old in find(interface, key) if any(old[name] != tuning[name] for name in same)]
     cache.keep(_inputs(interface, key), Artifact({"tunings": [*others, tuning]}, Checks(), {}))
@@ -35,7 +35,10 @@ def keep(interface: Json, key: Key, tuning: Json) -> bool:
 
 
 def attached(code: Compiled, found: Sequence[Json]) -> Compiled:
-    """Code for training differs with the gradients that are wanted, so not every tuning need be for this one."""
+    """Gives the code with those tunings that were made for its choices.
+
+    Code for training differs with the gradients that are wanted, so some may have been made for other code.
+    """
     choices = [choice["candidates"] for choice in code.choices]
     fitting = [tuning for tuning in found if tuning["choices"] == choices]
     return replace(code, tunings=[{k: v for k, v in tuning.items() if k != "choices"} for tuning in fitting])

@@ -8,14 +8,14 @@ from shapescript.runtime.call.libraries import torch_library
 from shapescript.runtime.values import StructFactory
 
 
-def kind_of(described: Any) -> str:
+def attribute_kind(described: Any) -> str:
     """Gives "number", "struct" or "dtype" for one of the `values` of a manifest."""
     return str(described["kind"]) if isinstance(described, dict) else "number"
 
 
 def attribute(described: Any) -> Any:
     """Only a dtype imports PyTorch."""
-    match kind_of(described):
+    match attribute_kind(described):
         case "struct":
             return StructFactory(described)
         case "dtype":

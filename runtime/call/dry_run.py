@@ -36,6 +36,8 @@ class ShapeOnly:
 
 @dataclass(frozen=True)
 class Launch:
+    """One launch of a kernel that a real call would make."""
+
     kernel: CudaKernel
     code: abi.DeviceCode
     blocks: int

@@ -52,13 +52,16 @@ class _Record:
 
 
 class Tape:
-    """The externs that one forward pass has called, with PyTorch's graph of each. Entering it makes it the current one."""
+    """The calls of externs that one forward pass has made, each with the graph that autograd recorded for it.
+
+    The backward entry asks for their results and their gradients. Inside `with tape:`, it is the current one.
+    """
 
     current: contextvars.ContextVar[Tape] = contextvars.ContextVar("tape")
 
     def __init__(self) -> None:
         self._records: dict[tuple[int, ...], _Record] = {}
-        self._has_gradients = False  # Once a result has, whatever follows may depend on it.
+        self._has_gradients = False  # Once an extern's result needs a gradient, so may anything after it.
 
     def __enter__(self) -> None:
         self._token = self.current.set(self)

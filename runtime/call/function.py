@@ -9,7 +9,7 @@ from typing import Any
 
 from shapescript.runtime.call import seeds
 from shapescript.runtime.call.slots import Subject
-from shapescript.runtime.ssx.specs import FunctionSpec, ParameterSpec
+from shapescript.runtime.ssx.specs import FunctionSpec, ParameterSpec, TensorSpec, leaves_of
 from shapescript.runtime.values import Misfit, flatten, nest, struct_classes
 
 
@@ -27,7 +27,7 @@ def _python_signature(parameters: Sequence[ParameterSpec]) -> inspect.Signature:
     return inspect.Signature(listed)
 
 
-class Function:
+class BaseFunction:
     """A subclass gives `_run`, which takes the leaves of the arguments and gives those of the result."""
 
     # What `pickle` stores. Without it, the function is found by its name in its module.
@@ -38,6 +38,7 @@ class Function:
         self._spec, self._devices = spec, devices
         classes = struct_classes(spec.result)  # They are made now, as `torch.compile` cannot trace the making of one.
         self._struct_class = lambda name, fields: classes[name, fields]
+        self._takes_tensors = any(isinstance(x, TensorSpec) for p in spec.parameters for x in leaves_of(p.spec))
         self.__name__ = self.__qualname__ = spec.name
         self.__doc__ = spec.doc
         self.__signature__ = _python_signature(spec.parameters)
@@ -52,7 +53,7 @@ class Function:
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self._reduced or self._spec.name
 
-    def __deepcopy__(self, memo: object) -> Function:
+    def __deepcopy__(self, memo: object) -> BaseFunction:
         return self
 
     def _bind(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
@@ -85,7 +86,7 @@ class Function:
             if misfit is not None:
                 Subject.argument(function, p).fail(misfit.kind, p.name + misfit.path, misfit.problem)
         if function.is_random:
-            leaves.append(seeds.draw(leaves, self._devices))
+            leaves.append(seeds.draw(leaves if self._takes_tensors else (), self._devices))
         return tuple(leaves)
 
     def _run(self, leaves: tuple[Any, ...]) -> Sequence[Any]:

@@ -1,1 +1,1 @@
-"""The launchers of CUDA kernels: on a GPU, under Triton's interpreter, or only on paper."""
+"""The launchers of CUDA kernels: on a GPU, or on the CPU under Triton's interpreter."""

@@ -14,7 +14,7 @@ _FIRST_DRIVERS = {12: 525, 13: 580}  # for each major version of CUDA
 
 
 def choose_architecture(built: Collection[str], capability: int) -> tuple[str, bool] | None:
-    """The architecture whose code serves a GPU, and whether the driver must compile its PTX."""
+    """Gives the best of `built` whose code can serve a GPU, and whether the driver must compile its PTX."""
 
     def has_cubin(number: int) -> bool:
         return number == capability or (number // 10 == capability // 10 and _INTEGRATED not in (number, capability))
@@ -26,7 +26,7 @@ def choose_architecture(built: Collection[str], capability: int) -> tuple[str, b
 
 
 def needed_driver(ptx: str, from_ptx: bool) -> int:
-    """The CUDA version that a driver must support, as it reports that. A cubin needs only its toolkit's major one."""
+    """The CUDA version that a driver must support, as 1000 * major + 10 * minor. A cubin needs only the major one."""
     version = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
     assert version
     major, minor = int(version[1]) + 4, int(version[2])

@@ -29,9 +29,11 @@ DRIVER = "libcuda.so.1"
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU."""
+
     driver: _core.Driver
     ordinal: int
-    stream: Callable[[], int]  # PyTorch's current one
+    stream: Callable[[], int]  # gives PyTorch's current stream
 
 
 def card_of(device: str) -> Card:
@@ -42,6 +44,8 @@ def card_of(device: str) -> Card:
 
 @dataclass(frozen=True)
 class Image:
+    """A kernel's cubin or PTX, with what the core needs to launch it."""
+
     content: bytes
     threads: int
     shared_bytes: int
@@ -49,7 +53,10 @@ class Image:
 
 
 class Kernels:
-    """What the core asks about a function's kernels. Without `assemble`, only their stored code can serve."""
+    """Answers the core's questions about a function's kernels on one GPU.
+
+    `assemble` compiles a kernel when it is first wanted. Without it, only the code that a `.ssx` holds can serve.
+    """
 
     def __init__(self, kernels: Sequence[CudaKernel], card: Card, assemble: Assembler | None, where: str) -> None:
         self.stream, self._kernels, self._assemble = card.stream, kernels, assemble

@@ -28,7 +28,7 @@ from shapescript.runtime.ssx.compiled import CudaKernel
 _lock = threading.RLock()
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 _dot, _cast, _binary = _Builder.create_dot, _Builder.cast_impl, _Builder.binary_op
-# What the kernels' functions do that are written with libdevice or PTX.
+# The interpreter cannot run libdevice or inline PTX, so these stand in for the kernels' functions that use them.
 _STAND_INS: dict[str, Callable[[Any], Any]] = {
     "_exp": lambda x: tl.exp(x),
     "_flushed_exp2": lambda x: tl.exp2(x),
@@ -48,7 +48,7 @@ def _load(source: str) -> Any:
 
 
 def _widened(value: Any) -> Any:
-    """The interpreter holds bf16 as its bits, and would compute on those."""
+    """Turns bf16 into f32. The interpreter holds bf16 as its bits, and would compute on those."""
     if value.dtype.scalar != tl.bfloat16:
         return value
     return _Handle(bfloat16.widen(value.data), tl.float32)
@@ -74,7 +74,7 @@ def _reduce_at_once(reduction: Any, inputs: Any) -> Any:
 
 
 def _scan_by_doubling(scan: Any, inputs: Any) -> Any:
-    """Here too it would go element by element. Each round combines whole tensors, at twice the distance."""
+    """The interpreter would scan element by element. Here each round combines whole tensors, at twice the distance."""
     places = np.indices(inputs[0].handle.data.shape)[scan.axis]
     for distance in (1 << bit for bit in range(int(places.max()).bit_length())):
         earlier = [scan.to_tensor(np.roll(x.handle.data, distance, scan.axis), x.dtype) for x in inputs]
@@ -94,6 +94,7 @@ def _call_interpreted(function: Any, *arguments: Any, **keywords: Any) -> Any:
 
 @contextlib.contextmanager
 def _interpreting() -> Iterator[None]:
+    """Switches the interpreter on, with our repairs to it, for one thread at a time."""
     with _lock, np.errstate(all="ignore"), contextlib.ExitStack() as stack:
         patch_tensor = interpreter._patch_lang_tensor
 

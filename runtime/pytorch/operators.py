@@ -90,6 +90,7 @@ def _unpack(key: str, layout: str, *lists: Sequence[Any]) -> tuple[Executable, t
 
 
 def _packed(results: Sequence[Any]) -> list[Tensor]:
+    """An operator gives only tensors, so each number becomes one."""
     return [
         x
         if isinstance(x, Tensor)
@@ -217,7 +218,7 @@ def _define(schema: str, run: Any, shapes: Any, with_autograd: Any = torch.libra
 
 @functools.cache
 def _in_place_operator(count: int) -> Any:
-    """PyTorch can make a writing operator functional only if it knows the number of results."""
+    """There is one for each number of results, as PyTorch must know that to make a writing operator functional."""
 
     def kernel(run: Any) -> Any:
         def call(*arguments: Any) -> Any:

@@ -9,7 +9,7 @@ from torch.utils import _python_dispatch
 
 
 def is_watched() -> object:
-    """Under a tracer, a dispatch mode or a `torch.func` transform, or where tensors may have tangents."""
+    """It is true under a tracer, a dispatch mode or a `torch.func` transform, and where tensors may have tangents."""
     return (
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()

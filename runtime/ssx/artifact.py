@@ -25,6 +25,8 @@ Key = tuple[str, tuple[str, ...], str]
 
 @dataclass(frozen=True)
 class Artifact:
+    """What a `.ssx` file holds. The cache stores other JSON as `interface` too."""
+
     interface: Json
     checks: Checks
     code: dict[Key, Compiled]
@@ -74,7 +76,10 @@ def write(artifact: Artifact, path: Path) -> None:
 
 
 def _check_suitable(manifest: Json, path: Path) -> None:
-    """The versions come first, as a newer file's other fields may mean anything."""
+    """Refuses a file that this release or this CPU cannot run.
+
+    The versions come first, as a newer file's other fields may mean anything.
+    """
     if manifest["format"] > FORMAT or manifest["abi"] > abi.VERSION:
         versions = (
             f"format {manifest['format']} and ABI {manifest['abi']}; this one reads up to {FORMAT} and {abi.VERSION}"
@@ -122,7 +127,10 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
 
 
 def _diagnose(data: bytes, error: Exception) -> str:
-    """A zip starts with its first member's header, here the manifest's, and ends with a record of 22 bytes."""
+    """Says why a file could not be read.
+
+    A zip starts with the header of its first member, which here is the manifest, and ends with a record of 22 bytes.
+    """
     signs = [_ZIP_START.startswith(data[:4]), _MANIFEST.encode().startswith(data[30:43])]
     has_end = data[-22:].startswith(_ZIP_END)
     if all(signs) and not has_end:

@@ -54,4 +54,5 @@ class Training:
 
 
 def entry_name(function: str, training: Training | None) -> str:
+    """What the manifest calls an entry: `f`, `f:forward` or `f:backward`."""
     return f"{function}:{training.role}" if training else function

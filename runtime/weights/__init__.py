@@ -163,7 +163,7 @@ class _Survey:
         _built(whole, "", self._leaf, self.length)
 
     def length(self, spec: ListSpec, key: str) -> int:
-        """Elements past a known length are extra keys, like any others."""
+        """Gives a list's length: the one that its type demands if that is known, and otherwise the file's."""
         if (count := spec.length.axes[0].evaluate(self._checker.sizes)) is None:
             count = self.lookup.length(spec, key)
             self._check(spec.length, f"`{key}`", count)
@@ -191,7 +191,10 @@ class _Survey:
 
 
 def _fitting(whole: StructSpec, where: str, lookup: Lookup, path: Path) -> _Survey:
-    """Keys alone choose the prefix, so that a wrong shape is reported and never passed over for another model's."""
+    """Finds the prefix under which the checkpoint holds the struct, or raises an error that lists all that is wrong.
+
+    Keys alone choose the prefix, so that a wrong shape is reported and never passed over for another model's.
+    """
     subject, wrong = Subject(where, "", f" in {path}"), f"{path} does not hold a `{whole.name}`:"
     surveys = [_Survey(whole, lookup, subject)]
     if not (surveys[0].is_complete and surveys[0].found):
@@ -215,7 +218,7 @@ def _fitting(whole: StructSpec, where: str, lookup: Lookup, path: Path) -> _Surv
 
 
 def _placed(tensor: torch.Tensor, entry: StoredTensor, device: Any) -> torch.Tensor:
-    """On the device, in memory of its own that is aligned as PyTorch aligns it, which kernels read fastest."""
+    """Puts a tensor on the device, in memory of its own that is aligned as PyTorch's is, which kernels read fastest."""
     is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
     # Memory that the safetensors library has allocated cannot be resized, and is not aligned.
     is_own = is_whole and (entry.is_held or tensor.untyped_storage().resizable()) and not tensor.is_neg()

@@ -43,7 +43,7 @@ def _file_in(folder: Path) -> Path:
 
 
 def _is_index(path: Path) -> bool:
-    """Weights may be saved under any name, but their header's length has zeros where no text has."""
+    """A safetensors file may be called `.json` too. It starts with a length of 8 bytes, whose upper half is zeros."""
     with path.open("rb") as file:
         return path.suffix == ".json" and file.read(8)[4:] != bytes(4)
 
@@ -73,7 +73,7 @@ def _open_shards(path: Path, closing: contextlib.ExitStack) -> Contents:
 
 
 def _recorded_ties(found: Contents) -> dict[str, StoredTensor]:
-    """`safetensors.torch.save_model` and `huggingface_hub` note each key that they drop, with the one that they keep."""
+    """Restores tied keys. `save_model` of safetensors and `huggingface_hub` note each that they drop, with its twin."""
     return {
         dropped: found.entries[kept]
         for dropped, kept in found.metadata.items()
@@ -82,7 +82,7 @@ def _recorded_ties(found: Contents) -> dict[str, StoredTensor]:
 
 
 def _tied_head(found: Contents, config: Path) -> dict[str, StoredTensor]:
-    """`transformers` drops a head that is tied to the table of tokens, and says so only in the model's settings."""
+    """Restores a head that is tied to the table of tokens. `transformers` drops it, and says so only in the config."""
     endings = tuple(f".{name}.weight" for name in _EMBEDDINGS)
     tables = {entry for key, entry in found.entries.items() if f".{key}".endswith(endings)}
     if len(tables) == 1 and config.is_file():

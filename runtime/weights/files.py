@@ -87,7 +87,7 @@ def _open_safetensors(path: Path, closing: contextlib.ExitStack) -> Contents:
 
 
 def _damage(path: Path) -> str | None:
-    """Says more than the library does about a file that it has refused."""
+    """Says what is wrong with a file that the safetensors library has refused, in more detail than that does."""
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError), path.open("rb") as f:
         length, room = int.from_bytes(f.read(8), "little"), path.stat().st_size - 8
         if length > _LONGEST_HEADER or room < 0:
@@ -128,7 +128,7 @@ def _open_pickle(path: Path, is_archive: bool) -> Contents:
 
 
 def _refusal(error: Exception) -> str:
-    """PyTorch's own messages advise turning `weights_only` off."""
+    """Words an error of `torch.load`, whose own messages advise turning `weights_only` off."""
     text = str(error)
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", text)):
         return (
@@ -142,7 +142,10 @@ def _refusal(error: Exception) -> str:
 
 
 def _dotted(value: object, steps: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """A training checkpoint keeps its `state_dict` under a name, which becomes a prefix like any other."""
+    """Gives each tensor and number in nested dicts and lists, under a dotted key.
+
+    A training checkpoint keeps its `state_dict` under a name, which so becomes a prefix like any other.
+    """
     if isinstance(value, Mapping | list | tuple):
         for step, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _dotted(item, (*steps, str(step)))
@@ -156,6 +159,7 @@ def _is_plain(x: torch.Tensor) -> bool:
 
 
 def _identity(x: Any) -> object:
+    """It is equal for tensors that are tied, which are the same view of the same memory."""
     if not (isinstance(x, torch.Tensor) and _is_plain(x) and x.numel()):
         return object()
     return x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_neg()

@@ -15,7 +15,7 @@ from shapescript.frontend.emit.interface import describe_module
 from shapescript.frontend.program import Module
 from shapescript.lowering.native import target
 from shapescript.runtime.atomic import write_whole
-from shapescript.runtime.call.attributes import kind_of
+from shapescript.runtime.call.attributes import attribute_kind
 from shapescript.runtime.ssx.entry_specs import ExternCall
 from shapescript.runtime.ssx.specs import read_function
 from shapescript.runtime.values import StructFactory
@@ -44,7 +44,9 @@ def build(
         if code.externs
     }
     functions = {name: read_function(f) for name, f in interface["functions"].items() if name not in left_out}
-    structs = {name: StructFactory(value) for name, value in interface["values"].items() if kind_of(value) == "struct"}
+    structs = {
+        name: StructFactory(value) for name, value in interface["values"].items() if attribute_kind(value) == "struct"
+    }
     dims = {name: value for name, value in interface["values"].items() if type(value) is int}
     prefix = CNames().new(f"{source.stem}_").removesuffix("_")
     declarations = Declarations(prefix, functions, structs, dims)

@@ -1,4 +1,4 @@
-"""`ssc`."""
+"""The `ssc` command, which compiles a file ahead of time."""
 
 from __future__ import annotations
 

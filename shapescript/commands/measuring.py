@@ -34,7 +34,7 @@ def add_call(parser: argparse.ArgumentParser) -> None:
 
 
 def _chosen(options: argparse.Namespace) -> tuple[Module, Definition, tuple[str, ...]]:
-    """The file, the function and its dtypes."""
+    """Gives the checked file, the function that the command names, and the dtypes of its dtype variables."""
     from shapescript.samples import instances
 
     module = checked(options)
@@ -101,7 +101,7 @@ def _launch_to_json(launch: Launch) -> Json:
 
 
 def _table(launches: Sequence[Json], title: str) -> str:
-    """Launches that are alike, as a loop makes them, share a row."""
+    """Lists launches as text. Those that are alike, as a loop makes them, share a row."""
     rows: dict[tuple[str, ...], int] = {}
     for x in launches:
         numbers = [f"{x[key]:,}" for key in ("blocks", "threads", "registers", "shared_bytes")]

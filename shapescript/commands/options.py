@@ -34,7 +34,7 @@ class _Version(argparse.Action):
 
 
 def described(summary: str, *examples: str) -> dict[str, Any]:
-    """A parser's settings for `--help`."""
+    """Gives the keywords for an `ArgumentParser` whose `--help` has this summary and these examples."""
     return {
         "description": summary,
         "epilog": "examples:\n" + textwrap.indent("\n".join(examples), "  "),
@@ -91,7 +91,7 @@ def prepared(output: Path, module: program.Module) -> Path:
 
 
 def write_output(text: str, output: Path | None) -> None:
-    """Source text is UTF-8 on standard output too, whatever the locale."""
+    """Writes to a file, or to standard output. Both get UTF-8, whatever the locale."""
     data = text.encode(errors="backslashreplace")
     if output:
         write_whole(output, data)

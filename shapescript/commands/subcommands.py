@@ -86,7 +86,7 @@ def _explain(options: argparse.Namespace) -> None:
 
 
 def _format_file(name: str, is_check: bool) -> bool:
-    """Returns whether all is well."""
+    """Formats a file, or only checks that it is formatted. Gives False if the check fails."""
     from shapescript.frontend.formatter import format_source
 
     data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from shapescript.runtime import errors
 from shapescript.runtime.call import tensors
 from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
-from shapescript.runtime.call.function import Function
+from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.slots import SlotTable
 from shapescript.runtime.values import nest
 
@@ -31,17 +31,32 @@ class OneFunction:
         return getattr(self.module, name)
 
 
-class LibraryFunction(Function):
-    """Python converts the arguments, as a C library takes only exact ones."""
+class Substitute(torch.autograd.Function):
+    """Gives the library's value, with the gradient of PyTorch's."""
 
-    def __init__(self, spec, build):
+    forward = staticmethod(lambda context, ours, theirs: ours.clone())
+    backward = staticmethod(lambda context, given: (None, given))
+
+
+class LibraryFunction(BaseFunction):
+    """Python converts the arguments, as a C library takes only exact ones.
+
+    A library has no gradients, so those come from `twin`, on the torch backend. A test of them still checks its values.
+    """
+
+    def __init__(self, spec, build, twin):
         super().__init__(spec, ["cpu"])
-        self.build = functools.cache(build)
+        self.build, self.twin = functools.cache(build), twin
 
     def _run(self, given):
+        if not (torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in given)):
+            return self.run_library(given)
+        copies = [x.clone() if i in SlotTable(self._spec, given).changed else x for i, x in enumerate(given)]
+        pairs = zip(self.run_library(given), self.twin()._run(tuple(copies)), strict=True)
+        return [Substitute.apply(x, y) if getattr(y, "requires_grad", False) else x for x, y in pairs]
+
+    def run_library(self, given):
         spec = self._spec
-        if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in given):
-            pytest.skip("a C library has no gradients")
         call = CheckedCall(spec, SlotTable(spec, given), given, Checker(["cpu"]))
         binding = self.build(spec.name, tuple(zip(spec.variables, call.dtypes, strict=True)))
         if spec.name not in binding.declarations.functions:
@@ -80,11 +95,17 @@ def through_libraries(cpu, server, folder):
             targets, only = ahead_of_time.Targets(["cpu"], [cpu], []), OneFunction(checked(), name, dict(dtypes))
             return Binding(building.build(only, targets, checks.values, output), server)
 
+        @functools.cache
+        def twin(name):
+            return getattr(real(ModuleType(module.__name__), source, define, checks, "torch"), name)
+
         real(module, source, define, checks, backend)
         if backend == "native":
             interface, checked = sources.open_program(source, dict(define or {}))
             for name in interface["functions"]:
-                setattr(module, name, LibraryFunction(getattr(module, name)._spec, build))
+                setattr(
+                    module, name, LibraryFunction(getattr(module, name)._spec, build, functools.partial(twin, name))
+                )
         return module
 
     with pytest.MonkeyPatch.context() as patch:

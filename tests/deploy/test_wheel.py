@@ -46,6 +46,8 @@ def test_the_whole_install_and_the_small_one(tmp_path):
     script, serving = first_example("README.md", tmp_path), first_example("docs/deploying.md", tmp_path)
     assert run(python, "-c", f"{script}print(shapescript.__file__)").startswith(str(packages))
     assert "on cuda" in run(programs / "ssc", "norm.ss")
+    sources = {path.relative_to(ROOT) for pattern in ("*.*", "c/*") for path in (ROOT / "runtime/core").glob(pattern)}
+    assert sources and all((packages / "shapescript" / path).is_file() for path in sources)  # for `ssc --c-library`
     assert run(programs / "shapescript", "explain", "E0404").startswith("E0404: ")
 
     borrowed.unlink()

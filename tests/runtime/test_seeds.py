@@ -15,7 +15,7 @@ from shapescript.frontend.emit import interface
 
 SOURCE = """
 fn drawn(x: [n], by: float, seed: i64[]) -> i64[] = seed + 0
-fn alone(seed: i64[]) -> i64[] = seed + 0
+fn alone(n: size, seed: i64[]) -> i64[] = seed + 0
 fn noisy(x: [... n], seed: i64[]) -> [... n] = x * ((seed % 65521) to f32)
 """
 X = torch.ones(2)
@@ -38,7 +38,7 @@ def m():
 def test_each_call_draws_one_seed_from_pytorch(backend):
     m = shapescript.compile(SOURCE, backend=backend)
     torch.manual_seed(1)
-    got = [m.drawn(X, 1.0), m.drawn(X.double(), by=1), m.drawn(X, 1.0), m.alone()]
+    got = [m.drawn(X, 1.0), m.drawn(X.double(), by=1), m.drawn(X, 1.0), m.alone(np.int64(1))]
     torch.manual_seed(1)
     assert got == [torch.randint(2**63 - 1, ()) for _ in range(4)] and len(set(map(int, got))) == 4
     with pytest.raises(TypeError, match="takes 2 arguments but 3 were given"):
