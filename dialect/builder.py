@@ -154,6 +154,9 @@ class Value:
 
     def window(self, lines: Sequence[Line], shape: Sequence[Size], padded: bool = False) -> Value:
         """Reads each axis at the places that its line gives."""
+        lines = [line.without_units(self.shape[i], shape) for i, line in enumerate(lines)]
+        if padded and (inner := _padded_along_other_axes(self, lines, shape)):
+            return inner[0].window(inner[1], shape, padded)
         if [line.axis for line in lines] == list(range(len(shape))) and tuple(shape) == self.shape:
             return self
         map_, symbols = to_map(lines, len(shape))
@@ -193,6 +196,20 @@ class Value:
 
 
 Operand = Value | Size | int | float | bool
+
+
+def _padded_along_other_axes(x: Value, lines: Sequence[Line], shape: Sequence[Size]) -> tuple[Value, list[Line]] | None:
+    """If `x` is itself padded, along axes that `lines` take whole, gives its source and the lines for both at once."""
+    op = mlir.defined_by(x.ir, "ss.window")
+    if op is None or len(inner := ops.lines_of(op)) != x.rank:
+        return None
+    source, joined = x.builder.wrap(op.operands[0]), []
+    for i, (own, line) in enumerate(zip(inner, lines, strict=True)):
+        is_whole = own.axis == i and source.shape[i] == x.shape[i]
+        if not is_whole and not (line.axis == i and shape[i] == x.shape[i] and own.steps == {i: ONE}):
+            return None
+        joined.append(line if is_whole else own)
+    return source, joined
 
 
 def make_attribute(value: object) -> ir.Attribute:

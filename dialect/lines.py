@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shapescript.dialect.sizes import ONE, ZERO, Size
+from shapescript.dialect.sizes import ONE, ZERO, Size, at_least
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,20 @@ class Line:
 
     def with_sizes(self, change: Callable[[Size], Size]) -> Line:
         return Line(change(self.start), {axis: change(step) for axis, step in self.steps.items()})
+
+    def without_units(self, length: Size, shape: Sequence[Size]) -> Line:
+        """A step along an axis of size 1 is never taken. One stays if the line is that whole axis, of `length` 1."""
+        steps = {axis: step for axis, step in self.steps.items() if shape[axis] != 1}
+        return self if self.axis is not None and length == 1 else Line(self.start, steps)
+
+    def bounds(self, shape: Sequence[Size]) -> tuple[Size, Size] | None:
+        """The least and the greatest place in a result that is not empty, if the sign of each step is known."""
+        ends = [self.start, self.start]
+        for axis, step in self.steps.items():
+            if not (rises := at_least(step, 0)) and not at_least(-step, 0):
+                return None
+            ends[rises] += step * (shape[axis] - 1)
+        return ends[0], ends[1]
 
     def moved(self, new_axis: Callable[[int], int]) -> Line:
         return Line(self.start, {new_axis(axis): step for axis, step in self.steps.items()})

@@ -1,6 +1,6 @@
 """Sliding windows over some axes of a tensor, from which convolutions and pools are built.
 
-`unfold` gives every window as a tensor with further axes, which fusion keeps out of memory. `fold` is its transpose.
+`unfold` gives every window as a tensor with further axes, which fusion keeps out of memory.
 """
 
 from __future__ import annotations
@@ -63,12 +63,12 @@ def unfold(x: Value, slides: Sequence[Slide], labels: Labels, padded: bool) -> V
     return x.window(*_geometry(x.shape, slides, labels), padded)
 
 
-def fold(windows: Value, slides: Sequence[Slide], labels: Labels, shape: Sequence[Size]) -> Value:
-    """Adds each element of the windows to the place that `unfold` would read it from, in a tensor of `shape`."""
-    from shapescript.dialect.autodiff.gathers import gather_gradient  # Checking a program must not load MLIR.
-
+def transposed(
+    windows: Value, slides: Sequence[Slide], labels: Labels, shape: Sequence[Size]
+) -> tuple[Value, list[Line]]:
+    """Gives `windows` with the sizes that `unfold` of a tensor of `shape` would spell, and the lines that it would read."""
     lines, own = _geometry(shape, slides, labels)
-    return gather_gradient(windows.cast(own), windows.builder.places(lines, shape, own), lines, shape, None, False)
+    return windows.cast(own), lines
 
 
 def shifted(x: Value, margins: Mapping[int, tuple[Size, Size]], value: Value | float = 0) -> Value:

@@ -38,6 +38,7 @@ from shapescript.lowering.errors import blamed
 from shapescript.lowering.fusion import budget
 from shapescript.lowering.fusion.elementwise import fuse_elementwise
 from shapescript.lowering.fusion.fuse import fuse
+from shapescript.lowering.fusion.prologues import fuse_prologues
 from shapescript.lowering.fusion.updates import expose_copies, fuse_updates
 from shapescript.lowering.host.program import HostProgram
 from shapescript.lowering.kernel.ops import verify_kernels
@@ -61,9 +62,15 @@ def passes(device: str, is_tunable: bool = False) -> dict[str, list[Pass]]:
         "linalg": [*[form_range_checks] * on_gpu, lower_to_linalg],
         # A GPU shares a long reduction out inside its kernel, and pays most for launches.
         "fused": (
-            [expose_copies, fuse_elementwise, partial(fuse, budget=limits), fuse_updates]
+            [expose_copies, fuse_elementwise, fuse_prologues, partial(fuse, budget=limits), fuse_updates]
             if on_gpu
-            else [fuse_elementwise, partial(fuse_sums, budget=limits), split_reductions, partial(fuse, budget=limits)]
+            else [
+                fuse_elementwise,
+                fuse_prologues,
+                partial(fuse_sums, budget=limits),
+                split_reductions,
+                partial(fuse, budget=limits),
+            ]
         ),
         "buffers": [plan_buffers, verify_buffers, verify_kernels],
         "scheduled": [partial(schedule_for_cuda if on_gpu else schedule_for_cpu, is_tunable=is_tunable)],

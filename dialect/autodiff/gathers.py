@@ -19,6 +19,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.autodiff import copies
+from shapescript.dialect.autodiff.window_sums import sum_of_windows
 from shapescript.dialect.builder import Operand, Value
 from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import Size
@@ -129,8 +130,11 @@ def _solved(d: Value, places: Places, shape: Sequence[Size], lines: Sequence[Lin
         back[axis] = (
             rest * stride if stride.literal in (1, -1) else g.where((rest % stride).equals(0), rest // stride, -1)
         )
-    summed = range(len(shape), len(wide))
-    part = d.gather([back[axis] for axis in range(d.rank)], wide, padded=True)
+    summed, inverse = range(len(shape), len(wide)), [back[axis] for axis in range(d.rank)]
+    found = [Line.along(place) if isinstance(place, int) else ops.line_of(place.ir) for place in inverse]
+    if others and all(found):
+        return sum_of_windows(d, list(filter(None, found)), wide, len(shape))
+    part = d.gather(inverse, wide, padded=True)
     return part.reduce("add", summed).squeeze(summed) if others else part
 
 

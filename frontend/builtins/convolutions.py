@@ -142,10 +142,7 @@ class _Layout:
 def conv(g: Builder, x: Value, weight: Value, channels: int, slides: Sequence[Any], groups: Size) -> Value:
     layout = _Layout(x.rank, channels, slides)
     grouped, (factor, labels) = _grouped(x, channels, groups, weight.shape[1]), layout.weight(weight, groups)
-    if factor.shape[1] == 1:  # No window is used twice, so there is no gain in gathering them for a contraction.
-        windows = sliding.unfold_padded(grouped, layout.slides, layout.windows, 0, may_overhang=False)
-    else:
-        windows = sliding.unfold(grouped, layout.slides, layout.windows, any(s.padding != 0 for s in layout.slides))
+    windows = sliding.unfold_padded(grouped, layout.slides, layout.windows, 0, may_overhang=False)
     return _ungrouped(g.contract(factor, labels, windows, layout.windows, layout.other_side), channels).to(x.dtype)
 
 
@@ -158,10 +155,15 @@ def conv(g: Builder, x: Value, weight: Value, channels: int, slides: Sequence[An
 def conv_transpose(
     g: Builder, x: Value, weight: Value, channels: int, slides: Sequence[Any], groups: Size, lengths: Sequence[Size]
 ) -> Value:
+    """It is the gradient of `conv` with respect to the input."""
+    from shapescript.dialect.autodiff.gathers import gather_gradient  # Checking a program must not load MLIR.
+
     layout = _Layout(x.rank, channels, slides)
     factor, labels = layout.weight(weight, groups)
     grouped = _grouped(x, channels, groups, factor.shape[1])
     changed = {layout.channel: weight.shape[1]} | {s.axis: n for s, n in zip(layout.slides, lengths, strict=True)}
     shape = [changed.get(i, size) for i, size in enumerate(grouped.shape)]
     windows = g.contract(factor, labels, grouped, layout.other_side, layout.windows)
-    return _ungrouped(sliding.fold(windows, layout.slides, layout.windows, shape), channels).to(x.dtype)
+    windows, lines = sliding.transposed(windows, layout.slides, layout.windows, shape)
+    total = gather_gradient(windows, g.places(lines, shape, windows.shape), lines, shape, None, in_place=False)
+    return _ungrouped(total, channels).to(x.dtype)

@@ -8,7 +8,7 @@ from functools import partial
 
 from torch_mlir import ir
 
-from shapescript.dialect.sizes import ONE, ZERO, Size, estimate
+from shapescript.dialect.sizes import ONE, ZERO, Size, estimate, product
 from shapescript.lowering.cpu.dots import FEW_ROWS, Dots
 from shapescript.lowering.cpu.frame import Frame
 from shapescript.lowering.cpu.loops import LoopNest
@@ -17,6 +17,7 @@ from shapescript.lowering.cpu.panels import PairedPanels, Panels
 from shapescript.lowering.cpu.routines import Routine, Shape
 from shapescript.lowering.cpu.scope import call_shared
 from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
+from shapescript.lowering.cpu.windowed import Sides, emit_windowed
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int
 from shapescript.lowering.native.features import multiplies_bf16
@@ -78,7 +79,24 @@ def _emit_contraction(frame: Frame, stage: TiledStage, left: int, right: int) ->
     nest([*(loop for loop in stage.parallel if loop not in (row, column)), *outer_sums], [Int(0)] * 3)
 
 
+def _emit_loops(frame: Frame, stage: TiledStage) -> None:
+    call_shared(frame, stage, "loops", lambda scope: LoopNest(scope, stage).emit())
+
+
+def _emit_windowed(frame: Frame, stage: TiledStage) -> None:
+    """Packing a panel pays only if several rows use it."""
+    sides, loops = Sides(stage), partial(_emit_loops, frame, stage)
+    kind = "windowed, with a strided left operand" if sides.left_is_strided else "windowed"
+    panels = partial(call_shared, frame, stage, kind, lambda scope: emit_windowed(scope, stage))
+    rows = frame.size(product(loop.extent for loop in sides.rows))
+    if not sides.suit_panels or rows.known is not None:
+        return panels() if sides.suit_panels and (rows.known or 0) > FEW_ROWS else loops()
+    return code.either(rows > FEW_ROWS, panels, loops)
+
+
 def emit_stage(frame: Frame, stage: TiledStage) -> None:
+    if stage.op.contraction and (stage.op.has_prologue or stage.op.gathered):
+        return _emit_windowed(frame, stage)
     if stage.factors is None or stage.parallel[-1].strides[-1] != ONE or not stage.row_loops:
-        return call_shared(frame, stage, lambda scope: LoopNest(scope, stage).emit())
+        return _emit_loops(frame, stage)
     return _emit_contraction(frame, stage, *stage.factors)

@@ -20,7 +20,7 @@ from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
 from shapescript.lowering.native.lanes import Lanes, memory_type
 
-_STEPS = 256  # of the microkernel, in one block
+STEPS = 256  # of the microkernel, in one block
 _SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
 _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
@@ -34,18 +34,18 @@ class Panels(Routine):
     def emit(self) -> None:
         self.widest = 4 if self.cpu.registers >= 32 else 2
         self.panel = code.stack_memory(
-            self.shape.result, min(self.depth.known or _STEPS, _STEPS) * self.widest * self.lanes
+            self.shape.result, (min(self.depth.known or STEPS, STEPS) * self.widest + 1) * self.lanes
         )
         self.compact = _COMPACT_BYTES // element_bytes(self.shape.result)
         is_narrow = self.shape.left != self.shape.result
         is_turned = self.left_row.known == 1 and self.left_step.known != 1
         self.copies_bands = is_turned and (is_narrow or (self.left_step.known or _FAR) > self.compact)
         self.rows_copy = code.stack_memory(
-            self.shape.result, _STEPS * (_BAND if self.copies_bands else _TALLEST * is_narrow)
+            self.shape.result, STEPS * (_BAND if self.copies_bands else _TALLEST * is_narrow)
         )
         span = (self.depth * self.right_step).max(self.columns * self.right_column)
-        self.may_be_far = (span.known or _FAR) >= _FAR and (self.depth.known or _STEPS) > _STEPS // 2
-        self.is_far, step = span > _FAR - 1, Int(_STEPS * self.terms)
+        self.may_be_far = (span.known or _FAR) >= _FAR and (self.depth.known or STEPS) > STEPS // 2
+        self.is_far, step = span > _FAR - 1, Int(STEPS * self.terms)
         if self.may_be_far and self.right_column.known == 1 and (self.rows.known or 0) <= _FEW_ROWS:
             # Each element is used only a few times, so memory sets the pace: read a few whole rows side by side.
             shallow = (self.depth // _MOST_BLOCKS * 2).max(_SHALLOW).min(step)
@@ -157,7 +157,7 @@ class Panels(Routine):
         """Where each row starts, and its stride. Narrow rows are copied, so that they can be broadcast from memory."""
         if self.shape.left == self.shape.result:
             return [self.left_at(row + i, first) for i in range(rows)], self.left_step
-        copies = [code.advance(self.rows_copy, i * _STEPS, self.shape.result) for i in range(rows)]
+        copies = [code.advance(self.rows_copy, i * STEPS, self.shape.result) for i in range(rows)]
 
         def copy(step: Int) -> None:
             k = step * self.terms
@@ -198,6 +198,10 @@ class Panels(Routine):
         """The microkernel: adds the steps from `first` to `stop` to the sums in `totals`."""
         return code.fold(first, stop, 1, totals, partial(self.step, starts, left_step, panel, stride))
 
+    def factor(self, start: ir.Value, k: Int, stride: Int) -> ir.Value:
+        """The element of one row of the left operand at a step of the block."""
+        return code.load(code.advance(start, k * stride, self.shape.result), self.shape.result)
+
     def step(self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, k: Int, totals: Values) -> Values:
         element = self.shape.result
         line = code.advance(panel, k * stride, element)
@@ -207,7 +211,7 @@ class Panels(Routine):
         ]
         result: list[ir.Value] = []
         for start in starts:
-            factor = code.splat(code.load(code.advance(start, k * left_step, element), element), self.lanes)
+            factor = code.splat(self.factor(start, k, left_step), self.lanes)
             result += [self.multiply_add(factor, column, totals[len(result) + j]) for j, column in enumerate(columns)]
         return result
 
@@ -221,7 +225,7 @@ class _Fetcher:
         panel, tile = (routine.right_at(k, column + self.width) for k in (first, Int(0)))
         beyond = select(first + depth < routine.depth, routine.right_at(first + depth, Int(0)), tile)
         self.start = select(column + self.width < routine.columns, panel, beyond)
-        self.pause = Int(select(routine.is_far, pieces.max(2).ir, Int(_STEPS).ir))  # the steps between two requests
+        self.pause = Int(select(routine.is_far, pieces.max(2).ir, Int(STEPS).ir))  # the steps between two requests
         self.requests = (self.steps + self.pause - 1) // self.pause  # in each piece
 
     def request(self, number: Int) -> None:
@@ -232,7 +236,7 @@ class _Fetcher:
             offsets = [(number * routine.terms + i) * routine.right_step for i in range(routine.terms)]
             count = self.width
         else:
-            runs = _STEPS // self.width  # in each column
+            runs = STEPS // self.width  # in each column
             offsets = [number // runs * routine.right_column + number % runs * count]
         for offset in offsets:
             address = code.advance(self.start, offset, memory_type(routine.shape.right))

@@ -49,6 +49,9 @@ class Routine:
     def right_at(self, k: Int, column: Int) -> ir.Value:
         return code.advance(self.right, k * self.right_step + column * self.right_column, memory_type(self.shape.right))
 
+    def result_row_at(self, row: Int) -> Int:
+        return row * self.result_row
+
     def read(self, address: ir.Value, stride: Int, type_: ir.Type, mask: ir.Value | None = None) -> ir.Value:
         """A register of an operand's elements, in the result's type."""
         lanes = Lanes(self.unit, self.cpu, self.lanes, mask)
@@ -57,7 +60,7 @@ class Routine:
 
     def write(self, first: Int, totals: code.Values, places: Sequence[tuple[Int, Int]], mask: ir.Value | None) -> None:
         """Stores the sums of the block that starts at step `first`. A place is a row and a column."""
-        addresses = [code.advance(self.result, i * self.result_row + j, self.shape.result) for i, j in places]
+        addresses = [code.advance(self.result, self.result_row_at(i) + j, self.shape.result) for i, j in places]
 
         def added() -> code.Values:
             return [code.add(code.load(at, self.vector, mask), x) for x, at in zip(totals, addresses, strict=True)]

@@ -69,7 +69,7 @@ def _describe_body(stage: TiledStage, scalars: list[ir.Value]) -> Hashable:
 
 
 def _upcoming(kernel: TiledKernel, stage: TiledStage) -> list[Layout]:
-    """Memory would idle during a kernel's dearest stage. So that fetches what later stages and the next tile touch."""
+    """Memory would idle during a kernel's most expensive stage. So that fetches what later stages and the next tile touch."""
     if stage is not max(kernel.stages, key=lambda s: s.op.cost) or stage.op.combiner or stage.op.cost < _EXPENSIVE:
         return []
     own, found = stage.operands[-1], dict[ir.Value, Layout]()
@@ -82,8 +82,8 @@ def _upcoming(kernel: TiledKernel, stage: TiledStage) -> list[Layout]:
     return list(found.values()) if len(kernel.stages) > 1 else []
 
 
-def call_shared(frame: Frame, stage: TiledStage, emit: Callable[[Scope], None]) -> None:
-    """`emit` writes the function, if no stage before has needed it."""
+def call_shared(frame: Frame, stage: TiledStage, kind: str, emit: Callable[[Scope], None]) -> None:
+    """`emit` writes the function, if no stage before has needed one of this `kind`."""
     scalars: list[ir.Value] = []
     body, upcoming = _describe_body(stage, scalars), _upcoming(frame.kernel, stage)
     used = [size for loop in stage.loops for size in (loop.extent, *loop.strides)]
@@ -115,5 +115,5 @@ def call_shared(frame: Frame, stage: TiledStage, emit: Callable[[Scope], None]) 
                 )
             )
 
-    loops = tuple((loop.is_reduction, loop.dimension) for loop in stage.loops)
-    frame.unit.call(frame.unit.once((body, loops, extents, len(upcoming)), "stage", define), arguments)
+    loops = tuple((loop.is_reduction, loop.dimension, kind != "loops" and loop.runs_on) for loop in stage.loops)
+    frame.unit.call(frame.unit.once((body, loops, extents, len(upcoming), kind), "stage", define), arguments)

@@ -144,7 +144,7 @@ def _wanted_rows(do: _Arithmetic, fused: FusedOps, schedule: Balanced, columns: 
         if op.contraction and row_loops(op) & set(fused.shared_loops(op)):
             # The larger the operand that all rows share, the more rows should use it once it is loaded.
             right = op.contraction.right
-            weights = fused.unshared_volume(op, right.loops) * columns * element_bytes(right.tensor.type.element_type)
+            weights = fused.unshared_volume(op, right.loops) * columns * element_bytes(right.element.type)
             reusing = do.least(do.most(do.down(weights, 1024), ROW_MULTIPLE), schedule.rows_for_weights)
             rows = do.most(rows, do.down(reusing, fused.unshared_volume(op, row_loops(op))))
     rows = do.most(rows, schedule.row_multiple)

@@ -42,6 +42,7 @@ class StridedLoop:
     strides: tuple[Size, ...]  # of the inputs, and then of the result
     is_reduction: bool
     dimension: int | None = None  # which `linalg.index` it is, if the body needs that
+    runs_on: bool = False  # whether, in the result, a step of it goes on where the next loop ends
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class TiledStage(Stage):
     def factors(self) -> tuple[int, int] | None:
         """Which inputs are the left and the right operand, if this is a contraction."""
         contraction = self.op.contraction
-        if contraction is None or len(self.elements) != 2:
+        if contraction is None or contraction.right.has_prologue or len(self.elements) != 2:
             return None
         return self.elements.index(contraction.left.element), self.elements.index(contraction.right.element)
 
@@ -167,5 +168,6 @@ def _with_loops(stage: Stage, axes: Sequence[TiledAxis]) -> TiledStage:
         if loops and _follows_on(loop, loops[0], axes):
             loops[0] = replace(loops[0], extent=extent * loops[0].extent)
         else:
-            loops.insert(0, loop)
+            in_result = [StridedLoop(x.extent, x.strides[-1:], x.is_reduction) for x in (loop, *loops[:1])]
+            loops.insert(0, replace(loop, runs_on=bool(loops) and _follows_on(in_result[0], in_result[1], axes)))
     return TiledStage(**vars(stage), loops=tuple(loops))

@@ -1,8 +1,10 @@
 """Folds elementwise ops into the ops that read them, so that their results never reach memory.
 
-Ops are visited last to first. Each learns the places where it would be computed: a root op that
-stays, and a map from that root's loops to its own. Then every root is emitted once, with all its
-producers in its body.
+Ops are visited last to first. Each learns the sites where it would be computed: a root op that stays, and a map from
+that root's loops to its own. Then every root is emitted once, with all its producers in its body.
+
+    %1 = linalg.generic ins(%x) { math.exp }      =>    %2 = linalg.generic ins(%x) { math.exp, arith.negf }
+    %2 = linalg.generic ins(%1) { arith.negf }
 """
 
 from __future__ import annotations
@@ -99,7 +101,7 @@ class ElementwiseFuser:
         root, map_ = place
         if _moves_only(op):
             return not root.contraction or _keeps_sums_together(op, root, map_)
-        return (op in self.made_from_nothing or WINDOW in op.op.attributes) and not root.contraction
+        return WINDOW in op.op.attributes or (op in self.made_from_nothing and not root.contraction)
 
     def is_worth_it(self, op: Generic, places: set[Site]) -> bool:
         if any(len(map_) < len(root.extents) or self.sizes[root] > _MAX_BODY for root, map_ in places):

@@ -21,6 +21,7 @@ from shapescript.lowering.linalg.shapes import Shapes
 Map = tuple[int, ...]
 Input = tuple[ir.Value, Map]
 WINDOW = "ss.window"  # marks a generic that only reads a tensor at affine places, all of which are inside it
+PROLOGUE = "ss.prologue"  # marks a contraction that computes its right operand as it reads it
 CASTS = ("arith.extf",)
 LINEAR = {"arith.addi": "+", "arith.subi": "-", "arith.muli": "*"}
 _COMBINERS = {
@@ -122,11 +123,27 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Contraction:
-    """A generic that is a matrix product: `right` and the result share their last loop, which `left` lacks."""
+class Factor:
+    """One side of a contraction's product. It is an element of a tensor, or a prologue computes it from some."""
 
-    left: Read
-    right: Read
+    element: ir.Value  # before it is widened for the product
+    reads: tuple[Read, ...]
+    loops: frozenset[int]  # those that it changes along
+
+    @property
+    def has_prologue(self) -> bool:
+        return [read.element for read in self.reads] != [self.element]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A generic that is a matrix product: `right` and the result share their last loop, which `left` lacks.
+
+    Only `right` may have a prologue, which is how narrow weights are widened as they are read.
+    """
+
+    left: Factor
+    right: Factor
 
 
 class Generic:
@@ -230,15 +247,33 @@ class Generic:
         multiply = mlir.defined_by(self.value, "arith.mulf", "arith.muli")
         if self.combiner != "add" or multiply is None or not self.rank:
             return None
-        factors = [v if (cast := mlir.defined_by(v, *CASTS)) is None else cast.operands[0] for v in multiply.operands]
-        if len(self.reads) != 2 or set(factors) != {read.element for read in self.reads}:
+        values = [v if (cast := mlir.defined_by(v, *CASTS)) is None else cast.operands[0] for v in multiply.operands]
+        if len(factors := list(filter(None, map(self._factor, values)))) < 2:
             return None
-        left, right = sorted(self.reads, key=lambda read: self.rank - 1 in read.loops)
+        left, right = sorted(factors, key=lambda factor: self.rank - 1 in factor.loops)
+        if left.has_prologue or (right.has_prologue and not self.has_prologue):
+            return None
         has_rows = any(loop < self.rank for loop in left.loops - right.loops)
         shares_sums = set(range(self.rank, len(self.extents))) <= left.loops & right.loops
         return (
             Contraction(left, right) if has_rows and shares_sums and self.rank - 1 in right.loops - left.loops else None
         )
+
+    @property
+    def has_prologue(self) -> bool:
+        return PROLOGUE in self.op.attributes
+
+    def _factor(self, element: ir.Value) -> Factor | None:
+        """Gives None unless the element comes from at least one tensor, and only at linear places."""
+        reads, wanted, loops = {read.element: read for read in self.reads}, {element}, set[int]()
+        for op in reversed(self.body):
+            if op.result in wanted and op.result not in reads:
+                if op.name in ("tensor.extract", "scf.if"):
+                    return None
+                loops |= {mlir.number(op, "dim")} if op.name == "linalg.index" else set()
+                wanted.update(op.operands)
+        own = tuple(read for value, read in reads.items() if value in wanted)
+        return Factor(element, own, frozenset(loops.union(*(read.loops for read in own)))) if own else None
 
     def replay(self, arguments: Sequence[ir.Value], index: Callable[[int], ir.Value]) -> ir.Value:
         """Emits the body again, without its combiner, on other elements and loop positions."""
@@ -256,5 +291,5 @@ class Generic:
         return values.get(self.value, self.value)
 
     def copy_hints(self, result: ir.Value) -> None:
-        if "ss.tiles" in self.op.attributes:
-            mlir.owner(result).attributes["ss.tiles"] = self.op.attributes["ss.tiles"]
+        for name in (name for name in ("ss.tiles", PROLOGUE) if name in self.op.attributes):
+            mlir.owner(result).attributes[name] = self.op.attributes[name]

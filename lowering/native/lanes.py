@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
@@ -91,8 +91,19 @@ class Lanes:
         element = memory_type(type_)
         if stride.known == 0:
             return Spread(_from_memory(code.load(address, element), type_))
+        if stride.known == 2 and self.count:
+            return Spread(_from_memory(self._every_other(address, element, self.count), type_))
         address, mask = self._addresses(address, stride, element)
         return Spread(_from_memory(code.load(address, vector_of(element, self.count), mask), type_))
+
+    def _every_other(self, address: ir.Value, element: ir.Type, count: int) -> ir.Value:
+        """Two loads and a shuffle are far quicker than a gather. The second load ends at the last element that is needed."""
+        starts, halves = (0, count - 1), []
+        for start in starts:
+            lanes = [(start + i) // 2 if (start + i) % 2 == 0 else count for i in range(count)]
+            mask = None if self.mask is None else code.shuffle(self.mask, mlir.constant(0, self.mask.type), lanes)
+            halves.append(code.load(code.advance(address, start, element), vector_of(element, count), mask))
+        return code.shuffle(halves[0], halves[1], [2 * i + (2 * i >= count) for i in range(count)])
 
     def store(self, value: ir.Value, address: ir.Value, stride: Int) -> None:
         if code.element_of(value) == integer(1):
@@ -116,6 +127,8 @@ class Lanes:
             return Spread(code.choose(guard.value, lambda: [self.load(address, stride, type_).value], [zero])[0])
         assert self.count is not None
         mask = self._full_mask() if guard is None else op("arith.andi", self._full_mask(), self.vector(guard))
+        if not scattered and stride.known == 2:
+            return replace(self, mask=mask).load(address, stride, type_)
         if scattered or stride.known != 1:
             offsets = op("arith.muli", code.ramp(self.count), code.splat(stride.ir, self.count))
             for part in scattered:

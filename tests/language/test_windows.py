@@ -1,5 +1,6 @@
 """Convolutions, pools, padding and resizing agree with PyTorch's own functions, and so do their gradients."""
 
+import os
 from random import Random
 
 import pytest
@@ -53,6 +54,7 @@ class Options:
 
 
 def cases(count):
+    count *= 20 if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else 1
     return (
         [("native", seed) for seed in range(count)]
         + [("torch", seed) for seed in range(count)]
@@ -64,12 +66,19 @@ def cases(count):
 @pytest.mark.parametrize(("backend", "seed"), cases(5))
 def test_a_convolution(name, backend, seed):
     p = Options(name, seed)
-    groups, taken, made = p.random.choice([1, 1, 2, 3]), p.random.randint(1, 3), p.random.choice([1, 2, 5])
-    window, options = p.each(1, 3), {"stride": p.each(1, 3), "padding": p.each(0, 2), "dilation": p.each(1, 2)}
+    groups, taken, made = p.random.choice([1, 1, 2, 3]), p.random.choice([1, 2, 6]), p.random.choice([1, 5, 7])
+    window, options = (
+        p.each(1, 3),
+        {"stride": p.each(1, p.random.choice([1, 3])), "padding": p.each(0, 2), "dilation": p.each(1, 2)},
+    )
     first = [made * groups, taken] if name == "conv" else [taken * groups, made]
     if name != "conv":
         options["output_padding"] = [p.random.randrange(step) for step in options["stride"]]
-    x, weight, is_last = normal(2, taken * groups, *p.each(5, 7)), normal(*first, *window), p.random.random() < 0.3
+    x, weight, is_last = (
+        normal(2, taken * groups, *p.each(5, 7 if p.rank == 3 or backend != "native" else 23)),
+        normal(*first, *window),
+        p.random.random() < 0.3,
+    )
     call = f"{name}(x, weight, {p.over}, {p.written(**options, groups=[groups])}, channels=c)"
     if is_last:
         call = f"rearrange(x, b c {p.names} -> b {p.names} c) |> {call.replace('x, ', '')}"

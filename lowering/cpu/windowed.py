@@ -1,0 +1,245 @@
+"""A contraction that reads windows or has a prologue, such as a convolution or a product with quantised weights.
+
+It runs the microkernels of `panels.py`, with several loops taken as one for each of the rows, the columns and the sum.
+So a 3 by 3 convolution of a 7 by 7 image has 49 columns, and sums over all channels and taps at once. For each block of
+the sum, a table says where each step lies in each operand. The right operand is computed as its panel is packed, so
+neither the windows nor the widened weights are ever in memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from torch_mlir import ir
+
+from shapescript.dialect import sizes
+from shapescript.dialect.scalars import compare
+from shapescript.dialect.sizes import Size
+from shapescript.lowering.cpu.panels import STEPS, Panels
+from shapescript.lowering.cpu.routines import Shape
+from shapescript.lowering.cpu.scope import Scope
+from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
+from shapescript.lowering.kernel.stages import backward_slice
+from shapescript.lowering.native import code
+from shapescript.lowering.native.code import Int, Values
+from shapescript.lowering.native.lanes import Spread, memory_type
+
+
+class Nest:
+    """Some loops taken as one, the last of them fastest.
+
+    A stream is an operand of the stage, or after those the `linalg.index` of one of the loops that the body needs.
+    """
+
+    def __init__(self, scope: Scope, loops: Sequence[StridedLoop], indexed: Sequence[int]) -> None:
+        self.extents = [scope.size(loop.extent) for loop in loops]
+        self.strides = [[*map(scope.size, x.strides), *(Int(int(x.dimension == i)) for i in indexed)] for x in loops]
+        self.volume = math.prod(self.extents, start=Int(1))
+
+    @property
+    def run(self) -> Int:
+        """The positions in a row of the last loop."""
+        return self.extents[-1].max(1)
+
+    def offsets(self, position: Int, streams: Sequence[int]) -> list[Int]:
+        found = [Int(0)] * len(streams)
+        for i, (extent, strides) in reversed(list(enumerate(zip(self.extents, self.strides, strict=True)))):
+            at, position = (position % extent.max(1), position // extent.max(1)) if i else (position, position)
+            found = [offset + at * strides[stream] for offset, stream in zip(found, streams, strict=True)]
+        return found
+
+
+class Sides:
+    """Sorts a contraction's loops into its rows, columns and sums, and the others, which stay loops around it."""
+
+    def __init__(self, stage: TiledStage) -> None:
+        contraction = stage.op.contraction
+        assert contraction
+        self.left = stage.elements.index(contraction.left.element)
+        self.right = [stage.elements.index(read.element) for read in contraction.right.reads]
+        self.rows = [x for x in stage.parallel if x.dimension is None and all(x.strides[i] == 0 for i in self.right)]
+        *outer, last = stage.parallel
+        fitting = (x.runs_on and x.strides[self.left] == 0 and x not in self.rows for x in reversed(outer))
+        self.columns = [*outer[len(outer) - len(list(itertools.takewhile(bool, fitting))) :], last]
+        self.others = [x for x in outer if x not in self.rows and x not in self.columns]
+        self.sums = stage.reductions
+        pairs = itertools.pairwise(self.sums)
+        self.left_is_strided = all(a.strides[self.left] == b.strides[self.left] * b.extent for a, b in pairs)
+
+    @property
+    def suit_panels(self) -> bool:
+        return bool(self.rows) and self.columns[-1] not in self.rows and self.columns[-1].strides[-1] == 1
+
+
+def emit_windowed(scope: Scope, stage: TiledStage) -> None:
+    sides, indexed = Sides(stage), list(stage.origins)
+    around, streams = Nest(scope, sides.others, indexed), range(len(stage.operands) + len(indexed))
+    code.repeat(
+        0, around.volume, 1, lambda at: WindowedPanels(scope, stage, around.offsets(at, streams)).emit(), unroll=False
+    )
+
+
+class WindowedPanels(Panels):
+    def __init__(self, scope: Scope, stage: TiledStage, starts: Sequence[Int]) -> None:
+        """`starts` has the offset of each stream that the loops around have reached."""
+        assert stage.op.contraction
+        self.scope, self.stage, self.starts, self.sides = scope, stage, starts, (sides := Sides(stage))
+        self.value, self.indexed, self.output = (
+            stage.op.contraction.right.element,
+            list(stage.origins),
+            len(stage.elements),
+        )
+        self.streams = [*sides.right, *range(len(stage.operands), len(starts))]
+        self.row_nest, self.column_nest, self.sum_nest = (
+            Nest(scope, loops, self.indexed) for loops in (sides.rows, sides.columns, sides.sums)
+        )
+        left_step = self.sum_nest.strides[-1][sides.left] if self.sides.left_is_strided else Int(1)
+        # The right operand has no strides of its own, and each row's place is found from the nest.
+        given = [self.row_nest.volume, self.column_nest.volume, self.sum_nest.volume, Int(0), left_step, *[Int(0)] * 3]
+        rows: Size = sizes.product(loop.extent for loop in sides.rows)
+        types = stage.elements[sides.left].type, self.value.type, stage.op.element
+        shape = Shape(*types, tuple(x.known for x in given), math.gcd(*(int(f) for _, f in rows.terms)), adds=False)
+        addresses = [
+            self.address(sides.left, Int(0)),
+            scope.addresses[sides.right[0]],
+            self.address(self.output, Int(0)),
+        ]
+        super().__init__(scope.unit, scope.cpu, shape, [*addresses, *(x.ir for x in given if x.known is None)])
+        self.tables = {stream: code.stack_memory(code.integer(), STEPS) for stream in (sides.left, *self.streams)}
+        self.pieces = code.stack_memory(code.integer(), 4 * self.lanes * (len(self.streams) + 2))
+
+    def address(self, operand: int, offset: Int) -> ir.Value:
+        element = memory_type(self.stage.operands[operand].root.type.element_type)
+        return code.advance(self.scope.addresses[operand], self.starts[operand] + offset, element)
+
+    def looked_up(self, stream: int, step: Int) -> Int:
+        return Int(code.load_slot(self.tables[stream], step, code.integer()))
+
+    def block(self, first: Int, depth: Int) -> None:
+        streams = [*self.streams, *[self.sides.left] * (not self.sides.left_is_strided)]
+
+        def fill(step: Int) -> None:
+            for stream, offset in zip(streams, self.sum_nest.offsets(first + step, streams), strict=True):
+                code.store(offset.ir, code.advance(self.tables[stream], step, code.integer()))
+
+        code.repeat(0, depth, 1, fill, unroll=False)
+        super().block(first, depth)
+
+    def left_at(self, row: Int, k: Int) -> ir.Value:
+        (offset,) = self.row_nest.offsets(row, [self.sides.left])
+        return code.advance(self.left, offset + k * self.left_step, memory_type(self.shape.left))
+
+    def result_row_at(self, row: Int) -> Int:
+        return self.row_nest.offsets(row, [self.output])[0]
+
+    def factors(self, first: Int, depth: Int, row: Int, rows: int) -> tuple[Values, Int]:
+        if self.sides.left_is_strided:
+            return super().factors(first, depth, row, rows)
+        return [self.left_at(row + i, Int(0)) for i in range(rows)], Int(0)
+
+    def factor(self, start: ir.Value, k: Int, stride: Int) -> ir.Value:
+        if self.sides.left_is_strided:
+            return super().factor(start, k, stride)
+        type_, scalars = self.shape.left, self.scope.lanes()
+        value = code.load(
+            code.advance(start, self.looked_up(self.sides.left, k), memory_type(type_)), memory_type(type_)
+        )
+        return value if type_ == self.shape.result else scalars.widen(value, type_)
+
+    def computed(self, step: Int, offsets: Sequence[Int], strides: Sequence[Int], mask: ir.Value | None) -> ir.Value:
+        """A register of the right operand, from `offsets` at a step of the sum. Each stream has a stride across the lanes."""
+        lanes, values, indices = self.scope.lanes(self.lanes, mask), dict[ir.Value, Spread](), dict[int, Spread]()
+        for stream, offset, stride in zip(self.streams, offsets, strides, strict=True):
+            at = offset + self.looked_up(stream, step)
+            if stream < self.output:
+                element = self.stage.elements[stream]
+                values[element] = lanes.load(self.address(stream, at), stride, element.type)
+            else:
+                loop = self.indexed[stream - self.output - 1]
+                origin = self.scope.size(self.stage.origins[loop]) + self.starts[stream]
+                indices[loop] = Spread((origin + at).ir, stride.known or 0)
+
+        def lookup(value: ir.Value) -> Spread:
+            return values[value] if value in values else self.scope.captured(value)
+
+        prologue, _ = backward_slice(self.stage.body, self.value, self.stage.elements)
+        lanes.run(prologue, lookup, values, indices.__getitem__, self.scope.memories.__getitem__)
+        result = lanes.vector(values[self.value])
+        return result if self.value.type == self.shape.result else lanes.widen(result, self.value.type)
+
+    def pack(self, first: Int, depth: Int, column: Int, registers: int, mask: ir.Value | None) -> Values:
+        width, done = registers * self.lanes, Int(0)
+        across, along = ([nest.strides[-1][i] for i in self.streams] for nest in (self.column_nest, self.sum_nest))
+        run = self.sum_nest.extents[-1].known
+        is_whole = len(self.sum_nest.extents) == 1 or (run is not None and run % self.lanes == 0)
+        if mask is None and is_whole and across[0].known != 1 and all(x.known in (0, 1) for x in along):
+            done = depth - depth % self.lanes
+            code.repeat(0, width, self.lanes, partial(self.pack_squares, column, done, width, along), unroll=False)
+        if across[0].known is None and len(across) == 1:  # A stride of 1 is far too common to be left to a gather.
+            unit, general = (partial(self.pack_lines, column, done, depth, width, x) for x in ([Int(1)], across))
+            code.either(compare("eq", across[0].ir, 1), unit, general)
+        else:
+            self.pack_lines(column, done, depth, width, across)
+        return [self.panel, Int(width).ir]
+
+    def put(self, line: ir.Value, place: Int) -> None:
+        code.store(line, code.advance(self.panel, place, self.shape.result))
+
+    def pack_squares(self, column: Int, depth: Int, width: int, strides: Sequence[Int], j: Int) -> None:
+        """Where memory runs along the sum, each column is read along that, and squares are transposed."""
+        offsets = [self.column_nest.offsets(column + j + i, self.streams) for i in range(self.lanes)]
+
+        def square(step: Int) -> None:
+            for i, line in enumerate(code.transposed([self.computed(step, own, strides, None) for own in offsets])):
+                self.put(line, (step + i) * width + j)
+
+        code.repeat(0, depth, self.lanes, square, unroll=False)
+
+    def pack_lines(self, column: Int, start: Int, stop: Int, width: int, strides: Sequence[Int]) -> None:
+        """A panel that lies in one row of the last column loop is read in whole registers, and any other in pieces."""
+        nest, live = self.column_nest, (self.columns - column).min(width)
+
+        def whole() -> None:
+            offsets = [nest.offsets(column + j, self.streams) for j in range(0, width, self.lanes)]
+
+            def line(step: Int) -> None:
+                for j, own in enumerate(offsets):
+                    self.put(self.computed(step, own, strides, None), step * width + j * self.lanes)
+
+            code.repeat(start, stop, 1, line, unroll=False)
+
+        def in_pieces() -> None:
+            count = self.list_pieces(column, live, width)
+
+            def piece(step: Int, number: Int) -> None:
+                slots = range(len(self.streams) + 2)
+                place, length, *own = (
+                    Int(code.load_slot(self.pieces, number * len(slots) + i, code.integer())) for i in slots
+                )
+                # What is stored past the piece's end is overwritten by the next piece, or by the next step's first.
+                self.put(self.computed(step, own, strides, code.first_lanes(length, self.lanes)), step * width + place)
+
+            code.repeat(start, stop, 1, lambda step: code.repeat(0, count, 1, partial(piece, step)), unroll=False)
+
+        code.either(column % nest.run + (width - 1) < nest.run, whole, in_pieces)
+
+    def list_pieces(self, column: Int, live: Int, width: int) -> Int:
+        """Notes the place, the length and the offsets of each piece that fits a register and a row. Gives their number."""
+        run = self.column_nest.run
+
+        def note(_: Int, state: Values) -> Values:
+            place, count = map(Int, state)
+            length = (live - place).min(run - (column + place) % run).min(self.lanes)
+
+            def noted() -> Values:
+                fields = [place, length, *self.column_nest.offsets(column + place, self.streams)]
+                for i, field in enumerate(fields):
+                    code.store(field.ir, code.advance(self.pieces, count * len(fields) + i, code.integer()))
+                return [(place + length).ir, (count + 1).ir]
+
+            return code.choose(place < live, noted, state)
+
+        return Int(code.fold(0, width, 1, [Int(0).ir] * 2, note, unroll=False)[1])

@@ -1,0 +1,45 @@
+"""Quantised weights are widened inside the contraction's kernel."""
+
+import pytest
+import torch
+
+import shapescript
+from shapescript.commands import ssc
+
+SOURCE = """
+fn rows[T: float](x: T[m k], w: i8[n k], scale: T[n]) -> T[m n] = einsum(x, (w to T) * scale: m k, n k -> m n)
+
+fn columns(x: [m k], w: u8[k n]) -> [m n] = x @ ((w to f32) - 128)
+
+fn nibbles(x: [m 32*g], w: u8[n g 16], scale: [n g]) -> [m n]:
+    codes = (w[:, :, None] >> ((4 * arange(2)) to u8)[None, None, :, None]) & 15
+    return einsum(x, rearrange(((codes to f32) - 8) * scale, n g h j -> n (g h j)): m k, n k -> m n)
+"""
+
+
+def small(*shape, dtype=torch.float32):
+    """Sums of these are exact, in any order."""
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+@pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
+def test_values(backend):
+    ours, oracle = (shapescript.compile(SOURCE, backend=name) for name in (backend, "torch"))
+    torch.manual_seed(0)
+    for m, k, n in [(1, 37, 5), (13, 300, 43), (6, 0, 3)][: 3 if backend == "native" else 2]:
+        calls = [
+            ("rows", small(m, k), small(n, k, dtype=torch.int8), small(n)),
+            ("rows", small(m, k).bfloat16(), small(n, k, dtype=torch.int8), small(n).bfloat16()),
+            ("columns", small(m, k), small(k, n, dtype=torch.uint8)),
+            ("nibbles", small(m, k // 32 * 32), torch.randint(256, (n, k // 32, 16)).byte(), small(n, k // 32)),
+        ]
+        for name, *arguments in calls:
+            assert torch.equal(getattr(ours, name)(*arguments), getattr(oracle, name)(*arguments)), (name, m)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_the_wide_weights_are_never_in_memory(tmp_path, capsys, target):
+    (path := tmp_path / "a.ss").write_text(SOURCE)
+    assert ssc([str(path), "--target", target, "--emit", "kernels"]) == 0
+    counts = [line for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
+    assert len(counts) >= 3 and all(line.endswith(": 1 kernel") for line in counts)
