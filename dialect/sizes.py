@@ -138,7 +138,10 @@ class Size:
     __rmul__ = __mul__
 
     def __floordiv__(self, other: Size | int) -> Size:
-        return _floor_divide(self, Size.of(other))
+        # Two dims may be equal and yet have different definitions, so only sizes without dims are looked up.
+        divisor = Size.of(other)
+        is_plain = self == self.concrete() and divisor == divisor.concrete()
+        return (_known_quotient if is_plain else _floor_divide)(self, divisor)
 
     def __mod__(self, other: Size | int) -> Size:
         return self - self // other * other
@@ -355,6 +358,9 @@ def _floor_divide(size: Size, divisor: Size) -> Size:
         case Call("//", left, right) if (right.literal or 0) > 0:
             return outside + left // (right * value)
     return outside + Size.of(Call("//", inside, Size.of(value)))
+
+
+_known_quotient = lru_cache(maxsize=4096)(_floor_divide)
 
 
 def cdiv(size: Size, divisor: Size | int) -> Size:

@@ -88,6 +88,12 @@ class Int:
         return Int(other) < self
 
 
+def _floor_divide(a: Int, b: Int) -> Int:
+    if b.known is not None and b.known > 0 and b.known.bit_count() == 1:
+        return a._apply("arith.shrsi", int.__rshift__, b.known.bit_length() - 1, 0)
+    return Int(scalars.divide(DType.I64, a.ir, b.ir)[0])
+
+
 def evaluate(size: Size, symbols: Mapping[Symbol, Int]) -> Int:
     total = Int(0)
     for monomial, factor in size.terms:
@@ -95,11 +101,7 @@ def evaluate(size: Size, symbols: Mapping[Symbol, Int]) -> Int:
         for atom, power in monomial:
             if isinstance(atom, sizes.Call):
                 a, b = evaluate(atom.left, symbols), evaluate(atom.right, symbols)
-                value = (
-                    Int(scalars.divide(DType.I64, a.ir, b.ir)[0])
-                    if atom.function == "//"
-                    else getattr(a, atom.function)(b)
-                )
+                value = _floor_divide(a, b) if atom.function == "//" else getattr(a, atom.function)(b)
             else:
                 assert isinstance(atom, Symbol)
                 value = symbols[atom]
