@@ -231,9 +231,11 @@ class Module:
         try:
             struct.instantiate(generics)
         except Failure:
-            for each in item.fields:  # One field's error must not hide another's.
+            for each, default in zip(
+                item.fields, item.defaults, strict=True
+            ):  # One field's error must not hide another's.
                 with self.program.recovering(each[0].span):
-                    Struct(self, replace(item, fields=(each,))).instantiate(generics)
+                    Struct(self, replace(item, fields=(each,), defaults=(default,))).instantiate(generics)
             raise
         return struct
 
@@ -265,8 +267,18 @@ class Module:
         return {name: entity for name in self.items if (entity := self.entities.get(name)) is not None}
 
     @property
+    def is_library(self) -> bool:
+        """Whether this is a part of the standard library, of which only what the program uses is checked and compiled."""
+        return self is not self.program.main and Path(self.source.file).is_relative_to(LIBRARY)
+
+    @property
     def functions(self) -> dict[str, Definition]:
-        return {name: entity for name, entity in self.own().items() if isinstance(entity, Definition)}
+        """The functions that this file defines or imports, other than those of the standard library."""
+        return {
+            name: entity
+            for name, entity in self.own().items()
+            if isinstance(entity, Definition) and not (isinstance(entity.module, Module) and entity.module.is_library)
+        }
 
     def check(self) -> None:
         for item in self.items.values():
@@ -305,8 +317,7 @@ def analyse(
         except Failure as failure:
             program.report(failure.diagnostic)
         for module in list(program.modules.values()):
-            # The standard library is known to be right, so only what the program uses of it is checked.
-            if module is program.main or not Path(module.source.file).is_relative_to(LIBRARY):
+            if not module.is_library:
                 module.check()
         graph = CallGraph(program)
         for module in program.modules.values():

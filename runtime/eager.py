@@ -51,7 +51,7 @@ at = np.s_
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         for member in value:
             yield from _leaves(member)
     else:
@@ -279,6 +279,10 @@ def coordinate(positions: Tensor, shape: Sequence[int], axis: int) -> Tensor:
 def scatter_add(x: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
     return x.to(wide).index_add(0, ids, rows.to(wide)).to(x.dtype)
+
+
+def replaced(items: Sequence[Any], position: int, item: Any) -> list[Any]:
+    return [*items[:position], item, *items[position + 1 :]]
 
 
 def numbered(shape: Sequence[int]) -> Tensor:

@@ -33,7 +33,7 @@ def _nested(flat: Mapping[str, Any]) -> Any:
     return [parts[step] for step in steps] if all(step in parts for step in steps) else parts
 
 
-def _field(value: Any, name: str, text: str) -> Any:
+def _field(value: Any, name: str, text: str, optional: Sequence[str]) -> Any:
     try:
         if not isinstance(value, Mapping):
             return value[int(name)] if name.isdecimal() and isinstance(value, Sequence) else getattr(value, name)
@@ -41,17 +41,22 @@ def _field(value: Any, name: str, text: str) -> Any:
             return _nested(flat)
         return value[int(name) if name.isdecimal() and name not in value else name]
     except (LookupError, AttributeError):
+        if name in optional:
+            return None
         raise Misfit(DTypeError, f"should be {text}, but this {type(value).__name__} has no `{name}`") from None
 
 
-def fields(value: Any, names: Sequence[str], text: str) -> list[Any]:
-    """The fields of a struct, which are the attributes or the keys of `value`. `text` is the struct's type."""
+def fields(value: Any, names: Sequence[str], text: str, optional: Sequence[str] = ()) -> list[Any]:
+    """The fields of a struct, which are the attributes or the keys of `value`. `text` is the struct's type.
+
+    An optional field that is absent is None.
+    """
     own = value if type(value) is dict else {}
     if isinstance(children := getattr(value, "_modules", None), dict):
         # A `torch.nn.Module`'s tables are faster than its `__getattr__`, and no method hides a field called `float`.
         parameters, buffers = value._parameters, value._buffers
         own = {**parameters, **buffers, **children} if buffers or (parameters and children) else parameters or children
-    return [own[name] if name in own else _field(value, name, text) for name in names]
+    return [own[name] if name in own else _field(value, name, text, optional) for name in names]
 
 
 def _is_sequence(value: Any) -> bool:
@@ -70,7 +75,7 @@ def step_to(spec: StructSpec | TupleSpec | ListSpec, index: int) -> str:
 def flatten(spec: Spec, value: Any, leaves: list[Any]) -> None:
     """Appends a value's leaves, without looking at them. Raises `Misfit` if the value cannot be taken apart."""
     if isinstance(spec, StructSpec):
-        parts = fields(value, spec.fields, spec.text)
+        parts = fields(value, spec.fields, spec.text, spec.optional)
     elif isinstance(spec, (TensorSpec, NumberSpec)):
         return leaves.append(value)
     elif not _is_sequence(parts := value):
@@ -97,7 +102,9 @@ def nest(spec: Spec, leaves: Iterator[Any], make_struct: Callable[[str, tuple[st
     if isinstance(spec, ListSpec):
         return [nest(spec.element, leaves, make_struct) for _ in range(next(leaves))]
     parts = [nest(member, leaves, make_struct) for member in spec.members]
-    return make_struct(spec.name, spec.fields)(*parts) if isinstance(spec, StructSpec) else tuple(parts)
+    if isinstance(spec, StructSpec):
+        return make_struct(spec.name, spec.fields)(*parts)
+    return parts if spec.is_list else tuple(parts)
 
 
 class StructValue:
@@ -161,7 +168,9 @@ class StructFactory:
         return f"<shapescript struct {self.described['text']}>"
 
     def __call__(self, /, *values: Any, **named: Any) -> StructValue:
-        return struct_class(self.__name__, tuple(self.described["fields"]))(*values, **named)
+        names = tuple(self.described["fields"])
+        absent = {name: None for name in names[len(values) :] if name in self.described.get("defaults", ())}
+        return struct_class(self.__name__, names)(*values, **(absent | named))
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, struct_class(self.__name__, tuple(self.described["fields"])))

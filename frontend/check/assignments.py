@@ -8,7 +8,7 @@ from dataclasses import replace
 from shapescript.dialect.types import TensorType
 from shapescript.frontend.diagnostics import error
 from shapescript.frontend.items.annotations import check_not_reserved
-from shapescript.frontend.rules import indexing
+from shapescript.frontend.rules import indexing, lists
 from shapescript.frontend.rules.fields import field_position
 from shapescript.frontend.rules.matching import members, prove
 from shapescript.frontend.rules.operations import retype
@@ -17,7 +17,7 @@ from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
-from shapescript.frontend.typed.types import StructType, TupleType, forget, show
+from shapescript.frontend.typed.types import ListType, StructType, TupleType, forget, show
 
 
 def _path(node: s.Node) -> list[str]:
@@ -101,7 +101,9 @@ def assign(scope: Scope, target: s.Node, value: Expr) -> None:
             for item, part in zip(items, parts, strict=True):
                 assign(scope, item, part)
         case s.Subscript(_, inner) as place if _path(inner):
-            assign(scope, inner, indexing.check_update(scope, place, scope.check(inner), value))
+            whole = scope.check(inner)
+            update = lists.replace_element if isinstance(whole.type, ListType) else indexing.check_update
+            assign(scope, inner, update(scope, place, whole, value))
         case s.Field(span, inner, name) if _path(inner):
             whole = scope.check(inner)
             position = field_position(whole, name)

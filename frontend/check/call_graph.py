@@ -9,6 +9,7 @@ from shapescript.frontend.diagnostics import Diagnostic, error, limits
 from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.items.namespace import Reporter
 from shapescript.frontend.typed import tree
+from shapescript.frontend.typed.types import longest_list
 
 
 class _Extent(NamedTuple):
@@ -27,6 +28,8 @@ def _operations(*roots: tree.Expr) -> int:
                 pending += members
             case tree.Member(value=value) | tree.Element(value=value):
                 pending.append(value)
+            case tree.WithElement(value=value, element=element):
+                pending += value, element
     return found
 
 
@@ -75,9 +78,13 @@ class CallGraph:
                 case tree.Call(callee=callee, arguments=arguments, order=order):
                     inner = self.extents.get(callee, _Extent())
                     own = _Extent(1 + _operations(*arguments) + inner.operations * 2**order, 1 + inner.nesting)
-                case tree.For(body=body):
+                case tree.For(count=steps, carried=carried, body=body):
                     inner = self.extent(body, _Extent())
-                    own = _Extent(1 + inner.operations, 1 + inner.nesting)
+                    copies = (steps.constant or 1) if (steps.constant or 0) <= longest_list(carried.values()) else 1
+                    own = _Extent(1 + copies * inner.operations, 1 + inner.nesting)
+                case tree.Collect(count=steps, body=body, elements=elements):
+                    inner = self.extent(body, _Extent(_operations(*elements.values())))
+                    own = _Extent((steps.constant or 0) * (1 + inner.operations), 1 + inner.nesting)
                 case tree.If(condition, _, then, otherwise):
                     moved, rest = (rest, _Extent()) if tree.exits([statement]) else (_Extent(), rest)
                     a, b = self.extent(then, moved), self.extent(otherwise, moved)

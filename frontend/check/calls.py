@@ -15,7 +15,16 @@ from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.rules.arguments import bind_arguments
 from shapescript.frontend.rules.axes import describe
 from shapescript.frontend.rules.matching import Matcher, members
-from shapescript.frontend.rules.operations import SIZE_OF, apply, known_size, literal, require_size, size_value
+from shapescript.frontend.rules.operations import (
+    SIZE_OF,
+    apply,
+    fill,
+    known_size,
+    literal,
+    require_shape,
+    require_size,
+    size_value,
+)
 from shapescript.frontend.rules.promotion import expect_tensor
 from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.rules.size_expressions import check_size
@@ -23,28 +32,34 @@ from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
-from shapescript.frontend.typed.types import StructType, TupleType, Type, forget, solvable, symbols_in
+from shapescript.frontend.typed.types import (
+    StructType,
+    TupleType,
+    Type,
+    forget,
+    solvable,
+    symbols_in,
+    written_dtype,
+)
 
 
 def _choose_dtypes(callee: Definition, values: Mapping[str, Expr]) -> tuple[DType, ...]:
-    chosen: dict[str, Expr] = {}
+    chosen: dict[str, tuple[Expr, DType]] = {}
     for parameter in callee.signature().parameters:
         if variable := parameter.variable:
-            value = expect_tensor(values[parameter.name], f"`{parameter.name}` of `{callee.name}`")
-            first = chosen.setdefault(variable, value)
-            if first.tensor.dtype is not value.tensor.dtype:
-                message = (
-                    f"`{variable}` of `{callee.name}` cannot be both `{first.tensor.dtype}` and `{value.tensor.dtype}`"
-                )
-                raise error(
-                    "E0303", message, value.span, describe(first), help=f"convert it with `to {first.tensor.dtype}`"
-                )
-            if value.tensor.dtype not in callee.variables[variable]:
+            value, subject = values[parameter.name], f"`{variable}` of `{callee.name}`"
+            if isinstance(parameter.type, TensorType):
+                expect_tensor(value, f"`{parameter.name}` of `{callee.name}`")
+            dtype = written_dtype(value.type) or callee.variables[variable][0]
+            first, wanted = chosen.setdefault(variable, (value, dtype))
+            if dtype is not wanted:
+                message = f"{subject} cannot be both `{wanted}` and `{dtype}`"
+                help = f"convert it with `to {wanted}`" if isinstance(value.type, TensorType) else None
+                raise error("E0303", message, value.span, describe(first), help=help)
+            if dtype not in callee.variables[variable]:
                 note = f"it may be {', '.join(map(str, callee.variables[variable]))}"
-                raise error(
-                    "E0303", f"`{variable}` of `{callee.name}` cannot be `{value.tensor.dtype}`", value.span, note=note
-                )
-    return tuple(chosen[variable].tensor.dtype for variable in callee.variables)
+                raise error("E0303", f"{subject} cannot be `{dtype}`", value.span, note=note)
+    return tuple(chosen[variable][1] for variable in callee.variables)
 
 
 def _define_fresh(scope: Scope, value: Expr, pending: list[Symbol]) -> None:
@@ -142,14 +157,28 @@ def call_function(scope: Scope, call: s.Call, callee: Definition) -> Expr:
 
 def make_struct(scope: Scope, call: s.Call, struct: Struct) -> Expr:
     symbols = [Symbol(p.text) for p in struct.syntax.parameters]
-    generic = struct.instantiate([Size.of(symbol) for symbol in symbols])
-    nodes, matcher = bind_arguments(call, generic.fields), Matcher(scope, symbols)
-
-    def field(item: tuple[str, Type]) -> Expr:
-        return matcher.add(scope.check(nodes[item[0]]), item[1], f"`{item[0]}` of `{generic.name}`")
-
-    values = scope.each(field, zip(generic.fields, generic.members, strict=True))
-    solved = matcher.finish()
+    generic, other = (struct.instantiate([Size.of(x) for x in symbols], dtype) for dtype in (DType.F32, DType.F64))
+    defaults = {name: x for name, x in zip(generic.fields, generic.defaults, strict=True) if x is not None}
+    nodes, matcher = bind_arguments(call, generic.fields, defaults), Matcher(scope, symbols)
+    names = [name for name in generic.fields if name in nodes]
+    given = dict(zip(names, scope.each(lambda name: scope.check(nodes[name]), names), strict=True))
+    # The struct has the float dtype of the first field that names none.
+    pairs = zip(generic.fields, generic.members, other.members, strict=True)
+    found = (written_dtype(given[name].type) for name, a, b in pairs if name in given and a != b)
+    dtype = next((dtype for dtype in found if dtype and dtype.is_float), DType.F32)
+    declared = dict(zip(generic.fields, struct.instantiate(generic.arguments, dtype).members, strict=True))
+    values = scope.each(lambda name: matcher.add(given[name], declared[name], f"`{name}` of `{generic.name}`"), names)
+    solved, matched = matcher.finish(), dict(zip(names, values, strict=True))
     if missing := [symbol for symbol in symbols if symbol not in solved]:
         raise error("E0413", f"no field of `{generic.name}` gives its size `{missing[0].name}`", call.span)
-    return tree.Group(struct.instantiate([solved[symbol] for symbol in symbols]), call.span, tuple(values))
+    type_ = struct.instantiate([solved[symbol] for symbol in symbols], dtype)
+
+    def field(name: str, member: Type) -> Expr:
+        if name in matched:
+            return matched[name]
+        if not isinstance(member, TensorType):
+            return literal(defaults[name], call.span)
+        require_shape(scope, member, call.span)
+        return fill(literal(defaults[name], call.span), member, call.span)
+
+    return tree.Group(type_, call.span, tuple(map(field, type_.fields, type_.members)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shapescript.dialect.types import TensorType
-from shapescript.frontend.diagnostics import Failure, error
+from shapescript.frontend.diagnostics import Failure, error, limits
 from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.rules.scope import Scope
 from shapescript.frontend.syntax import nodes as s
@@ -30,6 +30,7 @@ def result_type(scope: Scope, call: s.Call, callee: Definition, signature: tree.
     first, wanted = signature.parameters[0], forget(signature.parameters[0].type)
     if not any(isinstance(part, TensorType) and part.dtype.is_float for part in parts(wanted)):
         raise refusal(f"its first parameter, `{first.name}`, is `{show(first.type)}` and holds no float tensor")
+    limits.check_lists(wanted, "differentiated", call.span)
     if changed := next((p for p in signature.parameters if p.mutable), None):
         raise refusal(f"`{changed.name}` is `mut`")
     if "value_and_grad" in call.derivatives[1:]:

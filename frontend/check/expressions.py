@@ -13,7 +13,7 @@ from shapescript.frontend.check.ranges import check_steps
 from shapescript.frontend.diagnostics import Failure, error, limits, unknown
 from shapescript.frontend.items import functions
 from shapescript.frontend.items.annotations import Struct, check_distinct
-from shapescript.frontend.rules import indexing
+from shapescript.frontend.rules import indexing, lists
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.fields import no_shape, read_field
 from shapescript.frontend.rules.promotion import TENSOR_DTYPES, dtype_of
@@ -23,7 +23,7 @@ from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.parse_expressions import DERIVATIVES
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
-from shapescript.frontend.typed.types import TupleType, show, symbols_in
+from shapescript.frontend.typed.types import StructType, TupleType, forget, show, symbols_in
 
 
 def check(scope: Scope, node: s.Node) -> Expr:
@@ -70,6 +70,8 @@ def _check(scope: Scope, node: s.Node) -> Expr:
             return tree.Group(
                 TupleType(limits.members((member.type for member in members), span)), span, tuple(members)
             )
+        case s.List():
+            return lists.check_list(scope, node)
         case s.Comprehension():
             check_distinct((name for name, _ in node.ranges), "variable")
             return _comprehension(scope, node, node.ranges)
@@ -134,8 +136,8 @@ def _call(scope: Scope, call: s.Call) -> Expr:
         return calls.make_struct(scope, call, entity)
     if entity is not None:
         raise error("E0206", f"`{name.text}` is not a function", name.span)
-    if name.text == "scan":
-        return higher_order.check_scan(scope, call)
+    if name.text in higher_order.USAGES:
+        return (higher_order.check_scan if name.text == "scan" else higher_order.check_each)(scope, call)
     if name.text == "cdiv":
         return _size_call(scope, call)
     if name.text in ("min", "max") and [a.keyword for a in call.arguments] == [None, None]:
@@ -171,7 +173,7 @@ def _extreme(scope: Scope, call: s.Call) -> Expr:
 
 
 def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s.Name, s.Node]]) -> Expr:
-    """A loop that fills a new tensor. Each further range is a comprehension inside it."""
+    """Emits a loop that fills a new tensor or list. Each further range is a comprehension inside the first."""
     (variable, bound), span = ranges[0], node.span
     steps, name = check_steps(scope, bound), scope.temporary()
     axis, counter = steps.axis, scope.counter(variable, steps.bound)
@@ -179,17 +181,19 @@ def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s
         scope.bind_step(variable.text, steps.value(counter, variable.span))
         scope.axes.pop(variable.text, None)
         element = _comprehension(scope, node, ranges[1:]) if ranges[1:] else check(scope, node.element)
-        dtype = dtype_of(element, "a comprehension")
-        if isinstance(element.type, ScalarType):
-            counted = element.type.size.atom if element.type.size is not None else None
-            counts = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
-            element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), counts), span)
-        if inner := [x for x in symbols_in(element.type) if x == counter or x in defined_symbols(body)]:
+        if inner := [x for x in symbols_in(forget(element.type)) if x == counter or x in defined_symbols(body)]:
             message = f"every element must have one shape, but `{show(element.type)}` depends on `{Size.of(inner[0])}`"
             raise error("E0413", message, node.element.span)
-        type_ = TensorType(element.tensor.dtype, (axis, *element.tensor.axes))
-        windows = [ops.Window(Size.of(counter), ONE, point=True), *[None] * element.tensor.rank]
-        scope.emit(tree.Assign(name, ops.update(tree.Local(type_, span, name), windows, element, span, copy=False)))
+    if isinstance(element.type, StructType):
+        return lists.collect(scope, counter, axis.size, body, [element], span)[0]
+    dtype = dtype_of(element, "a comprehension")
+    if isinstance(element.type, ScalarType):
+        counted = element.type.size.atom if element.type.size is not None else None
+        counts = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
+        element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), counts), span)
+    type_ = TensorType(element.tensor.dtype, (axis, *element.tensor.axes))
+    windows = [ops.Window(Size.of(counter), ONE, point=True), *[None] * element.tensor.rank]
+    body.append(tree.Assign(name, ops.update(tree.Local(type_, span, name), windows, element, span, copy=False)))
     # A check on outer sizes alone is made once, as it would be for whole tensors, even if there are no elements.
     own = {counter, *defined_symbols(body)}
     once = [x for x in body if isinstance(x, tree.Require) and not _depends_on((x.condition, *x.values), own)]

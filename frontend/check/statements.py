@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from shapescript.dialect.sizes import ZERO, Origin, Size, Symbol
 from shapescript.dialect.types import Axis, Kind, ScalarType, TensorType
-from shapescript.frontend.check import assignments, expressions
+from shapescript.frontend.check import assignments, expressions, higher_order
 from shapescript.frontend.check.ranges import Steps, check_steps
-from shapescript.frontend.diagnostics import Failure, error
+from shapescript.frontend.diagnostics import Failure, error, limits
 from shapescript.frontend.items import functions
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import describe
@@ -19,7 +19,18 @@ from shapescript.frontend.rules.scope import Scope, Unusable
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed import tree
-from shapescript.frontend.typed.types import NOTHING, ListType, Type, forget, holds_list, parts, show, symbols_in
+from shapescript.frontend.typed.types import (
+    NOTHING,
+    ListType,
+    Type,
+    forget,
+    holds_list,
+    leaf_count,
+    open_list,
+    parts,
+    show,
+    symbols_in,
+)
 
 
 def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
@@ -37,6 +48,8 @@ def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
             callee = None
             with contextlib.suppress(Failure):  # It is reported where the call is checked.
                 callee = scope.module.lookup(call.callee)
+                if callee is None and call.callee.text == "each":
+                    callee, call = higher_order.function_of(scope, call)
             if isinstance(callee, functions.Definition):
                 for i, argument in enumerate(call.arguments):
                     for j, p in enumerate(callee.syntax.parameters):
@@ -94,7 +107,7 @@ class StatementChecker:
             case s.Evaluate(span, source):
                 before = len(scope.statements)
                 expressions.check(scope, source)
-                calls = any(isinstance(statement, tree.Call) for statement in scope.statements[before:])
+                calls = any(isinstance(statement, tree.Call | tree.Collect) for statement in scope.statements[before:])
                 if not (isinstance(source, s.Call | s.Pipe) and calls) and not (
                     isinstance(source, s.Cast) and source.operator == "as"
                 ):
@@ -181,7 +194,11 @@ class StatementChecker:
     def steps(self, node: s.Node) -> tuple[Steps, tree.Expr | None]:
         """Returns the steps of a `for` loop, and its list if it runs over one."""
         scope = self.scope
-        is_value = node.text in scope.locals if isinstance(node, s.Name) else isinstance(node, s.Field | s.Subscript)
+        is_value = (
+            node.text in scope.locals
+            if isinstance(node, s.Name)
+            else isinstance(node, s.Field | s.Subscript | s.List | s.Comprehension)
+        )
         over = expressions.check(scope, node) if is_value else None
         if over and isinstance(over.type, TensorType):
             help = "loop over its axis, and index it"
@@ -240,8 +257,8 @@ class StatementChecker:
         assigned = [name for name in _assigned(scope, repeated) if name != variable]
         known = {name: scope.locals.get(name) for name in assigned}
         carried = {name: forget(t) for name, t in known.items() if t is not None and not isinstance(t, Unusable)}
-        for name in (name for name, type_ in carried.items() if holds_list(type_)):
-            raise error("E0501", f"`{name}` holds a list, and cannot change in a loop", node.span)
+        for type_ in carried.values():
+            limits.check_lists(type_, "changed in a loop", node.span)
         with scope.block("for") as body:
             scope.locals |= carried
             self.loops.append((node.span, carried))
@@ -313,8 +330,10 @@ class StatementChecker:
                 )
             types.append(found)
         first = forget(types[0])
-        if holds_list(first):
-            return Unusable(f"`{name}` holds a list, and cannot be chosen by an `if`")
+        if open_list(first) or (holds_list(first) and leaf_count(first) > limits.LIST_LEAVES.most):
+            return Unusable(
+                f"`{name}` holds a list of unknown or great length, and cannot be chosen by an `if`", "E0417"
+            )
         if not self.agree(types[-1], first, span):
             return Unusable(
                 f"`{name}` is `{show(first)}` after one branch of an `if`, and `{show(forget(types[-1]))}` after the other"

@@ -10,7 +10,17 @@ from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import TensorType
 from shapescript.frontend.diagnostics import Failure, error
 from shapescript.frontend.source import Span
-from shapescript.frontend.typed.types import ListType, StructType, TupleType, Type, parts, sizes_in
+from shapescript.frontend.typed.types import (
+    ListType,
+    StructType,
+    TupleType,
+    Type,
+    holds_list,
+    leaf_count,
+    open_list,
+    parts,
+    sizes_in,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ LOOPS = Limit(20, "a function's loops and comprehension ranges nest at most {} d
 RANK = Limit(24, "a tensor has at most {} axes")
 SIZE_PARTS = Limit(128, "a size, multiplied out, has at most {} names and operators", "name it with a claim, like `?k`")
 TYPE_PARTS = Limit(4096, "a struct or a tuple has at most {} fields in all", "use a list, like `Block[L]`")
+LIST_LEAVES = Limit(4096, "a value whose lists are built, changed or returned has at most {} tensors and numbers")
 TYPE_NESTING = Limit(16, "structs, lists and tuples nest at most {} deep")
 DTYPE_VARIABLES = Limit(3, "a function has at most {} dtype variables")
 EXTERN_VALUES = Limit(32, "an `extern` takes at most {} values")
@@ -81,3 +92,12 @@ def check_type(type_: Type, span: Span) -> None:
     RANK.check(max((part.rank for part in parts(type_) if isinstance(part, TensorType)), default=0), span)
     for size in dict.fromkeys(sizes_in(type_)):
         check_size(size, span)
+
+
+def check_lists(type_: Type, fate: str, span: Span) -> None:
+    """Compiled code handles each element of such a list separately. `fate` says what happens to it, as in "returned"."""
+    if found := open_list(type_):
+        message = f"a list of `{found.length}` elements cannot be {fate}, as its length is not a constant"
+        raise error("E0417", message, span, help="give the length as a number or a `dim`, which `define=` can override")
+    if holds_list(type_):
+        LIST_LEAVES.check(leaf_count(type_), span)

@@ -61,7 +61,6 @@ def zeros(type_: Type, span: Span) -> tree.Expr:
         return tree.Literal(forget(type_), span, {Kind.BOOL: False, Kind.INT: 0, Kind.FLOAT: 0.0}[type_.kind])
     if isinstance(type_, TensorType):
         return fill(literal(False, span), TensorType(type_.dtype, type_.axes), span)
-    assert not isinstance(type_, ListType)
     return tree.Group(type_, span, tuple(zeros(member, span) for member in type_.members))
 
 
@@ -134,7 +133,7 @@ def _reaches_end(statements: Block) -> bool:
     return not isinstance(last, tree.Exit)
 
 
-def _mentions(node: object) -> Iterator[str | Symbol]:
+def mentions(node: object) -> Iterator[str | Symbol]:
     """The variables that a part of the tree may read, and its symbols."""
     match node:
         case Size():
@@ -142,15 +141,15 @@ def _mentions(node: object) -> Iterator[str | Symbol]:
         case Symbol():
             yield node
         case tuple():
-            yield from (found for item in node for found in _mentions(item))
+            yield from (found for item in node for found in mentions(item))
         case Mapping():
             yield from (key for key in node if isinstance(key, str))
-            yield from _mentions(tuple(node.values()))
+            yield from mentions(tuple(node.values()))
         case tree.Call():
-            yield from _mentions((node.arguments, node.sizes))
+            yield from mentions((node.arguments, node.sizes))
         case _ if dataclasses.is_dataclass(node) and not isinstance(node, Span):
             yield from [node.name] if isinstance(node, tree.Local) else ()
-            yield from _mentions(tuple(getattr(node, field.name) for field in dataclasses.fields(node)))
+            yield from mentions(tuple(getattr(node, field.name) for field in dataclasses.fields(node)))
 
 
 def _assigned(statement: tree.Statement) -> Mapping[str, Type | None]:
@@ -162,6 +161,9 @@ def _assigned(statement: tree.Statement) -> Mapping[str, Type | None]:
             return dict.fromkeys(targets)
         case tree.If(merged=types) | tree.For(carried=types):
             return types
+        case tree.Collect(count=count, body=body, elements=elements):
+            inside = {name: type_ for each in body for name, type_ in _assigned(each).items()}
+            return inside | {name: ListType(element.type, count) for name, element in elements.items()}
     return {}
 
 
@@ -213,7 +215,7 @@ class _Flattener:
         # What is read from each statement on.
         live = [set[str | Symbol](after)]
         for each in reversed(statements):
-            live.append((live[-1] - {each.name} if isinstance(each, tree.Assign) else live[-1]) | set(_mentions(each)))
+            live.append((live[-1] - {each.name} if isinstance(each, tree.Assign) else live[-1]) | set(mentions(each)))
         live.reverse()
         ends = [i + 1 for i, each in enumerate(statements[:-1]) if tree.exits([each])]
         bounds = list(itertools.pairwise([0, *ends, len(statements)]))

@@ -12,6 +12,7 @@ from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.program import Module
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.types import (
+    Leaf,
     ListType,
     StructType,
     TupleType,
@@ -54,7 +55,8 @@ def _size(size: Size) -> Json:
     return described
 
 
-def describe_type(type_: Type) -> Json:
+def describe_type(type_: Type, is_result: bool = False) -> Json:
+    """A list in a result has a constant length, so the runtime takes it for a tuple that it hands out as a list."""
     match type_:
         case TensorType(dtype, axes):
             described = ["..." if axis.is_block else _size(axis.size) for axis in axes]
@@ -67,41 +69,58 @@ def describe_type(type_: Type) -> Json:
             }
         case ScalarType(_, Size() as size):
             return {"kind": "size", "size": _size(size), "text": "size"}
-        case StructType(name, _, _, fields, members):
+        case StructType(name, _, _, fields, members, defaults):
+            optional = {field: default for field, default in zip(fields, defaults, strict=True) if default is not None}
             return {
                 "kind": "struct",
                 "name": name,
-                "fields": dict(zip(fields, map(describe_type, members), strict=True)),
+                "fields": {field: describe_type(m, is_result) for field, m in zip(fields, members, strict=True)},
                 "text": show(type_),
-            }
+            } | ({"defaults": optional} if optional else {})
         case TupleType(members):
-            return {"kind": "tuple", "members": [describe_type(member) for member in members], "text": show(type_)}
+            return {"kind": "tuple", "members": [describe_type(m, is_result) for m in members], "text": show(type_)}
+        case ListType() if is_result:
+            return describe_type(TupleType(type_.members), is_result) | {"text": show(type_), "is_list": True}
         case ListType(element, length):
             return {"kind": "list", "element": describe_type(element), "length": _size(length), "text": show(type_)}
     return {"kind": str(type_), "text": str(type_)}
 
 
-def _parameter(parameter: tree.Parameter) -> Json:
+def _parameter(function: tree.Callee, parameter: tree.Parameter, position: int) -> Json:
     described = {"name": parameter.name, "where": str(parameter.span), "type": describe_type(parameter.type)}
-    optional = {"default": parameter.default, "mutable": parameter.mutable or None, "variable": parameter.variable}
+    optional: Json = {
+        "default": parameter.default,
+        "mutable": parameter.mutable or None,
+        "variable": parameter.variable,
+    }
+    if parameter.variable and not isinstance(parameter.type, TensorType):
+        one, other = (
+            s.parameters[position].type for s in (function.signature(), function.with_other_dtype(parameter.variable))
+        )
+        optional["variable_leaves"] = _differing(one, other, is_result=False)
     return described | {key: value for key, value in optional.items() if value is not None}
 
 
-def _leaf_dtypes(type_: Type) -> list[DType | None]:
-    if isinstance(type_, TupleType | StructType):
-        return [dtype for member in type_.members for dtype in _leaf_dtypes(member)]
-    return [type_.dtype if isinstance(type_, TensorType) else None]
+def _leaf_dtypes(type_: Type, is_result: bool) -> list[DType]:
+    if isinstance(type_, Leaf):
+        return [type_.dtype]
+    members = (type_.element,) if isinstance(type_, ListType) and not is_result else type_.members
+    return [dtype for member in members for dtype in _leaf_dtypes(member, is_result)]
+
+
+def _differing(one: Type, other: Type, is_result: bool) -> list[int]:
+    """Returns the positions of the leaves whose dtypes differ."""
+    pairs = zip(_leaf_dtypes(one, is_result), _leaf_dtypes(other, is_result), strict=True)
+    return [i for i, (a, b) in enumerate(pairs) if a is not b]
 
 
 def _result_variables(function: tree.Callee) -> dict[str, str]:
-    """The dtype variable of each leaf of the result that has one, by the leaf's position."""
-    first, found = {name: dtypes[0] for name, dtypes in function.variables.items()}, dict[str, str]()
-    for name, dtypes in function.variables.items():
-        results = [function.signature(tuple((first | {name: dtype}).values())).result for dtype in dtypes[:2]]
-        found |= {
-            str(i): name for i, each in enumerate(zip(*map(_leaf_dtypes, results), strict=True)) if len(set(each)) > 1
-        }
-    return found
+    """Returns the dtype variable of each leaf of the result that has one, by the leaf's position."""
+    return {
+        str(i): name
+        for name in function.variables
+        for i in _differing(function.signature().result, function.with_other_dtype(name).result, is_result=True)
+    }
 
 
 def describe_function(function: tree.Callee, dtypes: tuple[DType, ...] | None = None) -> Json:
@@ -110,10 +129,10 @@ def describe_function(function: tree.Callee, dtypes: tuple[DType, ...] | None = 
         "name": function.name,
         "doc": function.doc,
         "where": str(function.span),
-        "parameters": [_parameter(parameter) for parameter in signature.parameters],
+        "parameters": [_parameter(function, p, i) for i, p in enumerate(signature.parameters)],
         "generics": [symbol.name for symbol in signature.generics],
         "variables": {name: [str(dtype) for dtype in dtypes] for name, dtypes in function.variables.items()},
-        "result": describe_type(signature.result),
+        "result": describe_type(signature.result, is_result=True),
         "result_variables": _result_variables(function),
     } | ({"random": True} if function.is_random else {})
 

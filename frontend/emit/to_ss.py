@@ -1,4 +1,8 @@
-"""Typed tree to the `ss` dialect. Calls are inlined, and structs fall apart into their leaves."""
+"""Turns the typed tree into the `ss` dialect. Calls are inlined, and structs fall apart into their leaves.
+
+A list that comes from Python stays among the call's arguments, where a loop can index it. Once a list has been built
+or changed, its elements are separate values, so a loop over them is unrolled, and any other index is a branch.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,22 @@ from shapescript.dialect.builder import Builder, Operand, Value
 from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol
 from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
 from shapescript.frontend.builtins.scans import associative_scan
-from shapescript.frontend.emit.exits import flatten_exits
+from shapescript.frontend.emit.exits import flatten_exits, mentions, zeros
 from shapescript.frontend.emit.interface import describe_extern, describe_site
 from shapescript.frontend.items.functions import Definition, read_schedule
 from shapescript.frontend.source import Span
 from shapescript.frontend.typed import tree
-from shapescript.frontend.typed.types import Leaf, ListType, StructType, TupleType, Type, forget, map_sizes, symbols_in
+from shapescript.frontend.typed.types import (
+    Leaf,
+    ListType,
+    StructType,
+    TupleType,
+    Type,
+    forget,
+    longest_list,
+    map_sizes,
+    symbols_in,
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,10 @@ class Stored:
     slot: Size
     leaf: int = 0  # the number of its first leaf, where a list counts as one element
     lists: tuple[tuple[Size, Size], ...] = ()  # its position in each list around it, and that list's length
+
+
+class Elements(list[Any]):
+    """The elements of a list that has been built or changed."""
 
 
 Item = Value | Stored | list[Any]
@@ -49,6 +67,22 @@ def _leaf_count(type_: Type) -> int:
     if isinstance(type_, ListType):
         return _leaf_count(type_.element)
     return sum(map(_leaf_count, type_.members)) if isinstance(type_, TupleType | StructType) else 1
+
+
+def _longest_built(item: Item | None) -> int:
+    """Returns the length of the longest list in a value whose elements are separate values."""
+    inside = map(_longest_built, item) if isinstance(item, list) else ()
+    return max([len(item) if isinstance(item, Elements) else 0, *inside])
+
+
+def _list_positions(node: object) -> Iterator[Size]:
+    """Yields the sizes by which a part of the tree may index a list, which include those that it passes to a call."""
+    if isinstance(node, tree.Element | tree.WithElement):
+        yield node.position
+    elif isinstance(node, tree.Call):
+        yield from node.sizes.values()
+    for child in tree.children(node):
+        yield from _list_positions(child)
 
 
 def _location(span: Span) -> ir.Location:
@@ -96,24 +130,65 @@ class Frame:
         if isinstance(item, list):
             member: Item = item[position]
             return member
-        assert isinstance(item, Stored) and isinstance(item.type, TupleType | StructType)
+        assert isinstance(item, Stored) and not isinstance(item.type, Leaf)
+        if isinstance(item.type, ListType):
+            return self.stored_element(item, Size.of(position))
         before = item.type.members[:position]
         slot, leaf = sum(map(_slots, before), item.slot), sum(map(_leaf_count, before), item.leaf)
         return self.load(Stored(item.type.members[position], slot, leaf, item.lists))
+
+    def stored_element(self, items: Stored, position: Size) -> Item:
+        assert isinstance(items.type, ListType)
+        element, lists = items.type.element, (*items.lists, (position, items.type.length))
+        return self.load(Stored(element, items.slot + 1 + position * _slots(element), items.leaf, lists))
+
+    def element(self, items: Item, position: Size, type_: Type, span: Span) -> Item:
+        """A position that is out of range stands behind a check that fails, so any element will do for it."""
+        if isinstance(items, Stored):
+            return self.stored_element(items, position)
+        assert isinstance(items, list)
+        if not items:
+            return self.evaluate(zeros(type_, span))
+        if position.literal is not None:
+            return self.member(items, position.literal % len(items))
+
+        def choose(low: int, high: int) -> list[Value]:
+            if high - low == 1:
+                return self.flatten(items[low], type_)
+            middle = (low + high) // 2
+            is_before = self.g.value(position) < middle
+            return self.g.branch(is_before, lambda: choose(low, middle), lambda: choose(middle, high))
+
+        with _location(span):
+            return self.unflatten(iter(choose(0, len(items))), type_)
+
+    def with_element(self, expr: tree.WithElement) -> Item:
+        assert isinstance(expr.type, ListType)
+        items, new, position = self.evaluate(expr.value), self.evaluate(expr.element), self.size(expr.position)
+        type_ = expr.type.element
+
+        def either(i: int, old: Item) -> Item:
+            if position.literal is not None:
+                return new if i == position.literal else old
+            is_here = self.g.value(position).equals(i)
+            leaves = self.g.branch(is_here, lambda: self.flatten(new, type_), lambda: self.flatten(old, type_))
+            return self.unflatten(iter(leaves), type_)
+
+        with _location(expr.span):
+            return Elements(either(i, self.member(items, i)) for i in range(len(expr.type.members)))
 
     def flatten(self, item: Item, type_: Type) -> list[Value]:
         """The leaves of a value, with the sizes that the checker gave them."""
         if isinstance(item, Value):
             return [item.cast([self.size(size) for size in type_.shape]) if isinstance(type_, TensorType) else item]
-        assert isinstance(type_, TupleType | StructType)
+        assert not isinstance(type_, Leaf)
         return [leaf for i, member in enumerate(type_.members) for leaf in self.flatten(self.member(item, i), member)]
 
     def unflatten(self, leaves: Iterator[Value], type_: Type) -> Item:
-        return (
-            [self.unflatten(leaves, member) for member in type_.members]
-            if isinstance(type_, TupleType | StructType)
-            else next(leaves)
-        )
+        if isinstance(type_, Leaf):
+            return next(leaves)
+        members = [self.unflatten(leaves, member) for member in type_.members]
+        return Elements(members) if isinstance(type_, ListType) else members
 
     def pack(self, types: Mapping[str, Type]) -> list[Value]:
         return [leaf for name, type_ in types.items() for leaf in self.flatten(self.variables[name], type_)]
@@ -141,15 +216,14 @@ class Frame:
                 steps = map(self.g.value, (*self.path, expr.number))
                 return functools.reduce(lambda hash_, step: (hash_ + step).map("mix"), steps, self.g.value(0))
             case tree.Group():
-                return [self.evaluate(member) for member in expr.members]
+                members = [self.evaluate(member) for member in expr.members]
+                return Elements(members) if isinstance(expr.type, ListType) else members
             case tree.Member():
                 return self.member(self.evaluate(expr.value), expr.position)
             case tree.Element():
-                items = self.evaluate(expr.value)
-                assert isinstance(items, Stored) and isinstance(items.type, ListType)
-                element, position = items.type.element, self.size(expr.position)
-                slot, lists = items.slot + 1 + position * _slots(element), (*items.lists, (position, items.type.length))
-                return self.load(Stored(element, slot, items.leaf, lists))
+                return self.element(self.evaluate(expr.value), self.size(expr.position), expr.type, expr.span)
+            case tree.WithElement():
+                return self.with_element(expr)
         assert isinstance(expr, tree.Apply)
         if not isinstance(expr.type, Leaf):  # Only an annotation applies to a whole struct, and it changes nothing.
             return self.evaluate(expr.operands[0])
@@ -213,6 +287,8 @@ class Frame:
                 self.unpack(merged, self.branch(node, (), lambda frame, _: frame.pack(merged)))
             case tree.For():
                 self.loop(node)
+            case tree.Collect():
+                self.collect(node)
 
     def check_values(self, x: Value, node: tree.CheckValues) -> list[Value]:
         wide = DType.F64 if x.dtype.is_float else DType.I64
@@ -241,10 +317,36 @@ class Frame:
 
         with _location(node.span):
             count, start = self.size(node.count), finish(self, None)
+            if count.literal is not None and self.unrolls(node, count.literal):
+                for i in range(count.literal):
+                    go_on = functools.partial(step, Size.of(i), start)
+                    start = self.g.branch(start[-1], start.copy, go_on) if breaks and i else go_on()
+                return self.unpack(node.carried, start)
             self.unpack(
                 node.carried,
                 self.g.loop(node.counter.name, count, start, step, breaks=breaks, independent=node.independent),
             )
+
+    def unrolls(self, node: tree.For, count: int) -> bool:
+        """Whether the loop's counter may index a list whose elements are separate values."""
+        if not (any(map(_longest_built, self.variables.values())) or longest_list(node.carried.values())):
+            return False
+        read = (self.variables.get(name) for name in mentions(node.body) if isinstance(name, str))
+        longest = max([longest_list(node.carried.values()), *map(_longest_built, read)])
+        indexes = any(node.counter in position.symbols() for position in _list_positions(node))
+        return indexes and not node.independent and count <= longest
+
+    def collect(self, node: tree.Collect) -> None:
+        lists, path = {name: Elements() for name in node.elements}, self.path
+        for i in range(node.count.constant or 0):
+            self.sizes[node.counter], self.path = Size.of(i), (*path, i)
+            for statement in node.body:
+                if isinstance(statement, tree.Define):  # An earlier step's value must not pass for this one's.
+                    self.sizes.pop(statement.symbol, None)
+            self.run(node.body, lambda frame, _: [])
+            for name, element in node.elements.items():
+                lists[name].append(self.evaluate(element))
+        self.variables, self.path = self.variables | lists, path
 
     def call(self, node: tree.Call) -> None:
         arguments = [self.evaluate(argument) for argument in node.arguments]

@@ -18,7 +18,7 @@ from shapescript.dialect.types import DType, Kind, Range, ScalarType
 from shapescript.frontend.emit.interface import describe_extern, describe_module, describe_site
 from shapescript.frontend.program import Module
 from shapescript.frontend.typed import tree
-from shapescript.frontend.typed.types import symbols_in
+from shapescript.frontend.typed.types import ListType, symbols_in
 
 _TAKEN = {
     "torch",
@@ -138,6 +138,11 @@ class _FunctionWriter:
                 return self.local("%seed")
             case tree.Stream():
                 return f"_ss.stream({', '.join([self.local('%stream'), *self.counters, str(expr.number)])})"
+            case tree.Group(ListType()):
+                return f"[{', '.join(_bare(self.expression(member)) for member in expr.members)}]"
+            case tree.WithElement(_, _, whole, position, element):
+                arguments = self.expression(whole), _bare(self.size(position)), self.expression(element)
+                return f"_ss.replaced({', '.join(arguments)})"
             case tree.Group():
                 return str(_Tuple(map(self.expression, expr.members)))
             case tree.Member():
@@ -213,6 +218,15 @@ class _FunctionWriter:
                 with self.indented("while True:" if is_endless else steps):
                     self.block(body)
                 self.counters.pop()
+            case tree.Collect(_, counter, count, body, elements):
+                for name in elements:
+                    self.line(f"{self.local(name)} = []")
+                self.counters.append(self.atom(counter))
+                with self.indented(f"for {self.atom(counter)} in range({_bare(self.size(count))}):"):
+                    self.block(body)
+                    for name, element in elements.items():
+                        self.line(f"{self.local(name)}.append({_bare(self.expression(element))})")
+                self.counters.pop()
             case tree.If(condition, _, (), otherwise) if otherwise:
                 with self.indented(f"if not {self.expression(condition)}:"):
                     self.block(otherwise)
@@ -266,6 +280,17 @@ def _hidden(function: tree.Callee) -> list[Symbol]:
     return [symbol for symbol in function.signature().generics if symbol.name not in function.size_parameters]
 
 
+def _calls(statements: Sequence[tree.Statement]) -> Iterator[tuple[tree.Callee, tuple[DType, ...]]]:
+    for statement in statements:
+        match statement:
+            case tree.Call(callee=callee, dtypes=dtypes):
+                yield callee, dtypes
+            case tree.For(body=body) | tree.Collect(body=body):
+                yield from _calls(body)
+            case tree.If(then=then, otherwise=otherwise):
+                yield from _calls(then + otherwise)
+
+
 class _ModuleWriter:
     def __init__(self, module: Module) -> None:
         self.names = _Names(_TAKEN | {name for name in module.own() if name.startswith("_")})
@@ -274,15 +299,19 @@ class _ModuleWriter:
             for name, e in module.own().items()
             if isinstance(e, Size) and isinstance(atom := e.atom, Dim)
         }
-        self.instances = [
+        self.instances: list[tuple[tree.Callee, tuple[DType, ...]]] = [
             (function, dtypes)
             for each in module.program.modules.values()
             for function in each.functions.values()
             if function.module is each
             for dtypes in itertools.product(*function.variables.values())
         ]
-        for instance in self.instances:  # before any local takes one of these names
-            self.function(*instance)
+        known = set(self.instances)
+        for function, dtypes in self.instances:  # The list grows by what it calls in the standard library.
+            self.function(function, dtypes)  # It gets its name before any local can take that.
+            for called in dict.fromkeys(_calls(function.instance(dtypes).body)):
+                self.instances += [called] * (called not in known)
+                known.add(called)
 
     def function(self, function: tree.Callee, dtypes: tuple[DType, ...]) -> str:
         return self.names((function, dtypes), "_".join(["", function.name, *map(str, dtypes)]))

@@ -22,11 +22,12 @@ from shapescript.dialect.types import (
     TensorType,
 )
 from shapescript.frontend.diagnostics import Failure, count, error, limits, unknown
+from shapescript.frontend.items.constants import evaluate_constant
 from shapescript.frontend.items.namespace import Namespace
 from shapescript.frontend.source import Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.parse_expressions import PATTERN_CALLS, SIZE_CALLS, TYPE_CALLS
-from shapescript.frontend.typed.types import ListType, StructType, TupleType, Type
+from shapescript.frontend.typed.types import Leaf, ListType, StructType, TupleType, Type, kind_of, show
 
 RESERVED = frozenset((*DTYPES, *PATTERN_CALLS, *TYPE_CALLS, "causal"))
 _SCALARS = {"int": Kind.INT, "float": Kind.FLOAT, "bool": Kind.BOOL}
@@ -67,23 +68,34 @@ class ShapeAlias:
 class Struct:
     module: Namespace
     syntax: s.Struct
-    _instances: dict[tuple[Size, ...], StructType] = field(default_factory=dict, compare=False)
+    _instances: dict[tuple[tuple[Size, ...], DType], StructType] = field(default_factory=dict, compare=False)
 
-    def instantiate(self, arguments: Sequence[Size]) -> StructType:
-        if (key := tuple(arguments)) not in self._instances:
-            self._instances[key] = self._resolve(key)
+    def instantiate(self, arguments: Sequence[Size], dtype: DType = DType.F32) -> StructType:
+        if (key := (tuple(arguments), dtype)) not in self._instances:
+            self._instances[key] = self._resolve(*key)
         return self._instances[key]
 
-    def _resolve(self, arguments: tuple[Size, ...]) -> StructType:
+    def _resolve(self, arguments: tuple[Size, ...], dtype: DType) -> StructType:
         parameters, fields = self.syntax.parameters, self.syntax.fields
         check_distinct(parameters, "size")
         check_distinct((name for name, _ in fields), "field")
         axes = {p.text: Axis(size, p.text) for p, size in zip(parameters, arguments, strict=True)}
-        members = limits.members(
-            (Annotations(self.module, axes).type(node) for _, node in fields), self.syntax.name.span
-        )
-        names = tuple(name.text for name, _ in fields)
-        return StructType(self.syntax.name.text, str(self.syntax.span), arguments, names, members)
+        types = (Annotations(self.module, axes).type(node, dtype) for _, node in fields)
+        members, names = limits.members(types, self.syntax.name.span), tuple(name.text for name, _ in fields)
+        defaults = tuple(map(self._default, self.syntax.defaults, members))
+        return StructType(self.syntax.name.text, str(self.syntax.span), arguments, names, members, defaults, dtype)
+
+    def _default(self, node: s.Node | None, type_: Type) -> bool | int | float | None:
+        if node is None:
+            return None
+        if not isinstance(type_, Leaf) or (isinstance(type_, TensorType) and type_.domain):
+            raise error("E0306", "only a number, or a tensor with no domain, can have a default", node.span)
+        value, dtype = evaluate_constant(node, self.module), type_.dtype
+        if dtype.is_float and not isinstance(value, bool):
+            return float(value)
+        if kind_of(value) is not dtype.kind or not dtype.limits[0] <= value <= dtype.limits[1]:
+            raise error("E0302", f"{node.span.text} is no default for `{show(type_)}`", node.span)
+        return value
 
 
 @dataclass(frozen=True)
@@ -207,7 +219,7 @@ class Annotations:
         finally:
             self.module, self._is_in_alias = module, False
 
-    def _word(self, word: s.Name | s.Call) -> DType | Domain | ShapeAlias | StructType:
+    def _word(self, word: s.Name | s.Call, dtype: DType = DType.F32) -> DType | Domain | ShapeAlias | StructType:
         name = word if isinstance(word, s.Name) else word.callee
         nodes = [argument.value for argument in word.arguments] if isinstance(word, s.Call) else []
         entity = (
@@ -222,7 +234,7 @@ class Annotations:
                     else None
                 )
                 raise error("E0206", f"`{name.text}` is not a type", name.span, help=help)
-            torch_names = {dtype.torch_name: text for text, dtype in DTYPES.items()} | {"float": "f32", "int": "i64"}
+            torch_names = {each.torch_name: text for text, each in DTYPES.items()} | {"float": "f32", "int": "i64"}
             if ours := torch_names.get(name.text):
                 raise error(
                     "E0104", f"that dtype is called `{ours}`", name.span, help=f"write `{ours}`", replacement=ours
@@ -243,7 +255,7 @@ class Annotations:
         arguments = [self.axis(node).size for node in nodes]
         if isinstance(entity, Struct):
             with _blaming(word):
-                return entity.instantiate(arguments)
+                return entity.instantiate(arguments, dtype)
         return entity if isinstance(entity, DType | Range | ShapeAlias) else Index(arguments[0])
 
     def written(self, node: s.Node) -> Written:
@@ -270,14 +282,14 @@ class Annotations:
         match node:
             case s.Type(_, (s.Name(_, text),), None) if text in _SCALARS:
                 return False
-            case s.Type(_, (s.Name() as name,) | (s.Call(callee=name),)):
+            case s.Type(_, (*_, (s.Name() as name) | s.Call(callee=name))) if len(node.words) <= 2:
                 return not isinstance(self.module.lookup(name), Struct)
         return isinstance(node, s.Type)
 
-    def type(self, node: s.Node) -> Type:
-        """A whole type, with the default dtype."""
+    def type(self, node: s.Node, dtype: DType = DType.F32) -> Type:
+        """Resolves a whole type. A tensor or a struct that names no dtype has `dtype`."""
         if isinstance(node, s.Tuple):
-            return TupleType(limits.members(map(self.type, node.items), node.span))
+            return TupleType(limits.members((self.type(item, dtype) for item in node.items), node.span))
         assert isinstance(node, s.Type)
         if self.is_tensor(node):
             written = self.written(node)
@@ -285,11 +297,15 @@ class Annotations:
                 raise error(
                     "E0306", "this type needs a shape", node.span, help=f"write `{node.span.text}[]` for rank 0"
                 )
-            default = DType.I64 if isinstance(written.domain, Index) else DType.F32
+            default = DType.I64 if isinstance(written.domain, Index) else dtype
             return TensorType(written.dtype or default, written.axes, written.domain)
         if node.span.text in _SCALARS:
             return ScalarType(_SCALARS[node.span.text])
-        struct = self._word(node.words[0])
+        for word in node.words[:-1]:
+            if not isinstance(named := self._word(word), DType):
+                raise error("E0306", "only a dtype can stand before a struct's name", word.span)
+            dtype = named
+        struct = self._word(node.words[-1], dtype)
         assert isinstance(struct, StructType)
         if node.shape is None:
             return struct

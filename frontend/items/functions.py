@@ -30,6 +30,7 @@ from shapescript.frontend.typed.types import (
     holds_list,
     kind_of,
     parts,
+    required,
     show,
     sizes_in,
     solvable,
@@ -46,10 +47,11 @@ def _check_mutable(path: str, type_: Type, span: Span) -> None:
     if isinstance(type_, StructType):
         for name, member in zip(type_.fields, type_.members, strict=True):
             _check_mutable(f"{path}.{name}", member, span)
+    elif isinstance(type_, ListType):
+        limits.check_lists(type_, "`mut`", span)
+        _check_mutable(f"{path}[0]", type_.element, span)
     elif not isinstance(type_, TensorType):
-        if isinstance(type_, ListType):
-            kind, help = "a list", "give each tensor a first axis in the list's place, and index that"
-        elif isinstance(type_, TupleType):
+        if isinstance(type_, TupleType):
             kind, help = "a tuple", "make it a struct"
         else:
             kind, help = "a number", "keep it in a tensor with no axes, such as `[]` or `i64[]`"
@@ -106,6 +108,18 @@ class Definition:
             limits.DTYPE_VARIABLES.check(len(self.variables) + 1, name.span)
             self.variables[name.text] = _ADMITTED[kind.text if kind else None]
         self.signature()
+        for name, _ in syntax.variables:
+            if not self._can_read_dtype(name.text):
+                message = f"`{name.text}` cannot be read from the arguments, as no tensor that must be given has it"
+                raise error("E0306", message, name.span, note="a struct's dtype is that of its fields that name none")
+
+    def _can_read_dtype(self, variable: str) -> bool:
+        pairs = zip(self.signature().parameters, self.with_other_dtype(variable).parameters, strict=True)
+        return any(required(a.type) != required(b.type) for a, b in pairs)
+
+    def with_other_dtype(self, variable: str) -> tree.Signature:
+        """Returns the signature in which only this dtype variable is not at its default."""
+        return self.signature(tuple(dtypes[name == variable] for name, dtypes in self.variables.items()))
 
     def report(self, diagnostic: Diagnostic | None, dtypes: Mapping[str, DType]) -> None:
         if diagnostic and diagnostic.span.text in self.doubtful:
@@ -185,17 +199,18 @@ class Definition:
                 raise error("E0306", f"no parameter has the dtype `{name.text}`", name.span)
         axes = annotations.axes
         generics = tuple(dict.fromkeys(symbol for axis in axes.values() for symbol in axis.size.symbols()))
-        _check_readable([p.type for p in parameters], generics, self.syntax.name.span, "the arguments")
+        _check_readable([required(p.type) for p in parameters], generics, self.syntax.name.span, "the arguments")
+        result = self.resolve_result(axes, dtypes)
         if self.syntax.extern is not None:
-            if BLOCK in generics or any(holds_list(p.type) for p in parameters):
-                raise error("E0306", "an `extern` cannot take `...` or a list", self.syntax.name.span)
+            if BLOCK in generics or any(map(holds_list, [result, *(p.type for p in parameters)])):
+                raise error("E0306", "an `extern` cannot take `...`, nor take or return a list", self.syntax.name.span)
             leaves = sum(isinstance(part, Leaf) for p in parameters for part in parts(p.type))
             limits.EXTERN_VALUES.check(leaves, self.syntax.name.span)
             if "." not in self.syntax.extern or not all(part.isidentifier() for part in self.syntax.extern.split(".")):
                 raise error(
                     "E0204", f'"{self.syntax.extern}" is not like "package.module.function"', self.syntax.name.span
                 )
-        return tree.Signature(tuple(parameters), generics, self.resolve_result(axes, dtypes)), axes
+        return tree.Signature(tuple(parameters), generics, result), axes
 
     def resolve_result(self, axes: Mapping[str, Axis], dtypes: Mapping[str, DType]) -> Type:
         result: Type = NOTHING
@@ -203,8 +218,10 @@ class Definition:
             result = Annotations(self.module, dict(axes), dtypes, fresh=lambda name: Symbol(name, Origin.FRESH)).type(
                 written
             )
-            if holds_list(result):
-                raise error("E0306", "a result cannot hold a list", written.span)
+            limits.check_lists(result, "returned", written.span)
+            for part in (part for part in parts(result) if isinstance(part, ListType)):
+                if fresh := [x for x in symbols_in(part) if x.origin is Origin.FRESH]:
+                    raise error("E0306", f"a list cannot have a size such as `{Size.of(fresh[0])}`", written.span)
             domains = [
                 p.domain.size for p in parts(result) if isinstance(p, TensorType) and isinstance(p.domain, Index)
             ]

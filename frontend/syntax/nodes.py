@@ -99,6 +99,13 @@ class Tuple(Node):
 
 
 @dataclass(frozen=True)
+class List(Node):
+    """`[a, b]`"""
+
+    items: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class Comprehension(Node):
     element: Node
     ranges: tuple[tuple[Name, Node], ...]
@@ -233,6 +240,7 @@ class Domain(Item):
 class Struct(Item):
     parameters: tuple[Name, ...]
     fields: tuple[tuple[Name, Node], ...]
+    defaults: tuple[Node | None, ...]  # There is one for each field.
 
 
 @dataclass(frozen=True)

@@ -248,10 +248,11 @@ class ExpressionParser:
 
         first, element = self.take(), self.expression()
         if self.sees(",", "]"):
-            message = "brackets around values make a comprehension, and there are no list literals"
-            raise error(
-                "E0104", message, self.since(first), help="join tensors with `stack(a, b)` or `concat(a, b, over=n)`"
-            )
+            items = [element]
+            while self.accept(",") and not self.sees("]"):
+                items.append(self.expression())
+            self.close(first)
+            return s.List(self.since(first), tuple(items))
         self.expect("for")
         ranges = self.separated(range_)
         self.close(first)

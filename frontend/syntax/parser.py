@@ -121,7 +121,8 @@ class _Parser:
             return self.function(p, line, doc, schedule)
         if p.accept("struct"):
             name, parameters = p.name(), p.bracketed("(", p.name) if p.sees("(") else ()
-            return s.Struct(line.span, name, doc, parameters, tuple(map(self.field, self.opened(p, line))))
+            fields, defaults = zip(*map(self.field, self.opened(p, line)), strict=True)
+            return s.Struct(line.span, name, doc, parameters, fields, defaults)
         if p.accept("devices"):
             item = s.Devices(line.span, p.separated(p.name))
         elif p.accept("from"):
@@ -141,11 +142,12 @@ class _Parser:
         self.finish(p, line)
         return item
 
-    def field(self, line: Line) -> tuple[s.Name, s.Node]:
+    def field(self, line: Line) -> tuple[tuple[s.Name, s.Node], s.Node | None]:
         p = ExpressionParser(line.tokens, self.item_names)
         name, _, type_ = p.name("number", *KEYWORDS), p.expect(":"), p.type()
+        default = p.expression() if p.accept("=") else None
         self.finish(p, line)
-        return name, type_
+        return (name, type_), default
 
     def function(self, p: ExpressionParser, line: Line, doc: str | None, schedule: s.Call | None) -> s.Function:
         def variable() -> tuple[s.Name, s.Name | None]:

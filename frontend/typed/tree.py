@@ -7,7 +7,7 @@ broadcast is explicit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Protocol
@@ -69,7 +69,7 @@ class Apply(Expr):
 
 @dataclass(frozen=True)
 class Group(Expr):
-    """Makes a tuple or a struct."""
+    """Makes a tuple, a struct or a list."""
 
     members: tuple[Expr, ...]
 
@@ -84,6 +84,15 @@ class Member(Expr):
 class Element(Expr):
     value: Expr
     position: Size
+
+
+@dataclass(frozen=True)
+class WithElement(Expr):
+    """A list, with one element replaced."""
+
+    value: Expr
+    position: Size
+    element: Expr
 
 
 @dataclass(frozen=True)
@@ -187,6 +196,17 @@ class For:
 
 
 @dataclass(frozen=True)
+class Collect:
+    """A loop that builds lists. After each step, each of `elements` is appended to the list of its name."""
+
+    span: Span
+    counter: Symbol
+    count: Size
+    body: tuple[Statement, ...]
+    elements: Mapping[str, Expr]
+
+
+@dataclass(frozen=True)
 class If:
     condition: Expr
     merged: Mapping[str, Type]
@@ -210,7 +230,14 @@ class Return:
 
 
 Exit = Break | Continue | Return
-Statement = Assign | Define | Require | CheckValues | Call | For | If | Exit
+Statement = Assign | Define | Require | CheckValues | Call | For | Collect | If | Exit
+
+
+def children(node: object) -> Iterator[Expr | Statement]:
+    """Yields the expressions and statements directly inside an expression or a statement."""
+    for value in vars(node).values():
+        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else [value]
+        yield from (item for item in items if isinstance(item, Expr | Statement))
 
 
 def exits(statements: Sequence[Statement], kind: type | UnionType = Exit) -> bool:
@@ -268,5 +295,7 @@ class Callee(Hashable, Protocol):
     def is_random(self) -> bool: ...
 
     def signature(self, dtypes: tuple[DType, ...] | None = None) -> Signature: ...
+
+    def with_other_dtype(self, variable: str) -> Signature: ...
 
     def instance(self, dtypes: tuple[DType, ...]) -> Function: ...

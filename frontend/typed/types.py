@@ -17,16 +17,24 @@ class TupleType:
 @dataclass(frozen=True)
 class StructType:
     name: str
-    origin: str  # where it is defined, which tells apart two files' structs of one name
+    origin: str  # This is where it is defined, which tells apart two files' structs of one name.
     arguments: tuple[Size, ...]
     fields: tuple[str, ...]
     members: tuple[Type, ...]
+    defaults: tuple[bool | int | float | None, ...]  # A field that is not optional has None.
+    dtype: DType  # The fields that name no dtype have this one.
 
 
 @dataclass(frozen=True)
 class ListType:
     element: Type
     length: Size
+
+    @property
+    def members(self) -> tuple[Type, ...]:
+        """A list of constant length can be taken apart like a tuple. No other is built, changed or returned."""
+        assert self.length.constant is not None
+        return (self.element,) * self.length.constant
 
 
 Leaf = TensorType | ScalarType
@@ -47,8 +55,12 @@ def show(type_: Type) -> str:
             ) + show_shape(axes)
         case TupleType(members):
             return f"({', '.join(map(show, members))})"
-        case StructType(name, _, arguments):
-            return name + (f"({', '.join(map(str, arguments))})" if arguments else "")
+        case StructType(name, _, arguments, dtype=dtype):
+            return (
+                f"{dtype} " * (dtype is not DType.F32)
+                + name
+                + (f"({', '.join(map(str, arguments))})" if arguments else "")
+            )
         case ListType(element, length):
             return f"{show(element)}[{length}]"
     return str(type_)
@@ -67,6 +79,45 @@ def parts(type_: Type) -> Iterator[Type]:
 
 def holds_list(type_: Type) -> bool:
     return any(isinstance(part, ListType) for part in parts(type_))
+
+
+def open_list(type_: Type) -> ListType | None:
+    """Returns the first list in the type whose length is known only at run time."""
+    return next((part for part in parts(type_) if isinstance(part, ListType) and part.length.constant is None), None)
+
+
+def longest_list(types: Iterable[Type]) -> int:
+    """Returns the greatest constant length of a list in these types, or 0 if there is none."""
+    lists = (part for type_ in types for part in parts(type_) if isinstance(part, ListType))
+    return max((each.length.constant or 0 for each in lists), default=0)
+
+
+def leaf_count(type_: Type) -> int:
+    """Counts the tensors and numbers in a type that has no open list."""
+    if isinstance(type_, ListType):
+        return (type_.length.constant or 0) * leaf_count(type_.element)
+    return 1 if isinstance(type_, Leaf) else sum(map(leaf_count, type_.members))
+
+
+def required(type_: Type) -> Type:
+    """Returns the type without its optional fields, from which no size or dtype can be read."""
+    match type_:
+        case StructType(members=members, defaults=defaults):
+            return TupleType(
+                tuple(required(m) for m, default in zip(members, defaults, strict=True) if default is None)
+            )
+        case TupleType(members):
+            return TupleType(tuple(map(required, members)))
+        case ListType(element, length):
+            return ListType(required(element), length)
+    return type_
+
+
+def written_dtype(type_: Type) -> DType | None:
+    """Returns the dtype that stands first when the type is written, if it can have one."""
+    if isinstance(type_, ListType):
+        return written_dtype(type_.element)
+    return type_.dtype if isinstance(type_, TensorType | StructType) else None
 
 
 def sizes_in(type_: Type) -> Iterator[Size]:

@@ -17,7 +17,7 @@ _NAMES = {dtype.str[1:]: name for name, dtype in _NUMPY_DTYPES.items() if name !
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic)
+    return isinstance(value, (np.ndarray, np.generic))
 
 
 def accept(slot: Slot, leaf: Any, has_values: bool = True) -> Array:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shapescript.runtime.call import seeds
+from shapescript.runtime.call.defaults import fill_defaults, has_defaults
 from shapescript.runtime.call.slots import Subject
 from shapescript.runtime.ssx.specs import FunctionSpec, ParameterSpec, TensorSpec, leaves_of
 from shapescript.runtime.values import Misfit, flatten, nest, struct_classes
@@ -39,6 +40,8 @@ class BaseFunction:
         classes = struct_classes(spec.result)  # They are made now, as `torch.compile` cannot trace the making of one.
         self._struct_class = lambda name, fields: classes[name, fields]
         self._takes_tensors = any(isinstance(x, TensorSpec) for p in spec.parameters for x in leaves_of(p.spec))
+        self._has_defaults = has_defaults([p.spec for p in spec.parameters])
+        self._gives_value = spec.result.text != "()"
         self.__name__ = self.__qualname__ = spec.name
         self.__doc__ = spec.doc
         self.__signature__ = _python_signature(spec.parameters)
@@ -85,6 +88,8 @@ class BaseFunction:
                 misfit = error
             if misfit is not None:
                 Subject.argument(function, p).fail(misfit.kind, p.name + misfit.path, misfit.problem)
+        if self._has_defaults:
+            fill_defaults([p.spec for p in function.parameters], leaves)
         if function.is_random:
             leaves.append(seeds.draw(leaves if self._takes_tensors else (), self._devices))
         return tuple(leaves)
@@ -93,4 +98,4 @@ class BaseFunction:
         raise NotImplementedError
 
     def _assemble(self, results: Sequence[Any]) -> Any:
-        return nest(self._spec.result, iter(results), self._struct_class) if len(results) else None
+        return nest(self._spec.result, iter(results), self._struct_class) if self._gives_value else None

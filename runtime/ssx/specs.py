@@ -6,7 +6,7 @@ numbers: a struct or a tuple is its members, and a list is its length followed b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ class TensorSpec:
     block_axis: int | None = None  # the one that stands for `...`
     variable: str | None = None  # the dtype variable that takes the place of `dtype`
     admits: tuple[str, ...] = ()  # the dtypes that the variable can be
+    default: bool | int | float | None = None  # An optional field that is absent is filled with this.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class NumberSpec:
     kind: str  # "int", "float", "bool" or "size"
     axes: tuple[Extent, ...] = ()  # A size is checked like a shape with one axis.
     is_length: bool = False  # The length of a list is a size, whose `text` is the list's.
+    default: bool | int | float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class TupleSpec:
     text: str
     members: tuple[Spec, ...]
     is_flat: bool  # whether every member is a leaf
+    is_list: bool = False  # A list in a result is laid out as a tuple.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +50,7 @@ class StructSpec:
     is_flat: bool
     name: str
     fields: tuple[str, ...]
+    optional: tuple[str, ...] = ()  # the fields that have defaults
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +70,12 @@ def _are_leaves(specs: Sequence[Spec]) -> bool:
 
 
 def read_struct(described: Json) -> StructSpec:
-    members = tuple(map(read_spec, described["fields"].values()))
-    return StructSpec(described["text"], members, _are_leaves(members), described["name"], tuple(described["fields"]))
+    defaults, members = described.get("defaults", {}), {name: read_spec(x) for name, x in described["fields"].items()}
+    specs = tuple(
+        replace(spec, default=defaults.get(name)) if isinstance(spec, LeafSpec) else spec
+        for name, spec in members.items()
+    )
+    return StructSpec(described["text"], specs, _are_leaves(specs), described["name"], tuple(members), tuple(defaults))
 
 
 def read_spec(described: Json) -> Spec:
@@ -83,7 +91,7 @@ def read_spec(described: Json) -> Spec:
             return read_struct(described)
         case "tuple":
             members = tuple(map(read_spec, described["members"]))
-            return TupleSpec(text, members, _are_leaves(members))
+            return TupleSpec(text, members, _are_leaves(members), described.get("is_list", False))
         case "list":
             element, length = read_spec(described["element"]), Extent.read(described["length"])
             return ListSpec(text, element, _are_leaves([element]), NumberSpec(text, "size", (length,), is_length=True))
@@ -98,6 +106,15 @@ def leaves_of(spec: Spec) -> list[LeafSpec]:
     if isinstance(spec, ListSpec):
         return leaves_of(spec.element)
     return [leaf for member in spec.members for leaf in leaves_of(member)]
+
+
+def _with_leaves(spec: Spec, leaves: Iterator[LeafSpec]) -> Spec:
+    """The spec with other leaves, which come in the order of `leaves_of`."""
+    if isinstance(spec, LeafSpec):
+        return next(leaves)
+    if isinstance(spec, ListSpec):
+        return replace(spec, element=_with_leaves(spec.element, leaves))
+    return replace(spec, members=tuple(_with_leaves(member, leaves) for member in spec.members))
 
 
 class ParameterSpec(NamedTuple):
@@ -134,8 +151,14 @@ def read_function(described: Json) -> FunctionSpec:
 
     def parameter(p: Json) -> ParameterSpec:
         spec = read_spec(p["type"])
-        if isinstance(spec, TensorSpec) and "variable" in p:
-            spec = generic(spec, p["variable"])
+        if "variable" in p:
+            leaves = [
+                generic(leaf, p["variable"])
+                if isinstance(leaf, TensorSpec) and i in p.get("variable_leaves", [0])
+                else leaf
+                for i, leaf in enumerate(leaves_of(spec))
+            ]
+            spec = _with_leaves(spec, iter(leaves))
         return ParameterSpec(p["name"], p["where"], spec, p.get("default"), "mutable" in p)
 
     result, variables = read_spec(described["result"]), described["result_variables"]

@@ -99,9 +99,12 @@ def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) ->
         return value
 
     def leaf(spec: LeafSpec, key: str) -> Any:
+        value = make(key, tuple(known(axis, key) for axis in spec.axes))
+        if value is None and spec.default is not None:
+            return None
         if isinstance(spec, NumberSpec):
-            return _checked(spec, key, make(key, ()), subject)
-        tensor = _checked(spec, key, make(key, tuple(known(axis, key) for axis in spec.axes)), subject)
+            return _checked(spec, key, value, subject)
+        tensor = _checked(spec, key, value, subject)
         return tensor.detach().clone(memory_format=torch.contiguous_format)  # `make` may give one for several keys.
 
     weights: Weights = _built(whole, "", leaf, lambda spec, key: known(spec.length.axes[0], key))
@@ -113,6 +116,8 @@ def save_weights(path: Path, value: object, struct: object, metadata: object) ->
 
     whole, where = _struct(struct)
     slots, leaves = take_apart(whole, value, Subject(where), whole.name)
+    given = [i for i, slot in enumerate(slots) if leaves[i] is not None or slot.spec.default is None]
+    slots, leaves = [slots[i] for i in given], [leaves[i] for i in given]
     leaves = Checker(["cpu"]).check(slots, [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in leaves])
     tensors, storages = {}, set()
     for slot, leaf in zip(slots, leaves, strict=True):
@@ -171,6 +176,8 @@ class _Survey:
 
     def _leaf(self, spec: LeafSpec, key: str) -> None:
         label, entry = self.lookup.label(key), self.lookup.find(key)
+        if entry is None and spec.default is not None:
+            return
         if entry is None:
             self.is_complete = False
             self.problems.append(ShapeError(f"{label} is missing"))
@@ -241,5 +248,5 @@ def load_weights(path: Path, struct: object, device: Any, keys: Renaming | None)
             if (entry, spec.dtype) not in tied:
                 tied[entry, spec.dtype] = _placed(_checked(spec, key, entry.read(), survey.subject), entry, device)
             values[key] = tied[entry, spec.dtype]
-    weights: Weights = _built(whole, "", lambda _, key: values[key], survey.length)
+    weights: Weights = _built(whole, "", lambda _, key: values.get(key), survey.length)
     return weights

@@ -69,8 +69,9 @@ def _declaration(module: Module, item: s.Item) -> str:
     match item:
         case s.Function(span, body=body):
             return span.text[: body[0].span.start - span.start if body else None].rstrip("(=: \n") or span.text
-        case s.Struct(span, fields=fields):
-            return "\n".join([span.text, *(textwrap.indent(a.span.to(b.span).text, "    ") for a, b in fields)])
+        case s.Struct(span, fields=fields, defaults=defaults):
+            lines = (a.span.to((default or b).span).text for (a, b), default in zip(fields, defaults, strict=True))
+            return "\n".join([span.text, *(textwrap.indent(line, "    ") for line in lines)])
         case s.Definition(span, name, value=value) if not isinstance(value, s.Literal):
             entity = module.entities.get(name.text)
             if isinstance(entity, Size | int | float):

@@ -146,7 +146,7 @@ def test_no_claim_is_suggested_unless_one_axis_is_meant(signature):
     assert found.help.startswith("pair the axes by position")
 
 
-@pytest.mark.parametrize(("type_", "kind"), [("Layer[2]", "a list"), ("([2], [2])", "a tuple"), ("int", "a number")])
+@pytest.mark.parametrize(("type_", "kind"), [("([2], [2])", "a tuple"), ("int", "a number")])
 def test_what_keeps_a_struct_from_being_mut_is_named(type_, kind):
     structs = f"struct Layer:\n    w: [2]\nstruct Inner:\n    part: {type_}\nstruct State:\n    inner: Inner\n"
     (found,) = analyse(Source("f.ss", f"{structs}fn f(mut s: State) -> int = 1")).diagnostics

@@ -24,7 +24,7 @@ ITEMS = {
     "Real|Pair": "dtype Real = {float}",
     "HALF": "const HALF = 1 / 2",
     "Small": "domain Small = -40..40",
-    "Pair": "struct Pair(d):\n    row: Real[d]\n    one: Real[]",
+    "Pair": "struct Pair(d):\n    row: Real[d]\n    one: Real[] = 1",
 }
 
 
@@ -69,6 +69,8 @@ class Parameter:
         if self.form == "tensor":
             return self.tensor(random, shape, sizes)
         pairs = [{"row": self.tensor(random, shape, sizes), "one": self.tensor(random, [], sizes)} for _ in range(2)]
+        if not self.is_mut and random.random() < 0.2:
+            del pairs[0]["one"]
         return pairs if self.form == "list" else pairs[0]
 
     def tensor(self, random, shape, sizes):

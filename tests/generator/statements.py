@@ -267,6 +267,23 @@ def building(p):
     p.declare(name, p.write(f"{name} = {text}").get(name), exact)
 
 
+@template(2, STATEMENTS)
+def listing(p):
+    """Builds a list of two structs, changes it, and reads an element back."""
+    first, name, items = p.one(*p.structs), p.name("pair"), p.name("items")
+    other = p.one(first, f"Pair(row=-{first}.row)", f"each(scaled, {first})", f"each(summed, {first}, {first})")
+    made = p.one(f"[{first}, {other}]", f"[Pair({first}.row + i, {first}.one) for i in 2]")
+    change = p.one(
+        f"{items}[{p.one(0, -1, 't % 2')}] = {other}",
+        f"{items}[t % 2].row *= 2",
+        f"for at in 2:\n    {items}[at].one += {items}[1 - at].one",
+        f"{items} = each(scaled, {items}, by=-1)",
+    )
+    exact = all(v.exact for v in p.variables if v.name.startswith(f"{first}."))
+    types = p.write(f"{items} = {made}\n{change}\n{name} = {items}[{p.one(0, 1, 'm % 2')}]")
+    p.declare(name, types.get(name), exact)
+
+
 @template(1, STATEMENTS)
 def checking(p):
     p.write(f"{p.pick(exact=True)} as {p.one('Small', 'Finite', 'Signed')}")

@@ -19,3 +19,26 @@ fn scans(x: [n m], y: [m], p: Unit[n], z: [n m m]) -> [n m]:
     a = scan(lopsided, z, over=n)  # E0308
     a = scan(plus, y to f16)  # E0303
     return x |> scan(plus, _, over=m)
+
+struct Pair(d):
+    a: [d]
+    b: [d d]
+
+struct Other:
+    a: [2]
+
+fn rows(x: [n]) -> [n] = x
+fn total(x: [...]) -> [] = sum(x)
+fn number(x: [...]) -> int = 1
+fn noisy(a: [], b: []) -> [] = a + b + uniform([])
+fn random_scan(x: [n]) -> [n] = scan(noisy, x)  # E0308
+
+fn walks(p: Pair(d), q: Pair(3), other: Other, many: Other[n], x: [d]) -> Pair(d):
+    a = each(plus, x, x)  # E0308
+    a = each(number, p)  # E0308
+    a = each(plus, p, other)  # E0302
+    a = each(plus, p, q)  # E0401
+    a = each(rows, p)  # E0401
+    a = each(total, p)  # E0401
+    a = each(rows, many)  # E0417
+    return each(plus, p, p)

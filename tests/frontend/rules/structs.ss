@@ -61,3 +61,36 @@ fn too_short(p: Shorter(2)) = p  # E0402
 fn two_lengths(p: Model[2 2]) = p  # E0306
 fn missing_field(w: [i o]) -> Linear(i, o) = Linear(weight=w)  # E0301
 fn sliced(model: Model) -> float = model.layers[1:]  # E0412
+
+struct Optional(n):
+    bias: [n] = 0
+    count: i8[] = 300  # E0302
+    rate: Unit[] = 1  # E0306
+    inner: Linear(n, n) = 0  # E0306
+
+struct Bias(n):
+    bias: [n] = 0
+
+struct Fixed:
+    weight: f16[D]
+
+fn unreadable(p: Bias(n)) -> [n] = p.bias  # E0413
+fn unreadable_dtype[T](p: T Fixed) -> int = 1  # E0306
+fn not_a_dtype(p: Unit Linear(D, D)) -> int = 1  # E0306
+fn narrow(x: [b D], p: bf16 Linear(D, D)) -> [b D] = linear(x, p)  # E0303
+fn made_narrow(w: bf16[i o]) -> bf16 Linear(i, o) = Linear(w, zeros(bf16[o]))
+fn returned(layers: Linear(D, D)[n]) -> Linear(D, D)[n] = layers  # E0417
+fn unlike(p: Linear(D, D), q: Linear(D, 2)) -> Linear(D, D)[2] = [p, q]  # E0401
+fn of_tensors(x: [n]) -> [2 n] = [x, x]  # E0104
+fn too_long(p: Linear(D, D)) -> Linear(D, D)[2] = [p for _ in 5000]  # E0105
+
+fn open_lists(layers: Linear(D, D)[n], on: bool) -> int:
+    a = [layers[i] for i in n]  # E0417
+    b = layers
+    b[0] = layers[1]  # E0417
+    if on:
+        c = layers
+    else:
+        c = layers
+    d = c  # E0417
+    return 1
