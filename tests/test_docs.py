@@ -47,7 +47,9 @@ def test_the_programs_check(page):
                 assert found[i + 1] == ("text", "", f"{diagnostics[0]}\n")
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/language.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/tutorial.md", "docs/language.md", "docs/library.md", "docs/training.md"]
+)
 def test_the_python_runs(name):
     page, variables = ROOT / name, {}
     for language, label, text in blocks(page):
