@@ -201,8 +201,8 @@ def derivatives(function: Callable[..., Any], order: int) -> Callable[..., Any]:
             changed = dict(zip(floats, given, strict=True))
             return inner(pytree.tree_unflatten([changed.get(i, x) for i, x in enumerate(leaves)], structure), *others)
 
-        pulled: Any = torch.func.vjp(of_floats, *(leaves[i] for i in floats))
-        value, pull_back = pulled
+        vjp: Callable[..., Any] = torch.func.vjp
+        value, pull_back = vjp(of_floats, *(leaves[i] for i in floats))
         found = dict(zip(floats, pull_back(torch.ones_like(value)), strict=True))
         zeros = (torch.zeros_like(x) if isinstance(x, Tensor) else type(x)() for x in leaves)
         return value, pytree.tree_unflatten([found.get(i, zero) for i, zero in enumerate(zeros)], structure)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir
-from shapescript.dialect.autodiff import entries
+from shapescript.dialect import mlir, ops
+from shapescript.dialect.autodiff import entries, functions
 from shapescript.dialect.context import session
 from shapescript.dialect.text import printer
-from shapescript.dialect.types import DTYPES
+from shapescript.dialect.types import DTYPES, DType, TensorType
 from shapescript.frontend.diagnostics import count
 from shapescript.frontend.emit import to_ss
 from shapescript.frontend.emit.interface import describe_extras
@@ -25,7 +26,7 @@ from shapescript.lowering.kernel.summary import summarise_kernels
 from shapescript.lowering.native import library, target
 from shapescript.runtime.errors import Json
 from shapescript.runtime.ssx.artifact import Key
-from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training, entry_name
+from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training, Transform, entry_name
 
 Instance = tuple[Definition, Sequence[str], Training | None]
 
@@ -39,12 +40,31 @@ def _built(
         module = to_ss.build(function, types, "_".join([function.name, *dtypes]), is_for_gpu=device == "cuda")
     if training is None:
         return module, {}
+    if training.transforms:
+        return _transformed(function, types, module, training.transforms)
     with blamed(function.name, f"{training.role}_entry"):
         if training.given is None:
             return entries.forward_entry(module, training.wanted), {}
         backward = entries.backward_entry(module, training.wanted, training.given)
     described = describe_extras(function, types, backward.symbols, backward.extras)
     return backward.module, described | {"given": backward.given, "leaves": backward.leaves}
+
+
+def _transformed(
+    function: Definition, types: tuple[DType, ...], module: ir.Module, transforms: Sequence[Transform]
+) -> tuple[ir.Module, Json]:
+    """Its arguments are described as a backward entry's are, but without the axes that batching gives them."""
+    extras: list[TensorType] = []
+    if problem := functions.obstacle(module):
+        raise NotImplementedError(problem)
+    for name, leaves, given in transforms:
+        with blamed(function.name, name):
+            passes: dict[str, Callable[..., functions.Transformed]]
+            passes = {"vjp": partial(functions.vjp, given=given), "jvp": functions.jvp, "batch": functions.batch}
+            module, added, found = passes[name](module, leaves)
+        extras += added
+    symbols = list(map(ops.symbol_of, functions.generics_of(mlir.functions(module)[0])))
+    return module, describe_extras(function, types, symbols, extras) | {"given": [], "leaves": found}
 
 
 def compile_function(

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -30,10 +31,6 @@ from shapescript.dialect.transforms.pruning import prune
 from shapescript.dialect.types import Axis, TensorType
 
 SLOTS, LEAVES = "ss.slots", "ss.leaves"  # how many argument slots, and how many leaves, a function takes
-
-
-class NotTransformable(ValueError):
-    """The function does something that these passes cannot carry over."""
 
 
 def rebuild(
@@ -65,21 +62,28 @@ def rebuild(
     return module
 
 
+class Transformed(NamedTuple):
+    module: ir.Module
+    extras: list[TensorType]  # the arguments that the pass has added
+    leaves: list[int]  # those of the wanted leaves that the function reads, which alone have a gradient or a tangent
+
+
 @dataclass
 class _Source:
     """The function that is being transformed, as the new function sees it."""
 
     function: ir.OpView
     replay: Replay
-    extras: int = 0
+    extras: list[TensorType] = field(default_factory=list)
+    found: list[int] = field(default_factory=list)
 
     @property
     def slots(self) -> Size:
-        return self.replay.size(sizes.parse(mlir.text(self.function, SLOTS))) + self.extras
+        return self.replay.size(sizes.parse(mlir.text(self.function, SLOTS))) + len(self.extras)
 
     @property
     def leaf_count(self) -> int:
-        return mlir.number(self.function, LEAVES) + self.extras
+        return mlir.number(self.function, LEAVES) + len(self.extras)
 
     @property
     def result_types(self) -> list[TensorType | None]:
@@ -92,13 +96,15 @@ class _Source:
     def take(self, type_: TensorType) -> Value:
         """Adds an argument."""
         leaf = {"number": self.leaf_count, "positions": [], "lengths": []}
-        value, self.extras = self.replay.g.argument(self.slots, type_, leaf=leaf), self.extras + 1
+        value = self.replay.g.argument(self.slots, type_, leaf=leaf)
+        self.extras.append(type_)
         return value
 
     def leaves(self, numbers: Collection[int]) -> list[Leaf]:
         """Those of the leaves that the function reads. The gradient of any other is zero, and is left out."""
         found = {leaf.number: leaf for leaf in read_leaves(self.function)}
         types = {n: self.replay.type(found[n].type) for n in sorted(numbers) if n in found}
+        self.found = list(types)
         return [Leaf(n, TensorType.of(x.dtype, x.shape)) for n, x in types.items() if isinstance(x, TensorType)]
 
 
@@ -110,37 +116,44 @@ def read_leaves(function: ir.OpView) -> list[Leaf]:
 
 def _transform(
     module: ir.Module, role: str, run: Callable[[_Source], list[Value]], new_generics: Sequence[str] = ()
-) -> ir.Module:
+) -> Transformed:
     batch_comprehensions(module)
     mlir.clean(module)
     (function,), made = mlir.functions(module), list[_Source]()
     block = mlir.body(function)
-    generics = list(block.operations)[: len(block.arguments) - 1]
-    _expect_transformable(function, generics)
 
     def body(replay: Replay, value_checks: Value) -> list[Value]:
         replay.values[block.arguments[0]] = value_checks
         made.append(_Source(function, replay))
         return run(made[0])
 
-    result = rebuild(function, role, generics, body, new_generics=new_generics)
+    result = rebuild(function, role, generics_of(function), body, new_generics=new_generics)
     (new,) = mlir.functions(result)
     new.attributes[SLOTS] = ir.StringAttr.get(str(made[0].slots))
     new.attributes[LEAVES] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), made[0].leaf_count)
     mlir.clean(result)
-    return result
+    return Transformed(result, made[0].extras, made[0].found)
 
 
-def _expect_transformable(function: ir.OpView, generics: Sequence[ir.OpView]) -> None:
+def generics_of(function: ir.OpView) -> list[ir.OpView]:
+    """The `ss.symbol` of each generic size."""
+    return list(mlir.body(function).operations)[: len(mlir.body(function).arguments) - 1]
+
+
+def obstacle(module: ir.Module) -> str | None:
+    """Says why these passes cannot take a function, if they cannot."""
+    (function,) = mlir.functions(module)
     for op in mlir.walk(function):
         if problem := {"ss.extern": "calls an `extern`", "ss.store": "has a `mut` parameter"}.get(op.operation.name):
-            raise NotTransformable(f"it {problem}")
+            return f"it {problem}"
     shapes = (getattr(ops.from_mlir(value.type), "shape", ()) for value in mlir.yielded(mlir.body(function)))
-    if not {x for shape in shapes for size in shape for x in size.symbols()} <= set(map(ops.symbol_of, generics)):
-        raise NotTransformable("the shape of its result depends on values")
+    used = {symbol for shape in shapes for size in shape for symbol in size.symbols()}
+    return (
+        None if used <= set(map(ops.symbol_of, generics_of(function))) else "the shape of its result depends on values"
+    )
 
 
-def vjp(module: ir.Module, wanted: Collection[int], given: Collection[int]) -> ir.Module:
+def vjp(module: ir.Module, wanted: Collection[int], given: Collection[int]) -> Transformed:
     def run(source: _Source) -> list[Value]:
         seeds = [source.take(x) if x and i in given else None for i, x in enumerate(source.result_types)]
         return pull_back(source.replay.g, [], lambda _: source.call(), lambda _: seeds, source.leaves(wanted)).gradients
@@ -148,7 +161,7 @@ def vjp(module: ir.Module, wanted: Collection[int], given: Collection[int]) -> i
     return _transform(module, "vjp", run)
 
 
-def jvp(module: ir.Module, wanted: Collection[int]) -> ir.Module:
+def jvp(module: ir.Module, wanted: Collection[int]) -> Transformed:
     """A gradient is linear in the gradients of the results, so its own gradient with respect to those is the tangent."""
 
     def run(source: _Source) -> list[Value]:
@@ -185,7 +198,7 @@ class _Sample(Replay):
         return None
 
 
-def batch(module: ir.Module, batched: Collection[int]) -> ir.Module:
+def batch(module: ir.Module, batched: Collection[int]) -> Transformed:
     """Wraps the function in a comprehension. If that cannot be turned into ops on whole tensors, it stays a loop."""
 
     def run(source: _Source) -> list[Value]:
@@ -201,6 +214,6 @@ def batch(module: ir.Module, batched: Collection[int]) -> ir.Module:
         return g.loop("i", count, empty, step, independent=True)
 
     result = _transform(module, "batch", run, new_generics=["b"])
-    batch_comprehensions(result)
-    mlir.clean(result)
+    batch_comprehensions(result.module)
+    mlir.clean(result.module)
     return result

@@ -135,9 +135,9 @@ def _column_axes(fused: FusedOps) -> list[int]:
     return []
 
 
-def row_loops(op: Generic) -> set[int]:
+def row_loops(op: Generic) -> frozenset[int]:
     """Gives the loops along which a contraction reuses its right operand. Any other op has none."""
-    return op.contraction.left.loops - op.contraction.right.loops if op.contraction else set()
+    return op.contraction.left.loops - op.contraction.right.loops if op.contraction else frozenset()
 
 
 def _runs_along_memory(fused: FusedOps, op: Generic) -> bool:

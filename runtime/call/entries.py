@@ -18,7 +18,7 @@ from shapescript.runtime import _core
 from shapescript.runtime.ssx.compiled import Compiled, Training
 from shapescript.runtime.ssx.encoding import encode
 from shapescript.runtime.ssx.entry_specs import BackwardSpec, ExternCall, SiteSpec
-from shapescript.runtime.ssx.specs import FunctionSpec
+from shapescript.runtime.ssx.specs import FunctionSpec, with_first_axis
 
 if TYPE_CHECKING:
     from shapescript.runtime.cuda.gpu import Assembler
@@ -122,6 +122,9 @@ class Entries:
         spec, dtypes = self.spec, dict(zip(self.spec.variables, variant.dtypes, strict=True))
         if backward:  # It writes to no argument, and gives gradients with one axis in the place of `...`.
             arguments = [*(p.spec for p in spec.arguments), *backward.arguments]
+            batches = [x.leaves for x in variant.training.transforms if x.name == "batch"] if variant.training else []
+            for name, batched in zip(backward.generics[len(spec.generics) :], batches, strict=False):
+                arguments = with_first_axis(arguments, batched, name)
             return encode([(each, False) for each in arguments], backward.generics, dtypes, ())
         written = [(p.spec, p.is_mutable and self.has_memory) for p in spec.arguments]
         return encode(written, spec.generics, dtypes, spec.results)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -12,7 +13,9 @@ from shapescript.runtime.call.blocks import join_block
 from shapescript.runtime.call.entries import results_of
 from shapescript.runtime.call.executable import Executable
 from shapescript.runtime.errors import ArtifactError, DeviceError, raise_at
-from shapescript.runtime.ssx.compiled import Training
+from shapescript.runtime.pytorch import transforms
+from shapescript.runtime.ssx.compiled import Training, Transform
+from shapescript.runtime.ssx.entry_specs import BackwardSpec
 from shapescript.runtime.ssx.specs import FunctionSpec
 
 Tensor = torch.Tensor
@@ -83,20 +86,34 @@ class Recording:
             form, d = self._results[i], given[i]
             d = torch.zeros(form.shape, dtype=form.dtype, device=self._variant.device) if d is None else d
             values.append(join_block(self.function.results[i], form.of(d).contiguous()))
-        with self._tape:
+        with self._tape, torch.no_grad():
             if (returned := entry.run(tuple(values))) is NotImplemented:
                 returned = entry.run(tuple(tensors.plain(x) if tensors.is_readable(x) else x for x in values))
         if returned is NotImplemented:
             problem = f"a tensor that the gradient of `{name}` needs has moved, is batched or fake, or has no memory"
             raise_at(DeviceError, where, problem)
+        gradients = results_of(returned)
+        if torch.is_grad_enabled():
+            gradients = self._differentiable(entry.backward, values, gradients)
         # The gradients of a list's elements come stacked in one tensor.
-        stacks: dict[int | None, Tensor] = dict(zip(entry.backward.leaves, results_of(returned), strict=True))
+        stacks: dict[int | None, Tensor] = dict(zip(entry.backward.leaves, gradients, strict=True))
         return [
             _form(x).of(stacks[slot.number][slot.position] if slot.position else stacks[slot.number])
             if is_needed and slot.number in stacks
             else None
             for slot, x, is_needed in zip(self._slots, inputs, self._needs, strict=True)
         ]
+
+    def _differentiable(
+        self, backward: BackwardSpec, values: list[Any], gradients: Sequence[Tensor]
+    ) -> tuple[Any, ...]:
+        """Presents the gradients as the results of the function's `vjp`, whose own derivatives need no residuals."""
+        own, count = values[: len(self._arguments)], len(backward.given)
+        slots = self._executable.tables.of(own).slots
+        joined = [join_block(slot.spec, x) for slot, x in zip(slots, own, strict=True)]
+        transform = Transform("vjp", tuple(backward.leaves), tuple(backward.given))
+        vjp = transforms.Derived.of(self._executable, self._variant, own).then(transform, count)
+        return replace(vjp, known=gradients)(*joined, *values[len(values) - count :])
 
 
 class ShapeScript(torch.autograd.Function):
@@ -116,6 +133,8 @@ class ShapeScript(torch.autograd.Function):
         saved, count = context.saved_tensors, len(context.needs_input_grad) - 1
         if all(d is None for d in given):
             return (None,) * (count + 1)
+        if isinstance(context.passes, Recording):
+            return None, *context.passes.backward(saved[:count], saved[count:], given)
         with torch.no_grad():
             gradients = context.passes.backward(saved[:count], saved[count:], given)
         if torch.is_grad_enabled():
@@ -133,12 +152,7 @@ class _NoSecondDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *_: Tensor) -> NoReturn:
-        refuse(context.function, "second derivative")
-
-
-def refuse(function: FunctionSpec, what: str) -> NoReturn:
-    problem = f'`{function.name}` has no compiled {what}; for that, load it with backend="torch"'
-    raise_at(NotImplementedError, function.where, problem)
+        transforms.refuse(context.function, "it was called in a graph or on a tensor subclass")
 
 
 def differentiably(passes: Passes, inputs: Sequence[Tensor]) -> list[Any]:

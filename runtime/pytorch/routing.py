@@ -10,8 +10,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from shapescript.runtime.call import aliasing, tensors
 from shapescript.runtime.call.executable import Executable
-from shapescript.runtime.errors import DTypeError, raise_at
-from shapescript.runtime.pytorch import autograd, operators, tracing
+from shapescript.runtime.errors import raise_at
+from shapescript.runtime.pytorch import autograd, operators, tracing, transforms
 
 
 def route(executable: Executable, leaves: tuple[Any, ...], is_watched: bool) -> Sequence[Any]:
@@ -21,11 +21,8 @@ def route(executable: Executable, leaves: tuple[Any, ...], is_watched: bool) -> 
         problem = f"`torch.jit.trace` cannot record `{function.name}`; use `torch.export`"
         raise_at(NotImplementedError, function.where, problem)
     found = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
-    for i, tensor in found.items():
-        if tensors.is_transformed(tensor):
-            table.slots[i].fail(DTypeError, 'is inside a `torch.func` transform, which needs backend="torch"')
-        if is_watched and tensors.has_tangent(tensor):
-            autograd.refuse(function, "forward-mode derivative")
+    if any(tensors.is_transformed(x) or (is_watched and tensors.has_tangent(x)) for x in found.values()):
+        return transforms.call(executable, leaves)
     if is_watched and torch._C._are_functorch_transforms_active():
         # The arguments are constants to the transform, which would wrap the results before they are written.
         with temporarily_clear_interpreter_stack():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shapescript.runtime.abi import DeviceCode, TritonKernel
 from shapescript.runtime.errors import Json
@@ -41,16 +42,25 @@ class Compiled:
         return [(found["sizes"], found["picks"]) for found in self.tunings if found["architecture"] == architecture]
 
 
+class Transform(NamedTuple):
+    """One step from a function to another: "vjp", "jvp" or "batch"."""
+
+    name: str
+    leaves: tuple[int, ...]  # those that are differentiated or batched. Each step numbers its new arguments next.
+    given: tuple[int, ...] = ()  # for "vjp", the leaves of the result that have gradients
+
+
 @dataclass(frozen=True)
 class Training:
-    """Names one of the two entries of a function that is trained through."""
+    """Names one of the two entries of a function that is trained through, or the entry of some `transforms`."""
 
     wanted: tuple[int, ...]  # the leaves of the parameters' types that need gradients
     given: tuple[int, ...] | None = None  # For the backward entry: the leaves of the result that have gradients.
+    transforms: tuple[Transform, ...] = ()
 
     @property
     def role(self) -> str:
-        return "forward" if self.given is None else "backward"
+        return "transformed" if self.transforms else "forward" if self.given is None else "backward"
 
 
 def entry_name(function: str, training: Training | None) -> str:

@@ -6,7 +6,8 @@ numbers: a struct or a tuple is its members, and a list is its length followed b
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -115,6 +116,22 @@ def _with_leaves(spec: Spec, leaves: Iterator[LeafSpec]) -> Spec:
     if isinstance(spec, ListSpec):
         return replace(spec, element=_with_leaves(spec.element, leaves))
     return replace(spec, members=tuple(_with_leaves(member, leaves) for member in spec.members))
+
+
+def with_first_axis(specs: Sequence[Spec], leaves: Container[int], generic: str) -> list[Spec]:
+    """Gives the leaves with these numbers one more axis, of a generic size, and one axis in the place of `...`."""
+    numbers, extent = itertools.count(), Extent.read({"value": [[generic]], "solves": [generic, 1, 0]})
+
+    def changed(spec: Spec) -> Spec:
+        if isinstance(spec, ListSpec):
+            return replace(spec, element=changed(spec.element))
+        if not isinstance(spec, LeafSpec):
+            return replace(spec, members=tuple(map(changed, spec.members)))
+        if next(numbers) in leaves and isinstance(spec, TensorSpec):
+            return replace(spec, axes=(extent, *spec.axes), block_axis=None)
+        return spec
+
+    return list(map(changed, specs))
 
 
 class ParameterSpec(NamedTuple):

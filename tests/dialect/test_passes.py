@@ -27,9 +27,9 @@ PASSES = {
     "prune": lambda module: prune(mlir.functions(module)[0]),
     "forward_entry": lambda module: entries.forward_entry(module, [0]),
     "backward_entry": lambda module: entries.backward_entry(module, [0], [0]).module,
-    "vjp": lambda module: functions.vjp(module, [0], [0]),
-    "jvp": lambda module: functions.jvp(module, [0]),
-    "batch": lambda module: functions.batch(module, [0]),
+    "vjp": lambda module: functions.vjp(module, [0], [0]).module,
+    "jvp": lambda module: functions.jvp(module, [0]).module,
+    "batch": lambda module: functions.batch(module, [0]).module,
 }
 # A file has a line `passes: a, b`, a function, a line `=>`, and what the passes make of the function.
 CASES = sorted(Path(__file__).with_name("passes").glob("*.txt"))

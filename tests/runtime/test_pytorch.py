@@ -9,7 +9,6 @@ import sys
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -108,16 +107,10 @@ def test_modes_without_gradients(m):
 
 def test_what_cannot_be_differentiated_is_never_a_silent_zero(m):
     x, w = leaf(2, 3), leaf(3, 3)
-    (gradient,) = torch.autograd.grad(m.layer(x, w).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="`layer` has no compiled second derivative"):
-        (gradient.sum() + x.sum()).backward()
-    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        m.layer(forward_ad.make_dual(x, x), w)
+    with pytest.raises(NotImplementedError, match="it has a `mut` parameter"):
+        torch.vmap(lambda row: m.push(torch.zeros(2, 3), row, 1))(x.detach())
     with pytest.raises(shapescript.DeviceError, match="is batched"):
         torch.autograd.functional.jacobian(lambda x: m.layer(x, w), x, vectorize=True)
-    for transform in (torch.vmap, torch.func.jacrev):
-        with pytest.raises(shapescript.DTypeError, match=r"`x` of `layer` is inside a `torch.func` transform"):
-            transform(lambda x: m.layer(x, w))(x)
 
 
 def test_a_call_on_constants_works_inside_a_transform(m):
