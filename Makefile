@@ -67,6 +67,7 @@ bench: $(INSTALLED)
 	$(BIN)/python bench/report.py build/bench.json
 	$(BIN)/python bench/costs.py
 	$(BIN)/python bench/training.py
+	$(BIN)/python bench/gpt_step.py
 	$(BIN)/python bench/tools.py
 	$(BIN)/python bench/c_call.py
 	$(BIN)/python bench/pretrained.py

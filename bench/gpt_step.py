@@ -50,7 +50,11 @@ def steps(gpt: ModuleType, batch: int) -> list[Callable[..., torch.Tensor]]:
     """ShapeScript's and eager's, from the same weights. Each takes the probability of dropout, and gives the loss."""
     twin, text = Twin(gpt), torch.randint(gpt.Symbols, (batch, gpt.Context + 1))
     model = shapescript.init_weights(gpt.Model, lambda key, _: twin.state_dict()[key].clone()).requires_grad_(False)
-    optimizer, state, counts = torch.optim.AdamW(twin.parameters(), 3e-3, fused=True), gpt.start(model), itertools.count(1)
+    optimizer, state, counts = (
+        torch.optim.AdamW(twin.parameters(), 3e-3, fused=True),
+        gpt.start(model),
+        itertools.count(1),
+    )
 
     def eager(drop: float = 0.1) -> torch.Tensor:
         optimizer.zero_grad()

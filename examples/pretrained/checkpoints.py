@@ -11,6 +11,7 @@ import shapescript
 CHECKPOINTS = {
     "gpt2": ("openai-community/gpt2", "gpt2.ss"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama.ss"),
+    "resnet": ("microsoft/resnet-50", "resnet.ss"),
     "vit": ("google/vit-base-patch16-224", "vit.ss"),
 }
 

@@ -25,7 +25,9 @@ def main() -> None:
             print(f"step {count}: the loss is {loss:.2e}")
 
     times, pitch = torch.linspace(0, END, 200), math.sqrt(spring.STIFFNESS - spring.DAMPING**2)
-    exact = torch.exp(-spring.DAMPING * times) * ((pitch * times).cos() + spring.DAMPING / pitch * (pitch * times).sin())
+    exact = torch.exp(-spring.DAMPING * times) * (
+        (pitch * times).cos() + spring.DAMPING / pitch * (pitch * times).sin()
+    )
     print(f"the largest error is {(spring.solution(net, times) - exact).abs().max():.4f}")
 
 

@@ -37,3 +37,10 @@ def test_version_2_runs_checks_and_trains(backend):
         model.total(torch.full([3], 2.0))
     tunings = [tuning for entry in model.repeated._executable.entries.loaded() for tuning in entry.code.tunings]
     assert [tuning["sizes"] for tuning in tunings] == [[4]] * (backend == "native")
+
+
+@pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
+def test_version_3_draws_and_fills_optional_fields(backend):
+    model, x = shapescript.load(HERE / "version3/model.ssx", backend=backend), torch.ones(64, requires_grad=True)
+    y = model.noisy(x, {"gain": torch.full([64], 3.0)})
+    assert set(y.tolist()) == {0, 6} and torch.equal(torch.autograd.grad(y.sum(), x)[0], y)

@@ -1,6 +1,7 @@
 """The examples that train, run as a user would run them."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -59,3 +60,18 @@ def test_the_word_model_learns_a_text_and_continues_it_in_a_new_process(tmp_path
     assert "heron" in shapescript.load_metadata(weights)["vocabulary"]
     text = run(EXAMPLES / "lstm.py", "continue", weights, "The pilot keeps", "--words", 6).stdout
     assert text == "the pilot keeps a notebook by the wheel.\n"
+
+
+def test_the_network_solves_the_spring(capsys):
+    runpy.run_path(str(EXAMPLES / "training/spring.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 0.01
+
+
+def test_a_whole_step_of_the_gpt_is_pytorchs():
+    bench = runpy.run_path(str(EXAMPLES.parent / "bench/gpt_step.py"))
+    torch.manual_seed(0)
+    ours, eager = bench["steps"](shapescript.load(bench["SOURCE"], define={"Layers": 1, "Width": 32}), batch=2)
+    losses = [(ours(0.0), eager(0.0)) for _ in range(4)]
+    torch.testing.assert_close(*zip(*losses, strict=True), rtol=1e-4, atol=0)
+    with_dropout = [ours(0.1) for _ in range(40)]
+    assert with_dropout[-1] < losses[-1][0] - 1

@@ -1,5 +1,6 @@
 """The examples against `transformers`, with the published weights. `make test-models` runs this, and CI does not."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,13 @@ import torch
 from classify import read_image
 from generate import generate
 from PIL import Image, ImageDraw
-from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer, ViTImageProcessorPil
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoTokenizer,
+    ConvNextImageProcessorPil,
+    ViTImageProcessorPil,
+)
 
 EXAMPLES = Path(checkpoints.__file__).parent
 PROMPT = "The lighthouse keeper climbed the stairs, and"
@@ -55,17 +62,22 @@ def test_bf16_weights_lose_no_more_than_the_original_does_in_bf16():
     assert error(program.logits(ids, weights), wide) <= error(narrow, wide)
 
 
-def test_vit_agrees_with_the_original_on_an_image_file(tmp_path):
+@pytest.mark.parametrize(("name", "processor"), [("vit", ViTImageProcessorPil), ("resnet", ConvNextImageProcessorPil)])
+def test_a_classifier_agrees_with_the_original_on_an_image_file(tmp_path, name, processor):
     image, path = Image.new("RGB", (400, 300), "white"), tmp_path / "target.png"
     for radius in range(140, 0, -20):
         ImageDraw.Draw(image).circle((200, 150), radius, "red" if radius % 40 else "white")
     image.save(path)
-    folder = checkpoints.download("vit")
-    program, weights = checkpoints.load("vit", folder)
+    folder = checkpoints.download(name)
+    program, weights = checkpoints.load(name, folder)
     original = AutoModelForImageClassification.from_pretrained(folder)
-    want = original(**ViTImageProcessorPil.from_pretrained(folder)(image, return_tensors="pt")).logits
-    assert error(program.logits(read_image(path, 224), weights), want) <= 1e-4
-    assert output_of("classify.py", path).splitlines()[0].endswith(original.config.id2label[int(want.argmax())])
+    pixels = processor.from_pretrained(folder)(image, return_tensors="pt").pixel_values
+    want = original(pixels).logits
+    assert error(program.logits(pixels, weights), want) <= 1e-4
+    if name == "vit":  # ResNet's processor rounds the edges of its crop to whole pixels, and ours does not.
+        assert error(read_image(path, json.loads((folder / "preprocessor_config.json").read_bytes())), pixels) <= 1e-6
+    said = output_of("classify.py", path, "--model", name).splitlines()[0]
+    assert said.endswith(original.config.id2label[int(want.argmax())])
 
 
 def test_the_command_continues_a_text_and_answers_a_question():

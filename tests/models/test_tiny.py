@@ -33,6 +33,11 @@ TINY = {
             "tie_word_embeddings": True,
         },
     ),
+    "resnet": (
+        {"Width": 2, "Classes": 7},
+        transformers.ResNetForImageClassification,
+        {"embedding_size": 2, "hidden_sizes": [8, 16, 32, 64], "num_labels": 7},
+    ),
     "vit": (
         {"Side": 12, "Patch": 4, "Width": 24, "Hidden": 41, "Heads": 3, "Layers": 2, "Classes": 7},
         transformers.ViTForImageClassification,
@@ -115,3 +120,9 @@ def test_vit_scores_images(backend, tmp_path):
     program, weights, original = twins("vit", backend, tmp_path)
     images = torch.rand(3, 3, 12, 12) * 2 - 1
     assert_close(program.logits(images, weights), original(images).logits)
+
+
+def test_resnet_scores_images_of_any_size(tmp_path):
+    program, weights, original = twins("resnet", "native", tmp_path)
+    for images in (torch.randn(2, 3, 45, 70), torch.randn(1, 3, 9, 9)):
+        assert_close(program.logits(images, weights), original(images).logits)
