@@ -1,0 +1,141 @@
+"""Runs PyTorch's own samples of each operator through `torch.compile`, and compares values and gradients with eager.
+
+As a program, it runs every operator, and writes the table in the docs.
+"""
+
+import argparse
+import functools
+import json
+import random
+import re
+import warnings
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+from shapescript.importer.backend import compile_graph
+from shapescript.importer.errors import FallbackWarning
+
+PASSES, FALLS_BACK, UNTRACEABLE, FAILS = "passes", "falls back", "untraceable", "fails"
+# Their results are not determined, so only the shapes and dtypes are compared.
+_UNDETERMINED = re.compile(
+    r"empty|^rand|dropout|bernoulli|normal$|^normal|uniform|exponential|geometric|cauchy|multinomial|rrelu|resize_"
+    r"|fractional|lowrank|multi_head_attention"
+)
+
+
+@functools.cache
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
+
+
+def dtype_for(op, wanted=torch.float32):
+    return next((d for d in (wanted, torch.float32, torch.int64, torch.bool) if d in op.supported_dtypes("cpu")), None)
+
+
+def _is_differentiable(x):
+    return isinstance(x, torch.Tensor) and x.requires_grad
+
+
+def _as_function(op, samples):
+    """One function for all the samples, so that they are compiled together. Also gives its tensors."""
+    is_size = lambda x: isinstance(x, torch.Size)  # noqa: E731
+    leaves, structure = pytree.tree_flatten([(s.input, s.args, s.kwargs) for s in samples], is_size)
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        calls = pytree.tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], structure)
+        results = pytree.tree_leaves([op.op(x, *args, **kwargs) for x, args, kwargs in calls])
+        return [result for result in results if isinstance(result, torch.Tensor)]
+
+    return function, [leaves[i] for i in places]
+
+
+def _run(function, tensors):
+    tensors = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
+    results = function(torch.zeros(1), *tensors)[1:]
+    outputs, inputs = list(filter(_is_differentiable, results)), list(filter(_is_differentiable, tensors))
+    if not outputs:
+        return results, []
+    generator = torch.Generator().manual_seed(0)
+    given = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in outputs]
+    return results, torch.autograd.grad(outputs, inputs, given, allow_unused=True, materialize_grads=True)
+
+
+def _compiled(function, backend, dynamic):
+    torch._dynamo.reset()
+    opaque = torch.compiler.allow_in_graph(function)  # Some samples' wrappers are Python that only AOTAutograd traces.
+    return torch.compile(lambda *tensors: opaque(*tensors), backend=backend, fullgraph=True, dynamic=dynamic)
+
+
+def _compare(name, found, wanted):
+    for x, y in zip(pytree.tree_leaves(found), pytree.tree_leaves(wanted), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype), f"{x.dtype}{list(x.shape)}, not {y.dtype}{list(y.shape)}"
+        if not _UNDETERMINED.search(name):
+            # A sum that cancels is as inexact as its largest terms, which the largest result stands for.
+            finite = y[y.isfinite()].abs() if y.is_floating_point() and y.layout is torch.strided else torch.zeros(0)
+            error = {torch.float32: 1e-5, torch.float64: 1e-9, torch.float16: 4e-3, torch.bfloat16: 3e-2}.get(y.dtype, 0)
+            scale = max(finite.max().item() if finite.numel() else 0, 1)
+            options = {"rtol": 10 * error, "atol": error * scale} if error else {}
+            torch.testing.assert_close(x, y, equal_nan=True, **options)
+
+
+def check(name, count=None, dtype=torch.float32, backend="native", dynamic=False, seed=0):
+    """Gives the outcome for `count` of an operator's samples, or all of them, and the reason if it does not pass."""
+    op = operators()[name]
+    dtype = dtype_for(op, dtype)
+    torch.manual_seed(seed)
+    try:
+        has_gradient = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes("cpu")
+        samples = list(op.sample_inputs("cpu", dtype, requires_grad=has_gradient))
+        samples = [s for s in samples if not s.kwargs.get("dropout_p")]
+        samples = random.Random(seed).sample(samples, min(count or len(samples), len(samples)))
+        inner, tensors = _as_function(op, samples)
+        wanted = _run(function := lambda anchor, *tensors: [anchor.view(1), *inner(*tensors)], tensors)
+    except Exception as error:
+        return UNTRACEABLE, f"eager: {error}"
+    ours = functools.partial(compile_graph, options={"backend": backend})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            _compare(name, _run(_compiled(function, ours, dynamic), tensors), wanted)
+        except Exception as error:
+            try:
+                _compare(name, _run(_compiled(function, "aot_eager", dynamic), tensors), wanted)
+            except Exception as own:
+                return UNTRACEABLE, str(own)
+            return FAILS, f"{type(error).__name__}: {error}"
+    left = sorted({str(w.message).partition(": ")[2] for w in caught if w.category is FallbackWarning})
+    return (FALLS_BACK, "\n".join(left)) if left else (PASSES, "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="by default, every operator")
+    parser.add_argument("--samples", type=int, help="for each operator; by default, all")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--backend", default="native")
+    parser.add_argument("--dynamic", action="store_true")
+    parser.add_argument("--log", type=Path, help="keeps each outcome, and skips the operators that it has already")
+    parser.add_argument("--table", type=Path, help="the page to write")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    outcomes = {name: rest for name, *rest in map(json.loads, lines)}
+    for name in options.names or [name for name, op in operators().items() if dtype_for(op)]:
+        if name not in outcomes:
+            outcomes[name] = check(name, options.samples, getattr(torch, options.dtype), options.backend, options.dynamic)
+            print(name, *(text[:300] for text in outcomes[name]), flush=True)
+            if options.log:
+                with options.log.open("a") as log:
+                    print(json.dumps([name, *outcomes[name]]), file=log)
+    if options.table:
+        options.table.write_text(page(outcomes, options.samples))
+
+
+if __name__ == "__main__":
+    main()
