@@ -14,6 +14,7 @@ if importlib.util.find_spec("shapescript.runtime._core") is None:
 
 from shapescript.api import (
     compile,
+    from_torch,
     init_weights,
     install,
     load,
@@ -24,6 +25,7 @@ from shapescript.api import (
     synchronize,
 )
 from shapescript.frontend.diagnostics import CompileError
+from shapescript.importer.errors import FallbackWarning, UnsupportedError
 from shapescript.runtime.errors import ArtifactError, DeviceError, DomainError, DTypeError, ShapeError
 
 __all__ = [
@@ -32,8 +34,11 @@ __all__ = [
     "DTypeError",
     "DeviceError",
     "DomainError",
+    "FallbackWarning",
     "ShapeError",
+    "UnsupportedError",
     "compile",
+    "from_torch",
     "init_weights",
     "install",
     "load",

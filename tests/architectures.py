@@ -30,15 +30,29 @@ ARCHITECTURES = {
         lambda b, n: {"input_ids": _ids(b, n), "use_cache": False},
     ),
     "t5": (
-        lambda: t.T5ForConditionalGeneration(t.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)),
+        lambda: t.T5ForConditionalGeneration(
+            t.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+        ),
         lambda b, n: _padded(b, n) | {"decoder_input_ids": _ids(b, n - 2), "use_cache": False},
     ),
     "whisper": (
         lambda: t.WhisperForConditionalGeneration(
             t.WhisperConfig(
-                vocab_size=50, num_mel_bins=6, d_model=16, encoder_layers=1, decoder_layers=1, encoder_attention_heads=2,
-                decoder_attention_heads=2, encoder_ffn_dim=24, decoder_ffn_dim=24, max_source_positions=10,
-                max_target_positions=40, pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1,
+                vocab_size=50,
+                num_mel_bins=6,
+                d_model=16,
+                encoder_layers=1,
+                decoder_layers=1,
+                encoder_attention_heads=2,
+                decoder_attention_heads=2,
+                encoder_ffn_dim=24,
+                decoder_ffn_dim=24,
+                max_source_positions=10,
+                max_target_positions=40,
+                pad_token_id=0,
+                bos_token_id=1,
+                eos_token_id=2,
+                decoder_start_token_id=1,
             )
         ),
         lambda b, n: {"input_features": torch.randn(b, 6, 20), "decoder_input_ids": _ids(b, n), "use_cache": False},

@@ -8,6 +8,7 @@ import functools
 import json
 import random
 import re
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -78,7 +79,9 @@ def _compare(name, found, wanted):
         if not _UNDETERMINED.search(name):
             # A sum that cancels is as inexact as its largest terms, which the largest result stands for.
             finite = y[y.isfinite()].abs() if y.is_floating_point() and y.layout is torch.strided else torch.zeros(0)
-            error = {torch.float32: 1e-5, torch.float64: 1e-9, torch.float16: 4e-3, torch.bfloat16: 3e-2}.get(y.dtype, 0)
+            error = {torch.float32: 1e-5, torch.float64: 1e-9, torch.float16: 4e-3, torch.bfloat16: 3e-2}.get(
+                y.dtype, 0
+            )
             scale = max(finite.max().item() if finite.numel() else 0, 1)
             options = {"rtol": 10 * error, "atol": error * scale} if error else {}
             torch.testing.assert_close(x, y, equal_nan=True, **options)
@@ -113,6 +116,55 @@ def check(name, count=None, dtype=torch.float32, backend="native", dynamic=False
     return (FALLS_BACK, "\n".join(left)) if left else (PASSES, "")
 
 
+def page(outcomes, count):
+    """The page of the docs that lists every outcome."""
+
+    def named(outcome):
+        return sorted(name for name, (own, _) in outcomes.items() if own == outcome)
+
+    def listed(outcome):
+        return textwrap.fill(" ".join(f"`{name}`" for name in named(outcome)), 120) or "None."
+
+    def left(name):
+        return ", ".join(dict.fromkeys(re.findall(r"^(`[^`]+`)", outcomes[name][1], re.MULTILINE)))
+
+    rows = "\n".join(f"| `{name}` | {left(name)} |" for name in named(FALLS_BACK))
+    return f"""# PyTorch's operators
+
+`make test-operators` writes this page. It runs {count or "all"} of the samples that PyTorch {torch.__version__} has for each of its
+operators (`OpInfo`) through [`torch.compile`](importing.md) on a CPU, and compares the values and the gradients with
+eager PyTorch's. The samples are in `float32`, or in `int64` where an operator takes no floats. For random and
+uninitialised results, only the shapes and dtypes are compared.
+
+| Outcome | Operators |
+|---|--:|
+| Right, and all in ShapeScript | {len(named(PASSES))} |
+| Right, with a part left to PyTorch | {len(named(FALLS_BACK))} |
+| Wrong, or an error | {len(named(FAILS))} |
+| Not tested, as PyTorch's own `aot_eager` backend fails the same test | {len(named(UNTRACEABLE))} |
+
+## Wrong, or an error
+
+{listed(FAILS)}
+
+## With a part left to PyTorch
+
+The part may be in the backward pass alone, or be needed by only some of the samples.
+
+| Operator | What PyTorch runs |
+|---|---|
+{rows}
+
+## All in ShapeScript
+
+{listed(PASSES)}
+
+## Not tested
+
+{listed(UNTRACEABLE)}
+"""
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="by default, every operator")
@@ -128,7 +180,9 @@ def main():
     outcomes = {name: rest for name, *rest in map(json.loads, lines)}
     for name in options.names or [name for name, op in operators().items() if dtype_for(op)]:
         if name not in outcomes:
-            outcomes[name] = check(name, options.samples, getattr(torch, options.dtype), options.backend, options.dynamic)
+            outcomes[name] = check(
+                name, options.samples, getattr(torch, options.dtype), options.backend, options.dynamic
+            )
             print(name, *(text[:300] for text in outcomes[name]), flush=True)
             if options.log:
                 with options.log.open("a") as log:

@@ -10,7 +10,7 @@ from shapescript.dialect.types import Axis, DType, Kind
 from shapescript.frontend.rules.axes import matches
 from shapescript.importer import layouts, spelling
 from shapescript.importer.spelling import Unsupported
-from shapescript.importer.terms import Body, Term, is_one, same_shape
+from shapescript.importer.terms import Body, Term, same_shape
 
 Operand = Term | Size | float
 
@@ -65,7 +65,9 @@ def full(body: Body, shape: Sequence[Size], dtype: DType, value: Operand) -> Ter
 
 def arange(body: Body, size: Size, position: int = 0, rank: int = 1) -> Term:
     """The positions along one axis of a tensor with `rank` axes."""
-    return layouts.reshape(body.let(f"arange({spelling.size(size)})"), [size if i == position else ONE for i in range(rank)])
+    return layouts.reshape(
+        body.let(f"arange({spelling.size(size)})"), [size if i == position else ONE for i in range(rank)]
+    )
 
 
 def _finds_its_place(x: Term, lead: Term) -> bool:

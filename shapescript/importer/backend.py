@@ -26,7 +26,11 @@ _DEFAULTS = {"strict": False, "freeze": False, "backend": "native"}
 def _partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     """The rule for a max pool's gradient finds the maxima again, so forward need not find and keep their places."""
     for node in joint.graph.nodes:
-        if "max_pool" in str(node.target) and str(node.target).endswith("_backward.default") and "fractional" not in str(node.target):
+        if (
+            "max_pool" in str(node.target)
+            and str(node.target).endswith("_backward.default")
+            and "fractional" not in str(node.target)
+        ):
             node.args = (*node.args[:-1], node.args[0])
     joint.graph.eliminate_dead_code()
     joint.recompile()
@@ -39,7 +43,9 @@ def compile_graph(
     """`mode` chooses among the strategies of PyTorch's own compiler, so it means nothing here."""
     settings = _DEFAULTS | dict(options or {})
     if unknown := settings.keys() - _DEFAULTS.keys():
-        raise ValueError(f"the backend `shapescript` has no option {min(unknown)!r}; it has {', '.join(map(repr, _DEFAULTS))}")
+        raise ValueError(
+            f"the backend `shapescript` has no option {min(unknown)!r}; it has {', '.join(map(repr, _DEFAULTS))}"
+        )
     reported: set[str] = set()
 
     def report(problems: Sequence[str]) -> None:

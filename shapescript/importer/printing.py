@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from shapescript.dialect.sizes import Symbol
 from shapescript.dialect.types import Axis, TensorType
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.parse_expressions import COMPARISONS, LEVELS
+from shapescript.frontend.typed.types import solvable
 from shapescript.importer import spelling
 from shapescript.importer.terms import REFERENCE, Body, Term
 
@@ -71,12 +71,13 @@ def _count_uses(body: Body, results: Sequence[Term]) -> Counter[str]:
 def _nest(body: Body, uses: Counter[str], results: Sequence[Term]) -> tuple[dict[str, str], str]:
     """Gives the text of each term that has a statement of its own, and the text that is returned."""
     texts: dict[str, str] = {}
+    in_statements = {name for term in body.terms.values() for name in REFERENCE.findall("\n".join(term.statements))}
 
     def nested(text: str, syntax: s.Node | None) -> str:
         levels = _needed_levels(syntax)
         for name in dict.fromkeys(REFERENCE.findall(text)):
             inner = body.terms[name]
-            if name not in texts or inner.is_pinned or inner.statements or inner.members:
+            if name not in texts or name in in_statements or inner.is_pinned or inner.members:
                 continue
             is_field = isinstance(inner.syntax, s.Field)
             is_alone = text == name and uses[name] == 1
@@ -140,7 +141,8 @@ def write_function(body: Body, results: Sequence[Term], kept: Iterable[Term] = (
 
     types = [_result_type(body, term) for term in results]
     result = types[0] if len(types) == 1 else f"({', '.join(types)})"
-    read = {size.atom.name for term in parameters for size in term.shape if isinstance(size.atom, Symbol)}
+    generics = list(body.symbols.values())
+    read = {found[0].name for term in parameters for size in term.shape if (found := solvable(size, generics))}
     words = set(re.findall(r"\w+", "\n".join([*signature, result, *lines, spelt(returned)])))
     sizes = [symbol for symbol in body.symbols if symbol in words - read and not body.is_fresh(symbol)]
     head = f"({', '.join([*signature, *(f'{size}: size' for size in sizes)])}) -> {result}"

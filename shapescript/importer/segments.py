@@ -72,14 +72,18 @@ class _Rewriter:
         self.problems: list[str] = []
 
     def add(self, node: fx.Node) -> None:
-        is_on_numbers = isinstance(value_of(node), _NUMBERS) and node.target is not torch.ops.aten._local_scalar_dense.default
+        is_on_numbers = (
+            isinstance(value_of(node), _NUMBERS) and node.target is not torch.ops.aten._local_scalar_dense.default
+        )
         if node.op == "call_function" and is_on_numbers and str(node.target).startswith(("aten.sym_", "<")):
             pass  # It is copied if PyTorch turns out to need it.
         elif node.target is torch.ops.aten._assert_tensor_metadata.default:
             return
-        elif node.op != "call_function" or _is_no_kernel(node):
-            self.keep(node)
-        elif node.target is operator.getitem and node.args[0] not in self.homes:
+        elif (
+            node.op != "call_function"
+            or _is_no_kernel(node)
+            or (node.target is operator.getitem and node.args[0] not in self.homes)
+        ):
             self.keep(node)
         else:
             try:
@@ -94,7 +98,9 @@ class _Rewriter:
         found: list[tuple[Any, int | None]] = []
         if isinstance(value, torch.Tensor) and not value.is_nested:
             found = [(size, axis) for axis, size in enumerate(value.shape)]
-        elif isinstance(value, torch.SymInt) and (expression(value).is_nonnegative or value.node.shape_env.bound_sympy(expression(value)).lower >= 0):
+        elif isinstance(value, torch.SymInt) and (
+            expression(value).is_nonnegative or value.node.shape_env.bound_sympy(expression(value)).lower >= 0
+        ):
             found = [(value, None)]
         for size, axis in found:
             self.holders.setdefault(expression(size), (node, axis))
@@ -163,7 +169,9 @@ class _Rewriter:
         order = memory_order(value) or list(range(value.dim()))
         segment.results.append(layouts.permute(segment.terms[node], order))
         found = self.graph.call_function(operator.getitem, (segment.call, len(segment.results) - 1))
-        self.outer[node] = found if order == sorted(order) else self.graph.call_function(_restrided, (found, _inverse(order)))
+        self.outer[node] = (
+            found if order == sorted(order) else self.graph.call_function(_restrided, (found, _inverse(order)))
+        )
         return self.outer[node]
 
     def size(self, name: str) -> fx.Node:
@@ -181,7 +189,9 @@ class _Rewriter:
                 if segment.device.type != "cpu":  # A function runs where its arguments are, and it may have no other.
                     kept.append(segment.body.parameter("device", "[0]"))
                     options = {"device": segment.device}
-                    segment.arguments[kept[0]] = lambda options=options: self.graph.call_function(torch.empty, (0,), options)  # type: ignore[misc]
+                    segment.arguments[kept[0]] = lambda options=options: self.graph.call_function(
+                        torch.empty, (0,), options
+                    )  # type: ignore[misc]
                 written = printing.write_function(segment.body, segment.results, kept)
                 arguments = [segment.arguments[parameter]() for parameter in written.parameters]
                 segment.call.args = (*arguments, *map(self.size, written.sizes))

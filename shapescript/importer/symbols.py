@@ -27,7 +27,7 @@ _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
     "Max": sizes.maximum,
     "Min": sizes.minimum,
 }
-_NAMES = ("b", "n", "m", "l", "o", "q")
+_NAMES = ("b", "n", "m")
 
 
 def expression(size: int | torch.SymInt) -> Any:
@@ -60,7 +60,7 @@ class Symbols:
         self.draft = draft
         self.names: dict[Any, str] = {}
         self.known: set[Any] = set()  # the expressions whose values a function can be given
-        draft.symbols.update(_NAMES)
+        draft.symbols.update(_NAMES, "i")
 
     def name(self, expr: Any, wanted: str | None = None) -> str:
         if expr not in self.names:

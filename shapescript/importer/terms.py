@@ -44,7 +44,7 @@ class Draft:
         self.program = program.Program({}, read_source, search_from(Path(_FILE).parent), None)
         self.module = program.Module(self.program, Source(_FILE, f"{header}\nfn _draft(): return\n"))
         self.items: dict[str, str] = {}
-        self.symbols: set[str] = set()  # the names of sizes, which nothing else in the file may take
+        self.symbols: set[str] = set()  # the names of sizes and loops' variables, which nothing else may take
         self._names: dict[tuple[str, str], str] = {}
         found = (self.module.lookup_size(node.name) for node in self.module.nodes if isinstance(node, s.Definition))
         self.dims = {dim.constant: dim for dim in found if isinstance(dim, Size)}
@@ -54,10 +54,14 @@ class Draft:
         value = size.constant
         return size if value is None else self.dims.get(value, Size.of(value))
 
-    def declare(self, keyword: str, wanted: str, rest: str) -> str:
-        """Adds a `fn` or a `struct`, unless the file has the same one already. Gives its name."""
-        if (wanted, rest) not in self._names:
-            name = self._names[wanted, rest] = spelling.unused(wanted, self.module.items, self.symbols)
+    def declare(self, keyword: str, wanted: str, rest: str, is_main: bool = False) -> str:
+        """Adds a `fn` or a `struct`, unless the file has the same one already. Gives its name.
+
+        An item that `is_main` gets the very name that is `wanted`, which was reserved for it in `symbols`.
+        """
+        if is_main or (wanted, rest) not in self._names:
+            name = wanted if is_main else spelling.unused(wanted, self.module.items, self.symbols)
+            self._names[wanted, rest] = name
             self.items[name] = f"{keyword} {name}{rest}"
             (item,) = self.checked(lambda: parse(Source(_FILE, self.items[name]), self.program.report))
             assert isinstance(item, s.Item)

@@ -31,7 +31,9 @@ def describe(node: fx.Node, problem: object) -> str:
     """Names a node's operator and the Python line that it comes from, which is the last outside PyTorch itself."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)] or frames
-    name = node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", node.name)
+    name = (
+        node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", node.name)
+    )
     place = f" at {own[-1][0]}:{own[-1][1]} (`{own[-1][2]}`)" if own else ""
     return f"`{name}`{place}: {problem}"
 
@@ -63,12 +65,13 @@ def conform(symbols: Symbols, x: Term, value: torch.Tensor) -> Term:
     x = x if x.rank == len(shape) else layouts.reshape(x, shape)
     # A size such as `Width / 12` may stand for 32. If the value has a dim of its own, it must be that dim.
     wanted = (
-        own if size == size.concrete() and sizes.equal(own, size) else size for own, size in zip(x.shape, shape, strict=True)
+        own if size == size.concrete() and sizes.equal(own, size) else size
+        for own, size in zip(x.shape, shape, strict=True)
     )
     return layouts.with_shape(x, list(wanted))
 
 
-def _arguments(node: fx.Node) -> list[Any]:
+def arguments_of(node: fx.Node) -> list[Any]:
     """One value for each parameter of the operator's schema."""
     assert isinstance(node.target, torch._ops.OpOverload)
     rest = node.target._schema.arguments[len(node.args) :]
@@ -105,7 +108,9 @@ def translate(symbols: Symbols, body: Body, node: fx.Node, term_of: Callable[[fx
     if all(each is None or any(expression(size) == 0 for size in each.shape) for each in values):
         made: Any = [step.zeros(i) if i in used else None for i in range(len(values))]
     else:
-        made = rule(step, *fx.node.map_arg(_arguments(node), argument))
+        made = rule(step, *fx.node.map_arg(arguments_of(node), argument))
     made = [made] if isinstance(made, Term) else list(made)
-    results = [conform(symbols, made[i], each) if i in used and each is not None else None for i, each in enumerate(values)]
+    results = [
+        conform(symbols, made[i], each) if i in used and each is not None else None for i, each in enumerate(values)
+    ]
     return results if isinstance(value, tuple | list) else results[0]

@@ -47,6 +47,7 @@ _declare("minimum min.other", "minimum({}, {})")
 _declare("atan2", "atan2({}, {})")
 _declare("bitwise_and", "{} & {}")
 _declare("bitwise_or", "{} | {}")
+_declare("bitwise_xor", "{} ^ {}")
 _declare("bitwise_left_shift __lshift__", "{} << {}")
 _declare("bitwise_right_shift __rshift__", "{} >> {}")
 _declare("remainder", "{} % {}")
@@ -155,12 +156,7 @@ def isinf(step: Step, x: Term) -> Term:
 
 @rule("bitwise_not")
 def bitwise_not(step: Step, x: Term) -> Term:
-    return apply("!{}", x) if x.dtype is DType.BOOL else apply_in(step.body, x.dtype, "{} - {}", -1, x)
-
-
-@rule("bitwise_xor")
-def bitwise_xor(step: Step, a: Operand, b: Operand) -> Term:
-    return apply_in(step.body, step.dtype, "{} != {}" if step.dtype is DType.BOOL else "({0} | {1}) - ({0} & {1})", a, b)
+    return apply("!{}" if x.dtype is DType.BOOL else "~{}", x)
 
 
 @rule("clamp")
@@ -215,7 +211,9 @@ def detach(step: Step, x: Term) -> Term:
 @rule("copy")
 def copy(step: Step, _: Term, source: Operand, *__: Any) -> Term:
     if isinstance(source, Term) and source.is_tensor:
-        return layouts.expand(layouts.reshape(source, source.shape[max(source.rank - len(step.shape), 0) :]), step.shape)
+        return layouts.expand(
+            layouts.reshape(source, source.shape[max(source.rank - len(step.shape), 0) :]), step.shape
+        )
     return full(step.body, step.shape, step.dtype, source)
 
 

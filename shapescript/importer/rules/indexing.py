@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ONE, ZERO, Size
 from shapescript.dialect.types import Axis, DType, Kind
@@ -100,7 +102,13 @@ def _write_rows(x: Term, ids: Term, rows: Term, how: str) -> Term:
         return _write_rows(cast(x, DType.I64), ids, rows, how)
     if how == "sum":
         return x.body.let(f"scatter_add({x}, {ids}, {rows})")
-    raise Unsupported(f"there is no scatter by `{how}`")
+    if how == "amax":
+        return x.body.let(f"scatter_max({x}, {ids}, {rows})")
+    if how == "amin":
+        sign = "-" if x.dtype.is_float else "~"  # Either reverses the order, and neither overflows.
+        return x.body.let(f"{sign}scatter_max({sign}{x}, {ids}, {sign}{rows})")
+    count = spelling.size(ids.shape[0])
+    return x.body.updated(x, lambda own: f"for i in {count}:\n    {own}[{ids}[i]] *= {rows}[i]")
 
 
 def _linear(indices: Sequence[Term], shape: Sequence[Size]) -> Term:
@@ -117,8 +125,14 @@ def index_put(step: Step, x: Term, indices: Indices, values: Term, accumulates: 
     if any(map(_is_mask, given.values())):
         (first, mask), *others = given.items()
         after = x.rank - first - mask.rank
-        if others or not all(map(is_one, values.shape[: max(values.rank - after, 0)])):
-            raise Unsupported("it writes a different value at each place of a mask")
+        if others:
+            raise Unsupported("it has a mask beside other indices")
+        if not all(map(is_one, values.shape[: max(values.rank - after, 0)])):
+            if first or accumulates:
+                raise Unsupported("it adds rows at a mask, or writes them along a later axis")
+            rows = layouts.expand(cast(values, x.dtype), [values.shape[-after - 1], *x.shape[mask.rank :]])
+            mask = cast(mask, DType.BOOL)
+            return step.body.updated(x, lambda own: f"{own}[{mask}] = {rows}")
         values = cast(layouts.reshape(values, values.shape[max(values.rank - after, 0) :]), x.dtype)
         mask = layouts.unsqueeze(mask, *range(mask.rank, mask.rank + after))
         return where(mask, apply("{} + {}", x, values) if accumulates else values, x, x.dtype)
@@ -153,7 +167,9 @@ def _scatter(x: Term, dim: int, ids: Term, source: Operand, how: str) -> Term:
     else:
         rows = full(x.body, ids.shape, x.dtype, source)
     places = [_checked(ids, x.shape[i]) if i == axis else arange(x.body, n, i, x.rank) for i, n in enumerate(ids.shape)]
-    return layouts.reshape(_write_rows(layouts.flatten(x), _linear(places, x.shape), layouts.flatten(rows), how), x.shape)
+    return layouts.reshape(
+        _write_rows(layouts.flatten(x), _linear(places, x.shape), layouts.flatten(rows), how), x.shape
+    )
 
 
 @rule("scatter")
@@ -175,3 +191,18 @@ def scatter_reduce(step: Step, x: Term, dim: int, ids: Term, source: Term, how: 
     counts = _scatter(full(step.body, x.shape, x.dtype, int(includes_self)), dim, ids, 1, "sum")
     sign = "/" if x.dtype.is_float else "//"
     return apply(f"{{}} {sign} maximum({{}}, 1)", _scatter(x, dim, ids, source, "sum"), counts)
+
+
+@rule("searchsorted.Tensor")
+def searchsorted(
+    step: Step, ordered: Term, x: Term, _: bool, is_right: bool, side: str | None, order: Term | None
+) -> Term:
+    ordered = ordered if order is None else gather(step, ordered, -1, order)
+    dtype = spelling.our_dtype(torch.promote_types(step.fake(0).dtype, step.fake(1).dtype))
+    option = ", right=true" * (is_right or side == "right")
+    return step.body.let(f"searchsorted({cast(ordered, dtype)}, {cast(x, dtype)}{option})")
+
+
+@rule("bucketize.Tensor")
+def bucketize(step: Step, x: Term, bounds: Term, _: bool, is_right: bool) -> Term:
+    return searchsorted(step, bounds, x, False, is_right, None, None)

@@ -61,12 +61,16 @@ def _normalised(name: str, x: Term, count: int, eps: Operand) -> Term:
 
 
 @rule("layer_norm")
-def layer_norm(step: Step, x: Term, shape: Sequence[Any], weight: Term | None, bias: Term | None, eps: float, *_: Any) -> Term:
+def layer_norm(
+    step: Step, x: Term, shape: Sequence[Any], weight: Term | None, bias: Term | None, eps: float, *_: Any
+) -> Term:
     return _affine(_normalised("layer_norm", x, len(shape), eps), weight, bias)
 
 
 @rule("native_layer_norm")
-def native_layer_norm(step: Step, x: Term, shape: Sequence[Any], weight: Term | None, bias: Term | None, eps: float) -> list[Term]:
+def native_layer_norm(
+    step: Step, x: Term, shape: Sequence[Any], weight: Term | None, bias: Term | None, eps: float
+) -> list[Term]:
     if not step.needs(1) and not step.needs(2):
         return [layer_norm(step, x, shape, weight, bias, eps)]
     x, over = cast(x, x.dtype.working), range(x.rank - len(shape), x.rank)
@@ -83,7 +87,9 @@ def rms_norm(step: Step, x: Term, shape: Sequence[Any], weight: Term | None, eps
 
 
 @rule("_native_batch_norm_legit_no_training")
-def batch_norm(step: Step, x: Term, weight: Term | None, bias: Term | None, mean: Term, variance: Term, _: float, eps: float) -> list[Term | None]:
+def batch_norm(
+    step: Step, x: Term, weight: Term | None, bias: Term | None, mean: Term, variance: Term, _: float, eps: float
+) -> list[Term | None]:
     def channels(values: Term) -> Term:
         return layouts.unsqueeze(cast(values, x.dtype.working), *range(1, x.rank - 1))
 
@@ -138,13 +144,25 @@ def _attend(scores: Term, v: Term, mask: Term | None, dropout: float) -> Term:
 
 
 @rule("scaled_dot_product_attention")
-def attention(step: Step, q: Term, k: Term, v: Term, mask: Term | None, dropout: float, is_causal: bool, scale: Operand | None, _: bool) -> Term:
+def attention(
+    step: Step,
+    q: Term,
+    k: Term,
+    v: Term,
+    mask: Term | None,
+    dropout: float,
+    is_causal: bool,
+    scale: Operand | None,
+    _: bool,
+) -> Term:
     scores = _scores(q, _shared_heads(k, q), mask, is_causal, scale)
     return _attend(scores, _shared_heads(v, q), mask, dropout)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(step: Step, q: Term, k: Term, v: Term, dropout: float, is_causal: bool, mask: Term | None, scale: Operand | None) -> list[Term]:
+def flash_attention(
+    step: Step, q: Term, k: Term, v: Term, dropout: float, is_causal: bool, mask: Term | None, scale: Operand | None
+) -> list[Term]:
     scores = _scores(q, _shared_heads(k, q), mask, is_causal, scale)
     totals = apply("where({0} == -inf, 0, {0})", reduce("logsumexp", scores, [scores.rank - 1]))
     return [_attend(scores, _shared_heads(v, q), mask, dropout), totals]
@@ -152,7 +170,17 @@ def flash_attention(step: Step, q: Term, k: Term, v: Term, dropout: float, is_ca
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def flash_attention_backward(
-    step: Step, gradient: Term, q: Term, k: Term, v: Term, result: Term, totals: Term, _: float, is_causal: bool, mask: Term | None, scale: Operand | None
+    step: Step,
+    gradient: Term,
+    q: Term,
+    k: Term,
+    v: Term,
+    result: Term,
+    totals: Term,
+    _: float,
+    is_causal: bool,
+    mask: Term | None,
+    scale: Operand | None,
 ) -> list[Term]:
     """Computes the weights again, from the logarithm of each row's total."""
 

@@ -10,7 +10,7 @@ from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
 from shapescript.importer import layouts, spelling
-from shapescript.importer.arithmetic import Operand, along, apply, cast, reduce
+from shapescript.importer.arithmetic import Operand, along, apply, arange, cast, reduce
 from shapescript.importer.rules.registry import Step, constant, positions, rule
 from shapescript.importer.terms import Term
 
@@ -85,6 +85,22 @@ _declare_along("_softmax softmax.int", "softmax")
 _declare_along("_log_softmax log_softmax.int", "log_softmax")
 _declare_along("cumsum", "cumsum")
 _declare_along("cumprod", "cumprod")
+
+
+def _declare_running(name: str, is_minimum: bool) -> None:
+    @rule(name)
+    def write(step: Step, x: Term, dim: int) -> list[Term]:
+        x, axis = with_axis(x if x.dtype.is_float else cast(x, DType.I64), dim)
+        flip = ("-{}" if x.dtype.is_float else "~{}") if is_minimum else "{}"
+        values = apply(flip, along("cummax", apply(flip, x), [axis]))
+        places = apply(
+            "where(({0} == {1}) | ({0} != {0}), {2}, 0)", x, values, arange(x.body, x.shape[axis], axis, x.rank)
+        )
+        return [values, along("cummax", places, [axis])]
+
+
+_declare_running("cummax", is_minimum=False)
+_declare_running("cummin", is_minimum=True)
 
 
 @rule("sort.default")

@@ -20,7 +20,9 @@ from shapescript.importer.terms import Term, same_shape
 Extent = Size | int
 
 
-@rule("view.default _unsafe_view reshape squeeze unsqueeze prims.squeeze prims.split_dim prims.collapse_view prims.view_of")
+@rule(
+    "view.default _unsafe_view reshape squeeze unsqueeze prims.squeeze prims.split_dim prims.collapse_view prims.view_of"
+)
 def view(step: Step, x: Term, *_: Any) -> Term:
     return layouts.reshape(x, step.shape)
 
@@ -107,7 +109,12 @@ def cat(step: Step, parts: Sequence[Term], dim: int) -> Term:
     shape = step.shape
     axis = dim % len(shape)
     parts = [cast(x, step.dtype) for x in parts if x.rank == len(shape) and x.shape[axis] != 0]
-    parts = [x if same_shape(x.shape, own := [*shape[:axis], x.shape[axis], *shape[axis + 1 :]]) else layouts.with_shape(x, own) for x in parts]
+    parts = [
+        x
+        if same_shape(x.shape, own := [*shape[:axis], x.shape[axis], *shape[axis + 1 :]])
+        else layouts.with_shape(x, own)
+        for x in parts
+    ]
     if len(parts) == 1:
         return parts[0]
     # `concat` looks the name up in the first operand that has it.

@@ -32,7 +32,16 @@ def _last(x: Term, count: int) -> range:
     return range(x.rank - count, x.rank)
 
 
-def _convolve(x: Term, weight: Term, stride: Extents, padding: Extents, dilation: Extents, is_transposed: bool, extra: Extents, groups: int) -> Term:
+def _convolve(
+    x: Term,
+    weight: Term,
+    stride: Extents,
+    padding: Extents,
+    dilation: Extents,
+    is_transposed: bool,
+    extra: Extents,
+    groups: int,
+) -> Term:
     options = _options(stride=(stride, 1), padding=(padding, 0), dilation=(dilation, 1), groups=(groups, 1))
     options += _options(output_padding=(extra, 0)) if is_transposed else ""
     return along("conv_transpose" if is_transposed else "conv", x, _last(x, weight.rank - 2), f", {weight}", options)
@@ -54,7 +63,9 @@ def convolution_backward(step: Step, gradient: Term, x: Term, weight: Term, _: A
     ]
 
 
-def _pool(name: str, x: Term, count: int, size: Extents, stride: Extents, padding: Extents, dilation: Extents, options: str) -> Term:
+def _pool(
+    name: str, x: Term, count: int, size: Extents, stride: Extents, padding: Extents, dilation: Extents, options: str
+) -> Term:
     options = _options(stride=(stride or size, size), padding=(padding, 0), dilation=(dilation, 1)) + options
     return along(name, x, _last(x, count), f", {spelling.option(size)}", options)
 
@@ -77,7 +88,9 @@ def _places_of_maxima(x: Term, lengths: Sequence[Size], *options: Extents) -> Te
     places = _windows(places, lengths, -1, *options)
     values = _windows(x, lengths, -math.inf if x.dtype.is_float else x.dtype.limits[0], *options)
     over = _last(values, count)
-    is_hit = apply("(({0} == {1}) | ({0} != {0})) & ({2} >= 0)", values, reduce("max", values, over, keeps=True), places)
+    is_hit = apply(
+        "(({0} == {1}) | ({0} != {0})) & ({2} >= 0)", values, reduce("max", values, over, keeps=True), places
+    )
     return reduce("min", apply("where({}, {}, {})", is_hit, places, total), over)
 
 
@@ -87,7 +100,16 @@ def _declare(count: int) -> None:
     def maxima(x: Term, size: Extents, stride: Extents, padding: Extents, dilation: Extents, rounds_up: bool) -> Term:
         return _pool("max_pool", x, count, size, stride, padding, dilation, ", ceil_mode=true" * rounds_up)
 
-    def means(x: Term, lengths: Sequence[Size], size: Extents, stride: Extents, padding: Extents, rounds_up: bool, counts_padding: bool, divisor: int | None = None) -> Term:
+    def means(
+        x: Term,
+        lengths: Sequence[Size],
+        size: Extents,
+        stride: Extents,
+        padding: Extents,
+        rounds_up: bool,
+        counts_padding: bool,
+        divisor: int | None = None,
+    ) -> Term:
         if divisor is not None:
             windows = _windows(x, lengths, 0, size, stride, padding, [1])
             return apply("{} / {}", reduce("sum", windows, _last(windows, count)), divisor)
