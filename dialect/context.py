@@ -31,7 +31,7 @@ def _count_as_imported(dialect: str) -> None:
 @functools.cache
 def _context() -> ir.Context:
     # Ours has no module, and the others' only build ops, which `create` does here.
-    for dialect in ("ss", "kernel", "linalg", "math", "vector"):
+    for dialect in ("ss", "kernel", "linalg", "math", "vector", "stablehlo", "vhlo"):
         _count_as_imported(dialect)
     context = ir.Context(load_on_create_dialects=_DIALECTS)
     context.enable_multithreading(False)  # Python verifiers would deadlock on MLIR's own threads.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 
 class ToolError(RuntimeError):
@@ -14,11 +14,18 @@ class InternalError(RuntimeError):
     """The compiler has a fault."""
 
 
+class Inexpressible(Exception):
+    """A correct program does what StableHLO cannot. `frontend/diagnostics/inexpressible.py` words each `cause`."""
+
+    def __init__(self, cause: str, where: str, names: Collection[str] = ()) -> None:
+        self.cause, self.where, self.names = cause, where, names
+
+
 @contextlib.contextmanager
 def blamed(function: str, step: str) -> Iterator[None]:
     try:
         yield
-    except (ToolError, InternalError, OSError, MemoryError, ImportError):
+    except (ToolError, InternalError, Inexpressible, OSError, MemoryError, ImportError):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip()[:500]}"

@@ -23,6 +23,7 @@ from shapescript.api import (
     manual_seed,
     save_weights,
     synchronize,
+    to_jax,
 )
 from shapescript.frontend.diagnostics import CompileError
 from shapescript.importer.errors import FallbackWarning, UnsupportedError
@@ -47,6 +48,7 @@ __all__ = [
     "manual_seed",
     "save_weights",
     "synchronize",
+    "to_jax",
 ]
 
 

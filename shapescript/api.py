@@ -135,6 +135,26 @@ def manual_seed(seed: int) -> None:
     seeds.manual_seed(seed)
 
 
+def to_jax(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, of JAX arrays and pytrees. It works under `jax.jit`, `jax.grad` and `jax.vmap`.
+
+    If it draws random numbers, it takes a `key` as one more argument. If it has `mut` parameters, it gives their new
+    values after its result.
+    """
+    from shapescript.runtime.call.function import BaseFunction
+
+    if not isinstance(function, BaseFunction):
+        raise TypeError(f"`to_jax` takes a function of a `.ss` file, not {type(function).__name__}")
+    if function._source is None:
+        raise ValueError(f"`to_jax` needs the source of `{function.__name__}`, so load its `.ss` file")
+    if importlib.util.find_spec("jax") is None:
+        raise ModuleNotFoundError("`to_jax` needs JAX; install ShapeScript with its extra `jax`", name="jax")
+    from shapescript.for_jax.function import JaxFunction
+
+    checked, value_checks = function._source
+    return JaxFunction(function._spec, checked(), value_checks)
+
+
 def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) -> Any:
     """A `torch.nn.Module` with the struct's fields. `make(key, shape)` gives each one's value."""
     from shapescript.runtime import weights

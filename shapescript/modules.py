@@ -64,6 +64,12 @@ def _make_picklable(module: ModuleType, interface: Json, reopen: Reopen, digest:
     return module
 
 
+def _keep_source(module: ModuleType, interface: Json, checked: Callable[[], object], checks: Checks) -> None:
+    """`to_jax` compiles a function again from its source."""
+    for name in interface["functions"]:
+        vars(module)[name]._source = checked, checks.values
+
+
 def _fill(
     module: ModuleType,
     interface: Json,
@@ -139,6 +145,7 @@ def fill_from_source(
         namespace: dict[str, Any] = {}
         exec(compile(to_torch.write(checked(), **vars(checks)), f"<{module.__name__} as PyTorch>", "exec"), namespace)
         vars(module).update({name: namespace["__getattr__"](name) for name in namespace["__all__"]})
+        _keep_source(module, interface, checked, checks)
         return _make_picklable(module, interface, reopen, digest)
 
     def provide(name: str, dtypes: tuple[str, ...], device: str, training: Training | None) -> Compiled:
@@ -154,6 +161,7 @@ def fill_from_source(
         return tunings.attached(cache.remember(inputs, key, build), found)
 
     _fill(module, interface, provide, checks, backend, digest, assemble)
+    _keep_source(module, interface, checked, checks)
     return _make_picklable(module, interface, reopen, digest)
 
 

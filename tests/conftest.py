@@ -21,6 +21,7 @@ settings.load_profile("long" if os.environ.get("SHAPESCRIPT_FUZZ") == "long" els
 def pytest_addoption(parser):
     parser.addoption("--ptx", metavar="ARCH", help="run the compiled PTX, such as sm_90's, in the interpreter's place")
     parser.addoption("--c-library", metavar="CPU", help="call native functions through C libraries, such as aarch64's")
+    parser.addoption("--xla", action="store_true", help="run the StableHLO of native functions on XLA instead")
 
 
 def pytest_configure(config):
@@ -49,6 +50,17 @@ def c_libraries(request, tmp_path_factory):
     with backend.through_libraries(cpu, server, folder):
         yield
     server.close()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def on_xla(request):
+    if not request.config.getoption("--xla"):
+        yield
+        return
+    from stablehlo import xla
+
+    with xla.in_place_of_native():
+        yield
 
 
 @pytest.fixture(autouse=True)

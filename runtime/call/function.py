@@ -34,6 +34,9 @@ class BaseFunction:
     # What `pickle` stores. Without it, the function is found by its name in its module.
     _reduced: tuple[Any, ...] | None = None
     _digest: str | None = None  # of its module's text and options
+    _source: tuple[Any, bool] | None = (
+        None  # From a `.ss` file: what gives its checked module, and whether values are checked.
+    )
 
     def __init__(self, spec: FunctionSpec, devices: Sequence[str]) -> None:
         self._spec, self._devices = spec, devices

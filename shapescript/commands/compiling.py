@@ -19,12 +19,13 @@ from shapescript.commands.options import (
 )
 from shapescript.flags import add_checks, add_defines
 from shapescript.frontend import program
+from shapescript.runtime.atomic import write_whole
 from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
     from shapescript.ahead_of_time import Targets
 
-_STAGES = ("ss", "linalg", "fused", "scheduled", "tiled", "kernels", "llvm", "asm", "triton", "ptx")
+_STAGES = ("ss", "linalg", "fused", "scheduled", "tiled", "kernels", "llvm", "asm", "triton", "ptx", "stablehlo")
 
 
 def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
@@ -64,8 +65,29 @@ def _build_c_library(options: argparse.Namespace, module: program.Module, target
     write_output("".join(f"{line}\n" for line in library.lines), None)
 
 
+def _emit_stablehlo(options: argparse.Namespace, module: program.Module) -> None:
+    from shapescript import to_stablehlo
+
+    for option, value in {"--grad": options.grad, "--c-library": options.c_library}.items():
+        if value:
+            raise UsageError(f"--emit stablehlo cannot be given with {option}")
+    for name in (name for name in options.function if name not in module.functions):
+        raise UsageError(f"{options.file} has no function `{name}`; choose from {', '.join(module.functions)}")
+    functions = {name: module.functions[name] for name in options.function} or to_stablehlo.own_functions(module)
+    output = options.output and prepared(options.output, module)
+    data = to_stablehlo.export(module, functions, options.value_checks != "off", is_portable=bool(output))
+    if output:
+        write_whole(output, data)
+    else:
+        write_output(data.decode(), None)
+
+
 def _compile(options: argparse.Namespace) -> None:
     module = checked(options)
+    if options.emit == "stablehlo":
+        return _emit_stablehlo(options, module)
+    if options.function:
+        raise UsageError("--function goes with --emit stablehlo")
     from shapescript import ahead_of_time
 
     targets = _targets(options, module)
@@ -89,6 +111,7 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
         "ssc model.ss -D Width=64 -o wide.ssx      # with another value of a dim",
         "ssc model.ss --c-library out              # writes out/libmodel.so and out/model.h",
         "ssc model.ss --emit kernels               # shows what was fused",
+        "ssc model.ss --emit stablehlo -o model.bc # for XLA or IREE",
     )
     parser = argparse.ArgumentParser("ssc", **about)
     add_version(parser)
@@ -102,6 +125,9 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--arch", action="append", default=[], help="such as sm_90, x86-64-v3, aarch64 or native")
     parser.add_argument("--grad", action="store_true", help="add the backward kernels, for training")
     parser.add_argument("--emit", choices=_STAGES, help="print a stage instead")
+    parser.add_argument(
+        "--function", metavar="NAME", action="append", default=[], help="with --emit stablehlo, give only these"
+    )
     add_checks(parser)
     parser.set_defaults(command=_compile)
     return dispatch(parser, arguments)

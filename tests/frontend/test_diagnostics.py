@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shapescript import frontend
+from shapescript import CompileError, frontend, to_stablehlo
 from shapescript.frontend.diagnostics import render
 from shapescript.frontend.diagnostics.explain import explanations
 from shapescript.frontend.program import analyse
@@ -32,7 +32,13 @@ def check_example(tmp_path, monkeypatch):
         failing, mended = re.findall(r"^```ss ?(.*?)\n(.*?)^```$", explanations()[code], re.DOTALL | re.MULTILINE)
         encoding, text = {"failing": failing, "mended": mended}[which]
         Path("example.ss").write_text(text, encoding=encoding or "utf-8")
-        return analyse("example.ss").diagnostics
+        program = analyse("example.ss")
+        if code.startswith("E06") and not program.diagnostics:  # Only the lowering to StableHLO gives these.
+            try:
+                to_stablehlo.export(program.main, to_stablehlo.own_functions(program.main), True, is_portable=False)
+            except CompileError as error:
+                return error.diagnostics
+        return program.diagnostics
 
     return check
 

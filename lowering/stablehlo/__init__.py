@@ -1,0 +1,1 @@
+"""Lowers the `ss` dialect to StableHLO, which XLA and IREE compile. `entry.py` is the way in."""
