@@ -41,7 +41,8 @@ def test_the_core_under_the_address_and_undefined_behaviour_sanitizers(tmp_path)
             "runtime/test_calls.py",
             "cuda/test_launcher.py",
             "-k",
-            "not file and not tritons and not shared and not seldom",
+            # The last three run `ssc`, which forks. GCC's sanitizer may leave its allocator locked in the child.
+            "not file and not tritons and not shared and not seldom and not built and not cuda_12 and not too_new",
         ],
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
