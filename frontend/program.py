@@ -1,4 +1,4 @@
-"""A file's items: reads it and its imports, resolves each name once, and checks every function."""
+"""Reads a file and its imports, resolves each of their names once, and checks every function."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ class Program:
         return next(iter(self.modules.values()))
 
     def report(self, diagnostic: Diagnostic | None) -> None:
-        """A function is checked once for each dtype, but one fault is reported once."""
+        """Records a diagnostic, unless it is known.
+
+        A function is checked once for each dtype, and may repeat its faults.
+        """
         if diagnostic is None or (diagnostic.code, diagnostic.span) in self._reported:
             return
         self._reported.add((diagnostic.code, diagnostic.span))
@@ -84,10 +87,11 @@ class Module:
     def __init__(self, program: Program, source: Source) -> None:
         self.program, self.source = program, source
         self.devices: tuple[str, ...] = DEVICES
-        self.items: dict[str, s.Item | tuple[Module, s.Name] | None] = {}  # None for one that is broken
+        # An item with a syntax error is None, and an imported one is its module with its name.
+        self.items: dict[str, s.Item | tuple[Module, s.Name] | None] = {}
         self.entities: dict[str, Entity | None] = {}
         self.resolving: list[str] = []
-        self.undeclared: list[Definition] = []  # functions whose signatures are wrong
+        self.undeclared: list[Definition] = []  # The signatures of these functions have errors.
         self.imports: dict[str, Module] = {}  # The keys are the dotted names that follow `from`.
         self.is_loading = True
         self.nodes = parse(source, program.report)
@@ -150,7 +154,10 @@ class Module:
         raise error("E0204", f"cannot read {', nor '.join(problems)}", name.span, help=help)
 
     def _open(self, path: Path, name: s.Name) -> Module:
-        """A file that is reached both through a link and directly is one module, so its structs are the same."""
+        """Loads an imported file once.
+
+        One that is reached both through a link and directly is one module, with one set of structs.
+        """
         if not (known := self.program.modules.get(os.path.abspath(path))):
             limits.FILES.check(len(self.program.modules) + 1, name.span)
             source = self.program.read(path)
@@ -162,7 +169,7 @@ class Module:
         return known
 
     def lookup(self, name: s.Name) -> Entity | None:
-        """What a name means in this file, if anything."""
+        """Returns what a name means in this file, or None. It resolves the item at its first use."""
         text = name.text
         if text not in self.items:
             return None
@@ -181,7 +188,7 @@ class Module:
         return self.entities[text]
 
     def lookup_size(self, name: s.Name) -> Entity | None:
-        """What a name means where a size is expected. An axis may be called like a function."""
+        """Like `lookup`, but it does not find functions, because an axis may have the name of one."""
         item = self.items.get(name.text)
         if isinstance(item, tuple) and isinstance(item[0].items.get(name.text), s.Function):
             return None
@@ -193,15 +200,15 @@ class Module:
                 if (entity := module.lookup(name)) is None:
                     raise unknown("E0204", f"`{module.source.path}` has no `{name.text}`", name.span, module.items)
                 return entity
-            case s.Definition(keyword="dim", value=s.Type(shape=tuple(shape))):
+            case s.Binding(keyword="dim", value=s.Type(shape=tuple(shape))):
                 alias = ShapeAlias(self, shape)
                 Annotations(self, invents=True).alias_axes(alias)
                 return alias
-            case s.Definition(keyword="dim"):
+            case s.Binding(keyword="dim"):
                 return self._dim(item)
-            case s.Definition(keyword="dtype"):
+            case s.Binding(keyword="dtype"):
                 return self._dtype(item)
-            case s.Definition():
+            case s.Binding():
                 return evaluate_constant(item.value, self)
             case s.Domain():
                 low, high = (evaluate_constant(bound, self) for bound in (item.low, item.high))
@@ -243,7 +250,7 @@ class Module:
         self.program.used_defines.add(name)
         return self.program.defines.get(name, written)
 
-    def _dim(self, item: s.Definition) -> Size:
+    def _dim(self, item: s.Binding) -> Size:
         name, size = item.name.text, Annotations(self).size(item.value)
         if isinstance(item.value, s.Literal):
             value = self._overridden(name, size)
@@ -256,14 +263,14 @@ class Module:
         definition = None if isinstance(item.value, s.Literal) else limits.check_size(size.expanded(), item.value.span)
         return Size.of(Dim(name, size.constant, definition))
 
-    def _dtype(self, item: s.Definition) -> DType:
+    def _dtype(self, item: s.Binding) -> DType:
         written = Annotations(self).written(item.value)
         if written.dtype is None or written.axes is not None or written.domain:
             raise error("E0306", "expected a dtype, such as `bf16`", item.value.span)
         return parse_dtype(item.name.text, self._overridden(item.name.text, written.dtype))
 
     def own(self) -> dict[str, Entity]:
-        """Every name that this file defines or imports. The program must be free of errors."""
+        """Returns the items that this file defines or imports, and that have been resolved without errors."""
         return {name: entity for name in self.items if (entity := self.entities.get(name)) is not None}
 
     @property

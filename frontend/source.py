@@ -24,7 +24,7 @@ class Source:
         return [0, *itertools.accumulate(len(line) + 1 for line in self.lines[:-1])]
 
     def position(self, offset: int) -> tuple[int, int]:
-        """The line and the column, both from 1."""
+        """Returns the line and the column, both counted from 1."""
         line = bisect.bisect_right(self._starts, offset)
         return line, offset - self._starts[line - 1] + 1
 

@@ -34,7 +34,7 @@ _LONGEST_ON_GPU = DType.I32.limits[1]  # It sorts positions in 32 bits.
 
 
 def _tuple(use: Use, values: Sequence[Expr]) -> Expr:
-    return tree.Group(TupleType(tuple(value.type for value in values)), use.span, tuple(values))
+    return tree.Aggregate(TupleType(tuple(value.type for value in values)), use.span, tuple(values))
 
 
 def _expect_axes(use: Use, value: Expr, wanted: Sequence[Axis], other: Expr) -> None:

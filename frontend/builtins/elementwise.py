@@ -45,7 +45,7 @@ def _promoted(use: Use, operands: Sequence[Expr], least: Kind) -> tuple[list[Exp
 
 
 def _as_size(use: Use) -> Expr | None:
-    """Arithmetic on sizes gives a size, so that indices computed with it can be proved in range."""
+    """Returns the result as a size if every operand is one, so that indices computed with it can be proved in range."""
     known = [size for value in use.values.values() if (size := ops.known_size(value)) is not None]
     name = _SIZE_FUNCTIONS.get(use.name, use.name)
     if len(known) != len(use.values):
@@ -58,7 +58,11 @@ def _as_size(use: Use) -> Expr | None:
 def rule(
     least: Kind = Kind.BOOL, bools: bool = False, gives: DType | None = None, guard: Callable[[Use], None] | None = None
 ) -> Rule:
-    """Operands are promoted to at least `least`. With `bools`, those may be all bool, and so is the result."""
+    """Makes the type rule of an elementwise function.
+
+    Operands are promoted to at least the kind `least`. With `bools` they may all be bool, and the result is then bool
+    too. `gives` fixes the result's dtype, and `guard` adds a run-time check for integer operands.
+    """
 
     def check(use: Use) -> Expr:
         dtype = common_dtype(list(use.values.values()), use.user, use.span, least)
@@ -88,7 +92,7 @@ def _logic(use: Use) -> Expr:
 
 
 def _guard_operand(use: Use, message: str, relation: str, flag: Operation) -> None:
-    """Fails where `0 <relation> b` does not hold, which for a tensor is where `flag` gives true."""
+    """Checks at run time that `0 <relation> b` holds. If `b` is a tensor, `flag` marks the elements that fail."""
     use.values["b"] = b = use.scope.named(use.values["b"])
     site = tree.Site("DomainError", use.span, message)
     if isinstance(b.type, ScalarType):
@@ -225,7 +229,7 @@ def sigmoid(g: Builder, x: Value) -> Value:
 
 
 def _gated(x: Value, exponent: Value, rate: Operand) -> Value:
-    """`x * sigmoid(-exponent)`, where `-exponent` grows with `x` at `rate`."""
+    """Returns `x * sigmoid(-exponent)`. `rate` is the derivative of `-exponent` with respect to `x`."""
     below = 1.0 + exponent.map("exp")
     gate = 1.0 / below
     return (x / below).with_derivatives((x, gate + gate * (1.0 - gate) * x * rate))

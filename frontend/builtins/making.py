@@ -86,7 +86,7 @@ def causal(g: Builder, shape: Sequence[Size], shift: Size) -> Value:
 
 
 def _placed(g: Builder, x: Value, axis: int, start: Size, total: Size) -> tuple[Value, Value]:
-    """`x`, moved to `start` along an axis of `total`, and the position in `x` that each element comes from."""
+    """Moves `x` to `start` along an axis of size `total`. It also returns the position in `x` of each element."""
     source = g.iota(total, axis, x.rank) - start
     return x.take(axis, source, padded=True), source
 
@@ -127,7 +127,7 @@ def _join(use: Use, values: Sequence[Expr], axis: int) -> Expr:
 
 
 def _find_in_any(use: Use, values: Sequence[Expr], node: s.Node) -> int:
-    """An operand that has the name decides before one that only has the size."""
+    """Finds an axis in any of the operands. One that has the axis's name is asked before one that only has its size."""
     name, failures = node.span.text, []
     for value in sorted(values, key=lambda v: all(axis.name != name for axis in v.tensor.axes)):
         try:

@@ -19,7 +19,7 @@ from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.tree import Expr
 from shapescript.frontend.typed.types import TupleType
 
-Side = list[list[str]]  # each axis, as the labels of its factors
+Side = list[list[str]]  # One side of a pattern lists the labels of each axis's factors.
 _REDUCTIONS = ("sum", "mean", "max", "min", "prod", "any", "all")
 _MAX_LABELS = 52
 _USAGE = {
@@ -81,7 +81,7 @@ class _Pattern:
                 if not self.scope.same_size(known.size, size, name.span):
                     raise error("E0407", f"{with_value(known.size)} cannot be given another size", argument.value.span)
 
-    def _block(self, node: s.Node, groups: Sequence[s.Group], value: Expr | None) -> list[str]:
+    def _block(self, node: s.Node, groups: Sequence[s.PatternAxis], value: Expr | None) -> list[str]:
         if value is not None:
             labels = [f"...{i}" for i in range(max(value.tensor.rank - len(groups) + 1, 0))]
             if self.block not in (None, labels):
@@ -93,9 +93,9 @@ class _Pattern:
             raise error("E0407", "`...` is on the right of this pattern only", node.span)
         return self.block
 
-    def _side(self, groups: Sequence[s.Group], value: Expr | None) -> Side:
+    def _side(self, groups: Sequence[s.PatternAxis], value: Expr | None) -> Side:
         side: Side = []
-        if len(dots := [f for group in groups for f in group.factors if isinstance(f, s.Dots)]) > 1:
+        if len(dots := [f for group in groups for f in group.factors if isinstance(f, s.AnyAxes)]) > 1:
             raise error("E0407", "each side of a pattern can have only one `...`", dots[1].span)
         for group in groups:
             labels: list[str] = []
@@ -106,7 +106,7 @@ class _Pattern:
                     case s.Literal(span, int(number)):
                         found = [f"#{span.start}"] * (number != 1)
                         self.factors |= dict.fromkeys(found, Axis(Size.of(number)))
-                    case s.Dots() if value is None or not group.bracketed:
+                    case s.AnyAxes() if value is None or not group.bracketed:
                         found = self._block(factor, groups, value)
                     case _:
                         raise error("E0407", f"`{factor.span.text}` cannot stand here", factor.span)
@@ -122,7 +122,7 @@ class _Pattern:
                         )
                     self.spans.setdefault(label, factor.span)
                 labels += found
-            side += _apart(labels) if not group.bracketed and isinstance(group.factors[0], s.Dots) else [labels]
+            side += _apart(labels) if not group.bracketed and isinstance(group.factors[0], s.AnyAxes) else [labels]
         if value is not None:
             self._check_names(side, value)
         return side
@@ -279,9 +279,9 @@ def split(use: Use) -> Expr:
     )
     pieces = []
     for i in range(number):
-        windows = [ops.Window(Size.of(i), ONE, point=True) if label in dropped else None for label in labels]
+        windows = [ops.AxisPart(Size.of(i), ONE, point=True) if label in dropped else None for label in labels]
         pieces.append(p.arrange(ops.window(apart, windows, use.span), _apart(rest), p.output))
-    return tree.Group(TupleType(tuple(piece.type for piece in pieces)), use.span, tuple(pieces))
+    return tree.Aggregate(TupleType(tuple(piece.type for piece in pieces)), use.span, tuple(pieces))
 
 
 @composite("einsum", None)

@@ -24,7 +24,7 @@ _ONLY = dict.fromkeys(("mean", "var", "logsumexp"), Kind.FLOAT) | dict.fromkeys(
 
 
 def reduce(use: Use, name: str, x: Expr, over: Over) -> Expr:
-    """The type rule of every reduction."""
+    """This is the type rule of every reduction."""
     if name in _ONLY:
         expect_kind(x, f"`{name}`", _ONLY[name])
     if not over:

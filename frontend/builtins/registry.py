@@ -32,7 +32,7 @@ _NOT_VALUES = (
 
 @dataclass(frozen=True)
 class Builtin:
-    parameters: str | None  # such as "x over? eps?"; None for a rule that reads the call itself
+    parameters: str | None  # This is like "x over? eps?", or None if the rule reads the call's arguments itself.
     rule: Rule
     operation: Operation | None
 
@@ -74,7 +74,7 @@ class Use:
         return axes.find_all(self.scope, value, self.nodes.get("over"))
 
     def along(self, value: Expr, single: bool = False) -> tuple[int, ...]:
-        """The axes to work along. `over=` can be left out only where there is no choice."""
+        """Returns the axes to work along. `over=` can be left out only if the tensor has one axis."""
         found = self.over(value)
         if "over" not in self.nodes and (len(found) != 1 or value.tensor.axes[0].is_block):
             last = next((axis.name for axis in value.tensor.axes[::-1] if axis.name), "n")
@@ -86,7 +86,7 @@ class Use:
         return found
 
     def ordered(self, value: Expr) -> list[int]:
-        """The axes to work along, in the order of `over=`, where each has options of its own."""
+        """Returns the axes to work along in the order of `over=`, for a builtin that has options for each of them."""
         found = self.along(value)
         slides.expect_no_block(value, found, self.user)
         return slides.ordered_axes(self.scope, value, self.nodes["over"]) if "over" in self.nodes else list(found)

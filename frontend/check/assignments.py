@@ -21,7 +21,7 @@ from shapescript.frontend.typed.types import ListType, StructType, TupleType, fo
 
 
 def _path(node: s.Node) -> list[str]:
-    """The variable and the fields that lead to a place; empty for what is no place."""
+    """Returns the variable and the fields that lead to an assignable place, or nothing if the node is not one."""
     match unwrapped(node):
         case s.Name(_, text):
             return [text]
@@ -61,10 +61,10 @@ def _bind(scope: Scope, name: s.Name, value: Expr) -> None:
 
 
 def _with_indices_checked(scope: Scope, target: s.Node) -> s.Node:
-    """A place is read and then written, but its indices must be evaluated only once."""
+    """Evaluates the indices in an assignment's target, so that reading and then writing it evaluates them only once."""
 
     def checked(item: s.Node) -> s.Node:
-        if isinstance(item, s.Slice | s.Dots | s.NewAxis | Checked):
+        if isinstance(item, s.Slice | s.AnyAxes | s.NewAxis | Checked):
             return item
         return Checked(item.span, scope.named(scope.check(item)), item)
 
@@ -110,13 +110,13 @@ def assign(scope: Scope, target: s.Node, value: Expr) -> None:
             assert isinstance(whole.type, StructType)
             fields = members(scope, whole)
             fields[position] = prove(scope, value, whole.type.members[position], f"the field `{name.text}`")
-            assign(scope, inner, tree.Group(whole.type, span, tuple(fields)))
+            assign(scope, inner, tree.Aggregate(whole.type, span, tuple(fields)))
         case _:
             raise error("E0503", "this cannot be assigned to", target.span)
 
 
 def check_exclusive(scope: Scope, changed: Mapping[str, s.Node], arguments: Mapping[str, s.Node]) -> None:
-    """Each `mut` argument must be a place, and one that no other argument is."""
+    """Checks that each `mut` argument can be assigned to, and that no other argument overlaps it."""
     for name, node in changed.items():
         if not (path := _path(node)):
             raise error("E0503", f"`{name}` is `mut`, so it needs a variable, or a part of one", node.span)

@@ -1,4 +1,4 @@
-"""Checks what inlining rests on: that no function calls itself, and that none grows too large."""
+"""Checks that every call can be inlined: that no function calls itself, and that none grows too large."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _operations(*roots: tree.Expr) -> int:
             case tree.Apply(operands=operands):
                 found += 1
                 pending += operands
-            case tree.Group(members=members):
+            case tree.Aggregate(members=members):
                 pending += members
             case tree.Member(value=value) | tree.Element(value=value):
                 pending.append(value)
@@ -62,7 +62,10 @@ class CallGraph:
         del self.path[function]
 
     def extent(self, statements: Sequence[tree.Statement], rest: _Extent) -> _Extent:
-        """Of the statements and then `rest`, as `to_ss` emits them: what follows an early exit is in both branches."""
+        """Measures the statements, followed by `rest`, as `to_ss` emits them.
+
+        What follows an early exit is in both branches.
+        """
         for statement in reversed(statements):
             own = _Extent()
             match statement:

@@ -181,4 +181,4 @@ def make_struct(scope: Scope, call: s.Call, struct: Struct) -> Expr:
         require_shape(scope, member, call.span)
         return fill(literal(defaults[name], call.span), member, call.span)
 
-    return tree.Group(type_, call.span, tuple(map(field, type_.fields, type_.members)))
+    return tree.Aggregate(type_, call.span, tuple(map(field, type_.fields, type_.members)))

@@ -37,7 +37,7 @@ BYTES_TO_UNIT = Operation("({0} / 255)", lambda g, x: x / 255.0)
 
 
 def _tuple_template(axes: Sequence[Axis], first: int, unknown: Iterable[Symbol] = ()) -> str:
-    """A shape as Python prints one, with a numbered field for each size."""
+    """Returns a format string that prints a shape as Python does, with a numbered field for each size."""
     items = [
         "..." if axis.is_block else "?" if set(axis.size.symbols()) & set(unknown) else f"{{{first + i}}}"
         for i, axis in enumerate(axes)
@@ -73,7 +73,7 @@ def require_axes(
 
 
 def _fitted(domain: Range, dtype: DType) -> Range:
-    """The range as values of `dtype` are compared with it: `pi` in f32 is within `-pi..pi`."""
+    """Rounds a range's ends as values of `dtype` are rounded, so that `pi` in f32 is within `-pi..pi`."""
     if dtype.is_float:
         return replace(domain, low=dtype.round(domain.low), high=dtype.round(domain.high))
     least, greatest = DType.I64.limits
@@ -88,7 +88,10 @@ def _fitted(domain: Range, dtype: DType) -> Range:
 def check_domain(
     scope: Scope, value: Expr, domain: Domain, span: Span, subject: str = "expected", *values: Size
 ) -> None:
-    """`subject` opens the message, and its numbered fields are `values`."""
+    """Emits a check that a tensor is in a domain.
+
+    `subject` opens the message, and `values` fill its numbered fields.
+    """
     if isinstance(domain, Index):  # Memory safety rests on these, so they are never optional.
         message = f"{subject} {domain} (integers in [0, {{{len(values)}}})), got {{found}}"
         bounds = (ZERO, domain.size - 1)

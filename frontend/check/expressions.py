@@ -67,7 +67,7 @@ def _check(scope: Scope, node: s.Node) -> Expr:
             return read_field(node, check(scope, source))
         case s.Tuple(span, items):
             members = scope.each(lambda item: check(scope, item), items)
-            return tree.Group(
+            return tree.Aggregate(
                 TupleType(limits.members((member.type for member in members), span)), span, tuple(members)
             )
         case s.List():
@@ -79,7 +79,7 @@ def _check(scope: Scope, node: s.Node) -> Expr:
 
 
 def with_piped(stage: s.Call, value: s.Node) -> s.Call:
-    """The call that a pipe stage stands for."""
+    """Returns the call that a pipe stage stands for."""
     slot = next((a for a in stage.arguments if isinstance(a.value, s.Name) and a.value.text == "_"), None)
     arguments = [replace(a, value=value) if a is slot else a for a in stage.arguments]
     return replace(stage, arguments=tuple(arguments if slot else [s.Argument(None, value), *arguments]))
@@ -192,7 +192,7 @@ def _comprehension(scope: Scope, node: s.Comprehension, ranges: Sequence[tuple[s
         counts = Index(counted.bound) if isinstance(counted, Symbol) and counted.bound is not None else None
         element = ops.fill(element, TensorType(TENSOR_DTYPES[dtype.kind], (), counts), span)
     type_ = TensorType(element.tensor.dtype, (axis, *element.tensor.axes))
-    windows = [ops.Window(Size.of(counter), ONE, point=True), *[None] * element.tensor.rank]
+    windows = [ops.AxisPart(Size.of(counter), ONE, point=True), *[None] * element.tensor.rank]
     body.append(tree.Assign(name, ops.update(tree.Local(type_, span, name), windows, element, span, copy=False)))
     # A check on outer sizes alone is made once, as it would be for whole tensors, even if there are no elements.
     own = {counter, *defined_symbols(body)}

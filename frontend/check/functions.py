@@ -37,7 +37,7 @@ def check_body(function: Definition, dtypes: tuple[DType, ...]) -> tree.Function
             if syntax.result:
                 message = f"`{function.name}` can end without returning `{show(signature.result)}`"
                 scope.report(Diagnostic("E0502", message, syntax.name.span, help="end it with `return`"))
-            scope.emit(tree.Return(tree.Group(NOTHING, syntax.span, ())))
+            scope.emit(tree.Return(tree.Aggregate(NOTHING, syntax.span, ())))
     else:
         # An extern's body is what follows the Python call: the checks on what it returned, `%result`.
         result = tree.Local(signature.result, syntax.name.span, "%result")

@@ -110,7 +110,9 @@ def check_scan(scope: Scope, call: s.Call) -> Expr:
         total = _moved(total, [*range(1, axis + 1), 0, *range(axis + 1, x.tensor.rank)])
         outputs.append(ops.retype(total, TensorType(x.tensor.dtype, x.tensor.axes)))
     return (
-        outputs[0] if number == 1 else tree.Group(TupleType(tuple(x.type for x in outputs)), call.span, tuple(outputs))
+        outputs[0]
+        if number == 1
+        else tree.Aggregate(TupleType(tuple(x.type for x in outputs)), call.span, tuple(outputs))
     )
 
 
@@ -168,7 +170,7 @@ class _Each:
             columns = zip(steps, *(members(scope, value) for value in parts.values()), strict=True)
             rows = [self.walk(dict(zip(parts, own, strict=True)), f"{path}.{step}") for step, *own in columns]
             return [
-                tree.Group(forget(old.type), self.span, tuple(row[i] for row in rows)) for i, old in enumerate(kept)
+                tree.Aggregate(forget(old.type), self.span, tuple(row[i] for row in rows)) for i, old in enumerate(kept)
             ]
         if not isinstance(first.type, TensorType) or first.type.dtype.kind not in self.kinds:
             return kept
@@ -218,5 +220,5 @@ def check_each(scope: Scope, call: s.Call) -> Expr:
         for name, value in (*zip(each.changed, updates, strict=True), *each.threaded.items()):
             assignments.write_back(scope, nodes[name], value)
     if isinstance(each.result, TupleType):
-        return tree.Group(TupleType(tuple(x.type for x in results)), call.span, tuple(results))
+        return tree.Aggregate(TupleType(tuple(x.type for x in results)), call.span, tuple(results))
     return results[0]

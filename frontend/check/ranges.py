@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol
-from shapescript.dialect.types import Axis, Kind, ScalarType
+from shapescript.dialect.types import Axis, DType, Kind, ScalarType
 from shapescript.frontend.diagnostics import error
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.scope import Scope
@@ -23,15 +23,21 @@ from shapescript.frontend.typed.types import show
 
 _INT = ScalarType(Kind.INT)
 _LENGTH = Operation(
-    "len(range({0}, {1}, {2}))",
+    "",
     lambda g, start, stop, step: (-((start - stop) // step)).map("max", 0),
-    "len(range({0}, {1}, {2}))",
+    "max(-(({0} - {1}) // {2}), 0)",
+)
+# The distance is measured in floating point, where it cannot wrap around.
+_IS_SHORT = Operation(
+    "",
+    lambda g, start, stop: (stop.to(DType.F64) - start.to(DType.F64)).map("abs") < 2.0**62,
+    "(-(2.0**62) < float({1}) - float({0}) < 2.0**62)",
 )
 _NTH = Operation("", lambda g, start, step, counter: start + step * counter, "({0} + {1} * {2})")
 
 
 @dataclass(frozen=True)
-class Steps:
+class Iteration:
     """`axis` has the number of steps. `bound` equals it if there are any, and is often simpler to reason with."""
 
     axis: Axis
@@ -40,8 +46,8 @@ class Steps:
     step: Expr
 
     @staticmethod
-    def counting(axis: Axis, span: Span) -> Steps:
-        return Steps(axis, axis.size, ops.literal(0, span), ops.literal(1, span))
+    def counting(axis: Axis, span: Span) -> Iteration:
+        return Iteration(axis, axis.size, ops.literal(0, span), ops.literal(1, span))
 
     def value(self, counter: Symbol, span: Span) -> Expr:
         """Returns the value of the loop's variable at the step that `counter` numbers."""
@@ -62,9 +68,9 @@ def _bound(scope: Scope, node: s.Node) -> Expr:
     return tree.Local(value.type, node.span, name)
 
 
-def check_steps(scope: Scope, node: s.Node) -> Steps:
+def check_steps(scope: Scope, node: s.Node) -> Iteration:
     if not (isinstance(node, s.Call) and node.callee.text == "range"):
-        return Steps.counting(check_axis(scope, node), node.span)
+        return Iteration.counting(check_axis(scope, node), node.span)
     if not 1 <= len(node.arguments) <= 3 or any(argument.keyword for argument in node.arguments):
         raise error("E0301", "`range` takes `(stop)`, `(start, stop)` or `(start, stop, step)`", node.span)
     written = [argument.value for argument in node.arguments]
@@ -78,12 +84,14 @@ def check_steps(scope: Scope, node: s.Node) -> Steps:
     ops.require(scope, [(step, "!=", ZERO)], tree.Site("DomainError", step.span, message))
     sign = next((k for k in (1, -1) if stride is not None and sizes.at_least(stride * k, 0)), None)
     if first is None or last is None or stride is None or sign is None:
+        too_long = tree.Site("ShapeError", node.span, "the `range` from {0} to {1} is too long")
+        scope.emit(tree.Require(ops.apply(_IS_SHORT, ops.BOOL, node.span, start, stop), too_long, (start, stop)))
         symbol = scope.symbol("steps")
         scope.emit(tree.Define(symbol, ops.apply(_LENGTH, _INT, node.span, start, stop, step)))
-        return Steps(Axis(Size.of(symbol)), Size.of(symbol), start, step)
+        return Iteration(Axis(Size.of(symbol)), Size.of(symbol), start, step)
     bound = sizes.cdiv((last - first) * sign, stride * sign)
     count = sizes.maximum(bound, 0)
     # As in `for i in n`, the axis of a comprehension over `range(n)` is called `n`.
     is_named = len(written) == 1 and isinstance(written[0], s.Name) and written[0].text not in scope.locals
     axis = Axis(count, written[0].span.text if is_named else None)
-    return Steps(axis, bound if bound.symbols() else count, start, step)
+    return Iteration(axis, bound if bound.symbols() else count, start, step)

@@ -1,4 +1,4 @@
-"""Checks statements. An error spoils the names that its statement assigns, and checking goes on."""
+"""Checks statements. After an error, the names that the statement assigns are unusable, and checking goes on."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from shapescript.dialect.sizes import ZERO, Origin, Size, Symbol
 from shapescript.dialect.types import Axis, Kind, ScalarType, TensorType
 from shapescript.frontend.check import assignments, expressions, higher_order
-from shapescript.frontend.check.ranges import Steps, check_steps
+from shapescript.frontend.check.ranges import Iteration, check_steps
 from shapescript.frontend.diagnostics import Failure, error, limits
 from shapescript.frontend.items import functions
 from shapescript.frontend.rules import operations as ops
@@ -34,7 +34,7 @@ from shapescript.frontend.typed.types import (
 
 
 def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
-    """The names that statements may give new values, through `mut` arguments too."""
+    """Returns the names that the statements may assign to, directly or as `mut` arguments."""
     names: list[str] = []
     nodes = list(s.walk(statements))
     stages = {id(node.stage) for node in nodes if isinstance(node, s.Pipe)}
@@ -59,11 +59,11 @@ def _assigned(scope: Scope, statements: Sequence[s.Node]) -> list[str]:
 
 
 def _new_axes(scope: Scope, statement: s.Node) -> list[str]:
-    """The names that a statement's patterns and claims would have been the first to bind."""
+    """Returns the axis names that a statement's patterns and claims would have been the first to bind."""
     names: list[str] = []
     for node in s.walk(statement):
         match node:
-            case s.Group(_, factors):
+            case s.PatternAxis(_, factors):
                 names += [factor.text for factor in factors if isinstance(factor, s.Name)]
             case s.Fresh(_, name) | s.NamedAxis(_, s.Name(_, name)):
                 names.append(name)
@@ -74,9 +74,10 @@ def _new_axes(scope: Scope, statement: s.Node) -> list[str]:
 
 class StatementChecker:
     def __init__(self, scope: Scope, result: Type | None) -> None:
-        """`result` is None if the signature's is wrong."""
+        """`result` is the declared result type, or None if that has an error."""
         self.scope, self.result = scope, result
-        self.is_spoilt = False  # whether a statement failed, after which a missing `return` may only follow from that
+        # This is set once a statement has failed, as that may be why a `return` seems to be missing.
+        self.is_spoilt = False
         self.loops: list[tuple[Span, dict[str, Type]]] = []
 
     def block(self, statements: Sequence[s.Node]) -> bool:
@@ -146,7 +147,7 @@ class StatementChecker:
 
     def return_(self, node: s.Return) -> None:
         scope, declared = self.scope, self.scope.function.syntax.result
-        value = expressions.check(scope, node.value) if node.value else tree.Group(NOTHING, node.span, ())
+        value = expressions.check(scope, node.value) if node.value else tree.Aggregate(NOTHING, node.span, ())
         if self.result is None:
             return
         if declared is None and value.type != NOTHING:
@@ -191,7 +192,7 @@ class StatementChecker:
         except Failure:
             return False
 
-    def steps(self, node: s.Node) -> tuple[Steps, tree.Expr | None]:
+    def steps(self, node: s.Node) -> tuple[Iteration, tree.Expr | None]:
         """Returns the steps of a `for` loop, and its list if it runs over one."""
         scope = self.scope
         is_value = (
@@ -204,7 +205,7 @@ class StatementChecker:
             help = "loop over its axis, and index it"
             raise error("E0302", "a loop runs over a size or a list", over.span, describe(over), help=help)
         if over and isinstance(over.type, ListType):
-            return Steps.counting(Axis(over.type.length), node.span), scope.named(over)
+            return Iteration.counting(Axis(over.type.length), node.span), scope.named(over)
         return check_steps(scope, node), None
 
     def for_loop(self, node: s.For) -> None:
@@ -213,7 +214,7 @@ class StatementChecker:
             steps, items = self.steps(node.over)
         except Failure as failure:  # The body may have errors of its own.
             scope.report(failure.diagnostic)
-            steps, items, is_spoilt = Steps.counting(Axis(ZERO), node.span), None, True
+            steps, items, is_spoilt = Iteration.counting(Axis(ZERO), node.span), None, True
         counter = scope.counter(variable, steps.bound, is_element=items is not None)
 
         def bind() -> None:
@@ -234,7 +235,7 @@ class StatementChecker:
         )
 
     def while_loop(self, node: s.While) -> bool:
-        """This is a loop of endless steps, each of which begins by leaving it unless the condition holds."""
+        """Emits an endless loop whose steps begin by testing the condition. It returns whether the loop can end."""
         scope = self.scope
 
         def test() -> None:
@@ -299,7 +300,7 @@ class StatementChecker:
         return bool(ends)
 
     def condition(self, node: s.Node, user: str) -> tree.Expr:
-        """An error is reported and not raised, as the block under the condition may have errors of its own."""
+        """Checks a condition. An error is reported and not raised, as the block under it may have errors of its own."""
         try:
             value = expressions.check(self.scope, node)
             dtype = dtype_of(value, user)

@@ -12,10 +12,11 @@ from typing import Any
 from shapescript.frontend.source import Span
 
 Label = tuple[Span, str]
-_MOST_SPELLINGS = 1000  # that a misspelt name is compared with
+_MOST_SPELLINGS = 1000  # A misspelt name is compared with at most this many others.
 _LONGEST_EXCERPT = 400
 _COLOURS = {"error": "1;31", "warning": "1;33", "margin": "1;34", "title": "1", "note": "1"}
-Paint = Callable[[str, str], str]  # from a part's role and its text
+# It takes the role of a part of a message and its text, and returns the text to print.
+Paint = Callable[[str, str], str]
 
 
 def plain(role: str, text: str) -> str:
@@ -34,7 +35,7 @@ class Diagnostic:
     labels: Sequence[Label] = ()
     note: str | None = None
     help: str | None = None
-    replacement: str | None = None  # text that mends the fault when put in place of `span`
+    replacement: str | None = None  # Putting this text in place of `span` mends the fault.
 
     @property
     def severity(self) -> str:
@@ -79,7 +80,7 @@ def _place(span: Span) -> dict[str, Any]:
 
 
 def _visible(line: str) -> str:
-    """A line with no control characters, which a terminal would act on, and with every column where it was."""
+    """Replaces the control characters, which a terminal would act on, and keeps every column where it was."""
     return "".join(" " if c.isspace() else "\ufffd" if unicodedata.category(c) == "Cc" else c for c in line)
 
 
@@ -88,7 +89,7 @@ def _width(text: str) -> int:
 
 
 def _excerpt(number: int, primary: Span, labels: Sequence[Label]) -> tuple[str, list[str]]:
-    """One source line and the rows under it: `^` for the fault, `-` for a label, then the labels' texts."""
+    """Returns one source line and the rows to print under it: `^` marks the fault, `-` a label, and the labels follow."""
     spans = [(span, label) for span, label in [(primary, ""), *labels] if span.position[0] == number]
     whole = primary.source.lines[number - 1]
     skipped = max(spans[0][0].position[1] - _LONGEST_EXCERPT // 2, 0) if len(whole) > _LONGEST_EXCERPT else 0
@@ -156,7 +157,7 @@ def error(
 
 
 def unknown(code: str, message: str, span: Span, known: Iterable[str], help: str | None = None) -> Failure:
-    """An error about the name at `span`, with the likeliest right spelling."""
+    """Makes an error about the unknown name at `span`, which suggests the closest of the `known` names."""
     names = [
         name for name in itertools.islice(known, _MOST_SPELLINGS) if name != span.text and not name.startswith("%")
     ]

@@ -26,7 +26,7 @@ from shapescript.frontend.typed.types import (
 @dataclass(frozen=True)
 class Limit:
     most: int
-    rule: str  # with `{}` for the number
+    rule: str  # This states the limit, with `{}` for the number.
     help: str | None = None
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ def _nesting(type_: Type) -> int:
 
 
 def members(types: Iterable[Type], span: Span) -> tuple[Type, ...]:
-    """Those of a new struct or tuple. They are taken one by one, so that a refusal is quick."""
+    """Checks the member types of a new struct or tuple against the limits, one by one so that a refusal is quick."""
     found, total = [], 0
     for type_ in types:
         found.append(type_)
@@ -95,7 +95,10 @@ def check_type(type_: Type, span: Span) -> None:
 
 
 def check_lists(type_: Type, fate: str, span: Span) -> None:
-    """Compiled code handles each element of such a list separately. `fate` says what happens to it, as in "returned"."""
+    """Checks that compiled code can handle each element of the type's lists separately.
+
+    `fate` is a word like "returned".
+    """
     if found := open_list(type_):
         message = f"a list of `{found.length}` elements cannot be {fate}, as its length is not a constant"
         raise error("E0417", message, span, help="give the length as a number or a `dim`, which `define=` can override")

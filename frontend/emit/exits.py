@@ -37,7 +37,7 @@ Known = dict[str, Type | None]
 
 
 class _Unfit(Exception):
-    """The block must keep its exits."""
+    """The block cannot be flattened, and must keep its exits."""
 
 
 def flatten_exits(function: tree.Function, span: Span) -> Block:
@@ -61,7 +61,7 @@ def zeros(type_: Type, span: Span) -> tree.Expr:
         return tree.Literal(forget(type_), span, {Kind.BOOL: False, Kind.INT: 0, Kind.FLOAT: 0.0}[type_.kind])
     if isinstance(type_, TensorType):
         return fill(literal(False, span), TensorType(type_.dtype, type_.axes), span)
-    return tree.Group(type_, span, tuple(zeros(member, span) for member in type_.members))
+    return tree.Aggregate(type_, span, tuple(zeros(member, span) for member in type_.members))
 
 
 def _flag(name: str, value: bool, span: Span) -> tree.Assign:
@@ -69,7 +69,7 @@ def _flag(name: str, value: bool, span: Span) -> tree.Assign:
 
 
 def _without_returns_in_loops(statements: Block, signature: tree.Signature, loop: tree.For | None) -> Block:
-    """`loop` is the innermost loop around the statements."""
+    """Turns each `return` inside a loop into a `break`. `loop` is the innermost loop around the statements."""
     rewritten: list[tree.Statement] = []
     for each in statements:
         if isinstance(each, tree.If):
@@ -134,7 +134,7 @@ def _reaches_end(statements: Block) -> bool:
 
 
 def mentions(node: object) -> Iterator[str | Symbol]:
-    """The variables that a part of the tree may read, and its symbols."""
+    """Yields the names of the variables that a part of the tree may read, and the symbols in its sizes."""
     match node:
         case Size():
             yield from node.symbols()
@@ -153,7 +153,7 @@ def mentions(node: object) -> Iterator[str | Symbol]:
 
 
 def _assigned(statement: tree.Statement) -> Mapping[str, Type | None]:
-    """A call's targets have no type of their own."""
+    """Returns the variables that a statement assigns, with their types. The type of a call's target is not known."""
     match statement:
         case tree.Assign(name, value):
             return {name: value.type}
@@ -179,7 +179,7 @@ def _unknown_axes(type_: TensorType) -> Counter[Size]:
 
 
 class _Flattener:
-    """`kept` has the variables that are read after an exit, and `parameters` the function's."""
+    """Flattens one block. `kept` has the variables that are read after an exit, and `parameters` has the function's."""
 
     def __init__(self, kept: Mapping[str, Type], parameters: Types, span: Span) -> None:
         self.kept, self.span = {**kept, _LEFT: _FLAG}, span
@@ -188,14 +188,20 @@ class _Flattener:
         self.shapes = [Counter[Size](), *map(_unknown_axes, tensors)]
 
     def run(self, body: Block, known: Types) -> Block:
-        """`known` has the variables at the start, other than those that are kept."""
+        """Returns the flattened body.
+
+        `known` has the variables that exist at its start, other than those that are kept.
+        """
         return (*self.flags(False, _LEFT, _BROKE), *self.block(body, {**known, **self.kept}, {}))
 
     def flags(self, value: bool, *names: str) -> Block:
         return tuple(_flag(name, value, self.span) for name in names if name in self.kept)
 
     def zeros(self, type_: Type, is_result: bool = False) -> tree.Expr:
-        """Refuses a shape that may not exist, as the exit may be what keeps a size from being negative or huge."""
+        """Makes zeros, unless their shape may not exist.
+
+        An exit may be what keeps a size from being negative or huge.
+        """
         for part in parts(type_):
             if isinstance(part, ListType):
                 raise _Unfit
@@ -211,7 +217,10 @@ class _Flattener:
         return tuple(tree.Assign(name, self.zeros(wanted[name])) for name in lacking)
 
     def block(self, statements: Block, known: Known, after: Types) -> Block:
-        """`known` follows the variables' types, and `after` has those that are read if no exit is taken."""
+        """Flattens statements.
+
+        `known` tracks the variables' types, and `after` has those that are read if no exit is taken.
+        """
         # What is read from each statement on.
         live = [set[str | Symbol](after)]
         for each in reversed(statements):
@@ -240,7 +249,7 @@ class _Flattener:
         return flat
 
     def stretch(self, statements: Block, known: Known) -> Block:
-        """Only the last of the statements may leave."""
+        """Flattens a run of statements of which only the last may have an exit."""
         flat: Block = ()
         for each in statements:
             if any(

@@ -56,7 +56,7 @@ def _size(size: Size) -> Json:
 
 
 def describe_type(type_: Type, is_result: bool = False) -> Json:
-    """A list in a result has a constant length, so the runtime takes it for a tuple that it hands out as a list."""
+    """Describes a type. A list in a result has a constant length, and is described as a tuple with a flag."""
     match type_:
         case TensorType(dtype, axes):
             described = ["..." if axis.is_block else _size(axis.size) for axis in axes]
@@ -157,7 +157,7 @@ def describe_extern(function: tree.Callee, dtypes: tuple[DType, ...]) -> Json:
 def describe_extras(
     function: Definition, dtypes: tuple[DType, ...], symbols: Sequence[Symbol], types: Sequence[Type]
 ) -> Json:
-    """The further arguments of a backward entry. Their `symbols` begin with those of the function's generics."""
+    """Describes the further arguments of a backward entry. `symbols` begins with those of the function's generics."""
     own = [symbol.name for symbol in function.signature(dtypes).generics]
     names = [*own, *(f"%{symbol.name}" for symbol in symbols[len(own) :])]
     renamed = {symbol: Size.of(Symbol(name)) for symbol, name in zip(symbols, names, strict=True)}
@@ -166,7 +166,7 @@ def describe_extras(
 
 
 def describe_values(module: Module) -> Json:
-    """The dims, constants, dtypes and structs that become attributes of the module."""
+    """Describes the dims, constants, dtypes and structs that become attributes of the module."""
     values: Json = {}
     for name, entity in module.own().items():
         match entity:
@@ -193,5 +193,5 @@ def describe_module(module: Module) -> Json:
 
 
 def describe_site(site: tree.Site, bounds: Range | tuple[Size, Size] | None = None) -> Json:
-    """A range goes along so that a value just outside it can be shown with enough digits."""
+    """Describes a check. Its range is included so that a value just outside it can be shown with enough digits."""
     return site.to_json() | ({"bounds": [bounds.low, bounds.high]} if isinstance(bounds, Range) else {})

@@ -44,8 +44,10 @@ class Stored:
 
     type: Type
     slot: Size
-    leaf: int = 0  # the number of its first leaf, where a list counts as one element
-    lists: tuple[tuple[Size, Size], ...] = ()  # its position in each list around it, and that list's length
+    # This numbers its first leaf among those of the parameters' types, where a list counts as one element.
+    leaf: int = 0
+    # For each list around it, this has its position there and that list's length.
+    lists: tuple[tuple[Size, Size], ...] = ()
 
 
 class Elements(list[Any]):
@@ -53,11 +55,11 @@ class Elements(list[Any]):
 
 
 Item = Value | Stored | list[Any]
-Finish = Callable[["Frame", tree.Statement | None], list[Value]]
+Finish = Callable[["InlinedCall", tree.Statement | None], list[Value]]
 
 
 def _slots(type_: Type) -> Size:
-    """How many argument slots a value takes. A list's first holds its length."""
+    """Returns the number of argument slots that a value takes. The first slot of a list holds its length."""
     if isinstance(type_, ListType):
         return ONE + type_.length * _slots(type_.element)
     return sum(map(_slots, type_.members), ZERO) if isinstance(type_, TupleType | StructType) else ONE
@@ -90,7 +92,7 @@ def _location(span: Span) -> ir.Location:
 
 
 @dataclass
-class Frame:
+class InlinedCall:
     """One inlined call: the values of its variables and of its symbols."""
 
     g: Builder
@@ -98,9 +100,10 @@ class Frame:
     variables: dict[str, Item]
     sizes: dict[Symbol, Size]
     seed: Callable[[], Value]
-    path: tuple[int | Size, ...] = ()  # the number of each call and the counter of each loop on the way here
+    # This has the number of each call and the counter of each loop on the way here, which random numbers hash.
+    path: tuple[int | Size, ...] = ()
 
-    def fork(self) -> Frame:
+    def fork(self) -> InlinedCall:
         return replace(self, variables=dict(self.variables), sizes=dict(self.sizes))
 
     def size(self, size: Size) -> Size:
@@ -143,7 +146,10 @@ class Frame:
         return self.load(Stored(element, items.slot + 1 + position * _slots(element), items.leaf, lists))
 
     def element(self, items: Item, position: Size, type_: Type, span: Span) -> Item:
-        """A position that is out of range stands behind a check that fails, so any element will do for it."""
+        """Reads a list's element.
+
+        A position that is out of range follows a check that fails, so any element will do.
+        """
         if isinstance(items, Stored):
             return self.stored_element(items, position)
         assert isinstance(items, list)
@@ -178,7 +184,7 @@ class Frame:
             return Elements(either(i, self.member(items, i)) for i in range(len(expr.type.members)))
 
     def flatten(self, item: Item, type_: Type) -> list[Value]:
-        """The leaves of a value, with the sizes that the checker gave them."""
+        """Returns the leaves of a value, cast to the sizes that the checker gave them."""
         if isinstance(item, Value):
             return [item.cast([self.size(size) for size in type_.shape]) if isinstance(type_, TensorType) else item]
         assert not isinstance(type_, Leaf)
@@ -215,7 +221,7 @@ class Frame:
             case tree.Stream():
                 steps = map(self.g.value, (*self.path, expr.number))
                 return functools.reduce(lambda hash_, step: (hash_ + step).map("mix"), steps, self.g.value(0))
-            case tree.Group():
+            case tree.Aggregate():
                 members = [self.evaluate(member) for member in expr.members]
                 return Elements(members) if isinstance(expr.type, ListType) else members
             case tree.Member():
@@ -306,7 +312,7 @@ class Frame:
     def loop(self, node: tree.For) -> None:
         breaks = tree.exits(node.body, tree.Break)
 
-        def finish(frame: Frame, end: tree.Statement | None) -> list[Value]:
+        def finish(frame: InlinedCall, end: tree.Statement | None) -> list[Value]:
             return frame.pack(node.carried) + [self.g.value(isinstance(end, tree.Break))] * breaks
 
         def step(counter: Size, values: list[Value]) -> list[Value]:
@@ -402,7 +408,7 @@ class Frame:
     def enter(
         self, callee: tree.Callee, dtypes: tuple[DType, ...], arguments: Sequence[Item], from_python: bool = False
     ) -> list[Item]:
-        """Inlines a function into this new frame. Gives its result, then each `mut` parameter's new value."""
+        """Inlines a function into this new frame. It returns the result, and then each `mut` parameter's new value."""
         function = callee.instance(dtypes)
         signature = function.signature
         for p, item in zip(signature.parameters, arguments, strict=True):
@@ -414,7 +420,7 @@ class Frame:
         changed = {p.name: p.type for p in signature.parameters if p.mutable}
         is_fresh = any(symbol.origin is Origin.FRESH for symbol in symbols_in(signature.result))
 
-        def finish(frame: Frame, end: tree.Statement | None) -> list[Value]:
+        def finish(frame: InlinedCall, end: tree.Statement | None) -> list[Value]:
             assert isinstance(end, tree.Return)
             return frame.flatten(
                 frame.evaluate(end.value), end.value.type if is_fresh else signature.result
@@ -441,16 +447,16 @@ class Frame:
 
 
 def build(function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu: bool = False) -> ir.Module:
-    """A module with one function, as Python calls it."""
+    """Builds a module with one function, which takes its arguments as a call from Python passes them."""
     g, signature, module = Builder(is_for_gpu), function.signature(dtypes), ir.Module.create()
     slots, own = list[Size](), sum(_leaf_count(p.type) for p in signature.parameters)
 
     def seed() -> Value:
-        """A function that draws random numbers has it as one more argument."""
+        """Reads the seed, which a function that draws random numbers has as one more argument."""
         return g.argument(slots[0] - 1, TensorType(DType.I64, ()), leaf={"number": own, "positions": [], "lengths": []})
 
     def body(value_checks: Value, generics: list[Size]) -> list[Value]:
-        frame = Frame(g, value_checks, {}, dict(zip(signature.generics, generics, strict=True)), seed)
+        frame = InlinedCall(g, value_checks, {}, dict(zip(signature.generics, generics, strict=True)), seed)
         stored = Stored(frame.type(TupleType(tuple(p.type for p in signature.parameters))), ZERO)
         slots.append(_slots(stored.type) + int(function.is_random))
         arguments = [frame.member(stored, i) for i in range(len(signature.parameters))]
@@ -482,7 +488,7 @@ def _leaves(item: Item) -> Iterator[Value]:
 
 
 def _schedule(function: Definition) -> ir.Attribute:
-    """The tile size asked of each axis, by name; 0 where the axis is only to be run in parallel."""
+    """Returns the tile size that is asked of each axis, by name. It is 0 if the axis is only to be run in parallel."""
     assert function.syntax.schedule is not None
     parallel, tiles = read_schedule(function.syntax.schedule)
     wanted = dict.fromkeys((name.text for name in parallel), 0) | {

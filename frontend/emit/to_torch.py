@@ -49,7 +49,10 @@ from shapescript.runtime import eager as _ss
 
 
 class _Names:
-    """Gives each thing a Python name: its own, unless Python or another thing has that."""
+    """Chooses Python names.
+
+    Each thing gets the name it asks for, with underscores added if that is taken or a keyword.
+    """
 
     def __init__(self, taken: set[str]) -> None:
         self.taken, self.given = set(taken), dict[Hashable, str]()
@@ -74,7 +77,7 @@ def _docstring(text: str) -> str:
 
 
 def _bare(text: str) -> str:
-    """An expression without the parentheses around the whole of it, unless they make a tuple."""
+    """Strips the parentheses around a whole expression, unless they make a tuple."""
     depths = list(itertools.accumulate((c in "([") - (c in ")]") for c in text))
     is_tuple = any(c == "," and depth == 1 for c, depth in zip(text, depths, strict=True))
     return text[1:-1] if text.startswith("(") and 0 not in depths[:-1] and not is_tuple and len(text) > 2 else text
@@ -87,7 +90,7 @@ class _FunctionWriter:
         self.indent = 1
         self.outputs: list[str] = []
         self.is_random = False
-        self.counters: list[str] = []  # of the loops around
+        self.counters: list[str] = []  # These are the counters of the loops around the current line.
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.indent + text)
@@ -115,7 +118,7 @@ class _FunctionWriter:
         return text if text.isidentifier() or text.isdecimal() else f"({text})"
 
     def option(self, value: Any) -> Any:
-        """An option, with its sizes and dtypes as Python text."""
+        """Returns an operation's option, with its sizes and dtypes written as Python text."""
         if isinstance(value, tuple):
             return _Tuple(self.option(item) for item in value)
         return (
@@ -138,12 +141,12 @@ class _FunctionWriter:
                 return self.local("%seed")
             case tree.Stream():
                 return f"_ss.stream({', '.join([self.local('%stream'), *self.counters, str(expr.number)])})"
-            case tree.Group(ListType()):
+            case tree.Aggregate(ListType()):
                 return f"[{', '.join(_bare(self.expression(member)) for member in expr.members)}]"
             case tree.WithElement(_, _, whole, position, element):
                 arguments = self.expression(whole), _bare(self.size(position)), self.expression(element)
                 return f"_ss.replaced({', '.join(arguments)})"
-            case tree.Group():
+            case tree.Aggregate():
                 return str(_Tuple(map(self.expression, expr.members)))
             case tree.Member():
                 return f"{self.expression(expr.value)}[{expr.position}]"
@@ -276,7 +279,7 @@ class _Tuple(tuple[Any, ...]):
 
 
 def _hidden(function: tree.Callee) -> list[Symbol]:
-    """The generic sizes, which are passed after the arguments."""
+    """Returns the generic sizes that are not parameters, which are passed after the arguments."""
     return [symbol for symbol in function.signature().generics if symbol.name not in function.size_parameters]
 
 
@@ -319,7 +322,7 @@ class _ModuleWriter:
 
 @deep_recursion()
 def write(module: Module, **settings: object) -> str:
-    """A Python module. It ends by exporting, for each function, one that checks its arguments first."""
+    """Returns the text of a Python module. For each function it exports a wrapper that checks the arguments first."""
     writer, pieces, table = _ModuleWriter(module), [], dict[str, list[str]]()
     for function, dtypes in writer.instances:
         name = writer.function(function, dtypes)

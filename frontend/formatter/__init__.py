@@ -1,4 +1,4 @@
-"""The one layout. This file sets the lines of a file: their indents, and the comments and blank lines between them."""
+"""The formatter. This file lays out whole lines: their indents, and the comments and blank lines between them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from shapescript.frontend.formatter.words import Word, Words
 from shapescript.frontend.formatter.wrapping import INDENT, wrap
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
-from shapescript.frontend.syntax.lexer import Line, indent_of, lex
+from shapescript.frontend.syntax.lexer import LogicalLine, indent_of, lex
 from shapescript.frontend.syntax.parser import parse
 
 
@@ -28,7 +28,7 @@ def _parsed(source: Source) -> list[s.Node]:
 
 
 def _meaning(items: Sequence[s.Node]) -> list[str]:
-    """A syntax tree without its positions."""
+    """Lists a syntax tree without its positions, so that two trees can be compared."""
     pending, found = list[object]([items]), []
     for item in pending:
         if isinstance(item, tuple | list):
@@ -42,15 +42,17 @@ def _meaning(items: Sequence[s.Node]) -> list[str]:
     return found
 
 
-def _flattened(lines: Sequence[Line], outer: tuple[int, ...] = ()) -> Iterator[tuple[Line, tuple[int, ...]]]:
-    """Each line, with the indents of the blocks that it is in, as they were written."""
+def _flattened(
+    lines: Sequence[LogicalLine], outer: tuple[int, ...] = ()
+) -> Iterator[tuple[LogicalLine, tuple[int, ...]]]:
+    """Yields each line, with the written indents of the blocks that it is in."""
     for line in lines:
         yield line, (*outer, line.indent)
         yield from _flattened(line.block, (*outer, line.indent))
 
 
 def _between(gap: Sequence[str], before: Sequence[int], after: Sequence[int]) -> list[str]:
-    """The comments and blank lines between two lines. A comment stays in the block that it was written in."""
+    """Lays out the comments and blank lines between two lines. A comment stays in the block that it was written in."""
     level, result = len(after) - 1, list[str]()
     for text in gap:
         if comment := text.strip():
@@ -94,7 +96,10 @@ def _laid_out(source: Source, items: Sequence[s.Node]) -> str:
 
 @deep_recursion()
 def format_source(source: Source) -> str:
-    """Raises `CompileError` for a syntax error. Other errors don't matter to the layout."""
+    """Returns the formatted text.
+
+    A syntax error raises `CompileError`, and other errors do not matter to the layout.
+    """
     items = _parsed(source)
     meaning = _meaning(items)
     # A cut can bring a comma or a block with it, which bears on the layout in turn. They only ever grow, so this ends.

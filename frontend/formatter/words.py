@@ -20,13 +20,13 @@ CLAUSE, COMMA, PIPE, OPERATOR = range(4)
 class Word:
     kind: str
     text: str
-    is_spaced: bool = True  # from the word before
+    is_spaced: bool = True  # Whether a space separates it from the word before.
     cut: int | None = None
-    starts_line: bool = False  # as it was written
-    starts_block: bool = False  # a statement that was written after its block's colon
+    starts_line: bool = False  # Whether it began a line as it was written.
+    starts_block: bool = False  # Whether it begins a statement that was written after its block's colon.
     opens_shape: bool = False
-    above: list[str] = field(default_factory=list)  # comments on lines of their own
-    beside: str | None = None  # the comment that follows it on its line
+    above: list[str] = field(default_factory=list)  # These are the comments on lines of their own above it.
+    beside: str | None = None  # This is the comment that follows it on its line.
 
 
 class Words:
@@ -47,7 +47,7 @@ class Words:
         return range(self._index(node.span.start), self._index(node.span.end))
 
     def _outermost(self, indices: range) -> Iterator[int]:
-        """Those outside any brackets. Opening ones count as outside."""
+        """Yields the indices of the words that are outside any brackets. An opening bracket counts as outside."""
         depth = 0
         for i in indices:
             if not depth:
@@ -74,6 +74,7 @@ class Words:
             is_applied = word.kind in OPENERS and before.kind in ("name", *CLOSERS)
             is_close = before.kind in (*OPENERS, ".", "..", "?") or word.kind in (*CLOSERS, ",", ":", ".", "..")
             would_merge = word.text[0] == "." and (before.kind == ".." or (before.kind, word.kind) == ("number", "."))
+            would_merge |= before.kind == "." and before.is_spaced and word.text[0].isdigit()  # ` .5` is a number.
             word.is_spaced = would_merge or not (is_applied or is_close)
             if word.kind == "|>":
                 word.cut = PIPE
@@ -99,7 +100,7 @@ class Words:
                 self._space_slice(node)
             case s.Type():
                 self._space_type(node)
-            case s.Group() | s.Pattern():
+            case s.PatternAxis() | s.Pattern():
                 at = self._index(node.span.start)
                 self.all[at].is_spaced = self.all[at - 1].kind != "("
                 if self.all[at - 1].kind == ":":
@@ -113,7 +114,7 @@ class Words:
             self.all[at].starts_block = self.all[at - 1].kind == ":"
 
     def _space_slice(self, node: s.Slice) -> None:
-        """`a:b`, but `i : i + 3`."""
+        """Spaces a slice tightly if its parts are simple, as in `a:b`, and widely otherwise, as in `i : i + 3`."""
         is_wide = any(isinstance(part, s.Binary | s.Pipe | s.Cast) for part in (node.start, node.stop, node.step))
         inside = self._within(node)
         for i in self._outermost(inside):

@@ -26,7 +26,10 @@ def _is_broken(words: Sequence[Word]) -> bool:
 
 
 def _outermost(words: Sequence[Word]) -> tuple[list[int], list[tuple[int, int]]]:
-    """The places outside all brackets, and the outermost pairs of brackets. One at either end may have no partner."""
+    """Returns the positions outside all brackets, and the outermost pairs of brackets.
+
+    One at either end may be unpaired.
+    """
     places, pairs, opened = list[int](), list[tuple[int, int]](), list[int]()
     for i, word in enumerate(words):
         if i and not opened:

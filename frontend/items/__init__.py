@@ -1,1 +1,1 @@
-"""Resolves what a file declares: its imports, dims, constants, structs and function signatures."""
+"""Resolves what a file declares: its dims, constants, structs and function signatures."""

@@ -48,7 +48,7 @@ def check_distinct(names: Iterable[s.Name], what: str) -> None:
 
 @contextmanager
 def _blaming(use: s.Node) -> Iterator[None]:
-    """An alias or a struct that is right in itself can fail for the sizes of one use. The fault is the use's."""
+    """Moves an error to the place where an alias or a struct is used, as it is the sizes of that use that are wrong."""
     try:
         yield
     except Failure as failure:
@@ -186,7 +186,7 @@ class Annotations:
 
     def axis(self, node: s.Node) -> Axis:
         match node:
-            case s.Dots(span):
+            case s.AnyAxes(span):
                 if self.invents:
                     self.axes["..."] = Axis(Size.of(BLOCK))
                 if "..." not in self.axes:
@@ -207,12 +207,12 @@ class Annotations:
     def shape(self, nodes: Sequence[s.Node]) -> tuple[Axis, ...]:
         if len(nodes) > limits.RANK.most:
             raise limits.RANK.exceeded(nodes[limits.RANK.most].span)
-        if len(dots := [node for node in nodes if isinstance(node, s.Dots)]) > 1:
+        if len(dots := [node for node in nodes if isinstance(node, s.AnyAxes)]) > 1:
             raise error("E0306", "a shape can have only one `...`", dots[1].span)
         return tuple(self.axis(node) for node in nodes)
 
     def alias_axes(self, alias: ShapeAlias) -> tuple[Axis, ...]:
-        """An alias sees the dims of its own file, and the generics of the function that uses it."""
+        """Resolves a shape alias, which sees the dims of its own file and the generics of the function that uses it."""
         module, self.module, self._is_in_alias = self.module, alias.module, True
         try:
             return self.shape(alias.shape)
@@ -283,7 +283,7 @@ class Annotations:
             case s.Type(_, (s.Name(_, text),), None) if text in _SCALARS:
                 return False
             case s.Type(_, (*_, (s.Name() as name) | s.Call(callee=name))) if len(node.words) <= 2:
-                return not isinstance(self.module.lookup(name), Struct)
+                return name.text in self.dtypes or not isinstance(self.module.lookup(name), Struct)
         return isinstance(node, s.Type)
 
     def type(self, node: s.Node, dtype: DType = DType.F32) -> Type:

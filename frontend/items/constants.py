@@ -13,7 +13,7 @@ from shapescript.frontend.syntax import nodes as s
 
 
 def _power(base: float, exponent: float) -> float:
-    approximate = math.pow(base, exponent)  # raises before an enormous integer is built
+    approximate = math.pow(base, exponent)  # This raises before an enormous integer is built.
     return base**exponent if isinstance(base + exponent, int) and exponent >= 0 else approximate
 
 

@@ -71,8 +71,8 @@ class Definition:
         self.module, self.syntax, self._check_body = module, syntax, check_body
         self.name, self.span, self.doc, self.extern = syntax.name.text, syntax.name.span, syntax.doc, syntax.extern
         self.callees: dict[Definition, Span] = {}
-        self.differentiated: dict[Definition, Span] = {}  # the callees that it takes a gradient of
-        self.draws = False  # whether its own body draws random numbers
+        self.differentiated: dict[Definition, Span] = {}  # These are the callees that it takes a gradient of.
+        self.draws = False  # Whether its own body draws random numbers.
         self.size_parameters = [p.name.text for p in syntax.parameters if p.type and p.type.span.text == "size"]
         self.variables: dict[str, tuple[DType, ...]] = {}
         self._signatures: dict[tuple[DType, ...], tuple[tree.Signature, dict[str, Axis]]] = {}
@@ -84,7 +84,7 @@ class Definition:
         return tuple(dtypes[0] for dtypes in self.variables.values())
 
     def reached(self) -> list[Definition]:
-        """This function, and all that it calls, directly or not."""
+        """Returns this function and all that it calls, directly or not."""
         found = [self]
         for function in found:
             function.instance(function.default_dtypes)
@@ -249,7 +249,7 @@ def _check_readable(types: Sequence[Type], symbols: Sequence[Symbol], span: Span
 
 
 def read_schedule(schedule: s.Call) -> tuple[list[s.Name], list[tuple[s.Name, s.Node]]]:
-    """The axes to run in parallel, and the tile size asked of each axis."""
+    """Returns the axes to run in parallel, and the tile size that is asked of each axis."""
     parallel, tiles = list[s.Name](), list[tuple[s.Name, s.Node]]()
     for setting in schedule.arguments:
         items = setting.value.items if isinstance(setting.value, s.Tuple) else (setting.value,)

@@ -1,4 +1,4 @@
-"""Finding an axis, and broadcasting. Sizes decide what is legal; names only find axes."""
+"""Finds axes, and broadcasts. Sizes decide what is legal, and names only serve to find axes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed.tree import Expr
 from shapescript.frontend.typed.types import show, show_shape
 
-_PLACE = r"[\w.]+(\[[^][\n]*\])*"  # a variable, a field or a part of one, which is short enough to repeat
+# This matches a variable, a field or a part of one, which is short enough to repeat in a message.
+_PLACE = r"[\w.]+(\[[^][\n]*\])*"
 
 
 def describe(value: Expr) -> Label:
@@ -24,14 +25,14 @@ def describe(value: Expr) -> Label:
 
 
 def with_value(size: sizes.Size) -> str:
-    """A size for a note: "`S` = 16", "`n`" or "28"."""
+    """Words a size for a note, with its value if it is made of dims, as in "`S` = 16"."""
     if size.literal is not None:
         return str(size)
     return f"`{size}`" + ("" if size.constant is None else f" = {size.constant}")
 
 
 def matches(axes: Sequence[Axis], name: str | None, size: sizes.Size | None) -> list[int]:
-    """The axes with that name or, if there are none, with provably that size."""
+    """Returns the positions of the axes with that name or, if there are none, of those that provably have that size."""
     named = [i for i, axis in enumerate(axes) if name and axis.name == name]
     return named or [i for i, axis in enumerate(axes) if size is not None and sizes.provably_equal(axis.size, size)]
 
@@ -65,7 +66,10 @@ def find(scope: Scope, value: Expr, node: s.Node) -> int:
 
 
 def find_all(scope: Scope, value: Expr, node: s.Node | None) -> tuple[int, ...]:
-    """The positions that an `over=` names, in order. With no `over=`, all of them."""
+    """Returns the positions of the axes that `over=` names, in rising order.
+
+    With no `over=`, it returns all of them.
+    """
     if node is None:
         return tuple(range(value.tensor.rank))
     found = [find(scope, value, item) for item in (node.items if isinstance(node, s.Tuple) else [node])]
@@ -79,7 +83,7 @@ def _names_elsewhere(name: str | None, axes: Sequence[Axis], position: int) -> b
 
 
 def _claim(operand: Expr | None, axes: Sequence[Axis]) -> str:
-    """`as` binds more loosely than any operator, so the parentheses are part of the fix."""
+    """Words a claim to suggest. `as` binds more loosely than any operator, so the parentheses are part of the fix."""
     if operand is None:
         return "as"
     text = operand.span.text
@@ -87,7 +91,10 @@ def _claim(operand: Expr | None, axes: Sequence[Axis]) -> str:
 
 
 def _meant(left: Sequence[Axis], right: Sequence[Axis]) -> list[Axis] | None:
-    """`right`, with each axis that `left` lacks replaced by the one that it may well equal, as `min(n, P)` may `n`."""
+    """Guesses the shape that was meant for `right`, so that an error can suggest a claim.
+
+    Each axis that `left` lacks is replaced by the one that it may well equal, as `min(n, P)` may equal `n`.
+    """
     found = [[] if axis.size == 1 else matches(left, axis.name, axis.size) for axis in right]
     meant, start = list(right), 0
     for i, axis in enumerate(right):
@@ -111,9 +118,10 @@ def _meant(left: Sequence[Axis], right: Sequence[Axis]) -> list[Axis] | None:
 def pair(
     scope: Scope, left: Sequence[Axis], right: Sequence[Axis], span: Span, *labels: Label, operand: Expr | None = None
 ) -> tuple[list[Axis], list[int]]:
-    """Broadcasts `right` against `left`, which has at least its rank. Gives the axes, and each one's place.
+    """Broadcasts `right` against `left`, which has at least its rank.
 
-    `operand` is the value whose whole shape `right` is, for suggesting a claim on it.
+    It returns the result's axes, and the position among them of each axis of `right`. `operand` is the value that has
+    the shape `right`, on which an error can suggest a claim.
     """
 
     def mismatch(note: str, help: str | None = None) -> Failure:
@@ -161,7 +169,7 @@ def pair(
 
 
 def broadcast(scope: Scope, operands: Sequence[Expr], span: Span) -> tuple[list[Expr], tuple[Axis, ...] | None]:
-    """Gives every tensor the result's rank. The axes are None if all operands are scalars."""
+    """Gives every tensor the result's rank, and also returns the result's axes, or None if all operands are numbers."""
     tensors = [i for i, value in enumerate(operands) if isinstance(value.type, TensorType)]
     if not tensors:
         return list(operands), None
@@ -181,7 +189,7 @@ def broadcast(scope: Scope, operands: Sequence[Expr], span: Span) -> tuple[list[
 
 
 def warn_of_half_mask(scope: Scope, mask: Expr, aligned: Expr, axes: Sequence[Axis]) -> None:
-    """Masking the queries where the keys were meant has the right shape, so it is easy to miss."""
+    """Warns of a mask that hides queries where keys may have been meant, which no shape would reveal."""
     if not isinstance(mask.type, TensorType) or mask.type.rank == len(axes):
         return
     covered = [size != ONE for size in aligned.tensor.shape]

@@ -12,7 +12,7 @@ from shapescript.dialect.types import Axis, DType, Index, Kind, ScalarType, Tens
 from shapescript.frontend.diagnostics import count, error
 from shapescript.frontend.rules import operations as ops
 from shapescript.frontend.rules.axes import broadcast, describe, pair, with_value
-from shapescript.frontend.rules.operations import Window, apply, operation
+from shapescript.frontend.rules.operations import AxisPart, apply, operation
 from shapescript.frontend.rules.promotion import expect_kind, expect_tensor, stored_as
 from shapescript.frontend.rules.scattering import indexed_rows, scatter, spell_gather
 from shapescript.frontend.rules.scope import Scope
@@ -43,7 +43,7 @@ def GATHER(g: Builder, x: Value, *indices: Value, axes: Sequence[int], at: int, 
 
 
 def positions(scope: Scope, mask: Expr, span: Span) -> Expr:
-    """The row-major positions at which a mask is true, along a fresh axis."""
+    """Returns the row-major positions at which a mask is true, along an axis of a new size."""
     symbol = scope.symbol("k")
     type_ = TensorType(DType.I64, (Axis(Size.of(symbol), "k"),), Index(sizes.product(mask.tensor.shape)))
     found = scope.named(apply(POSITIONS, type_, span, mask))
@@ -52,7 +52,7 @@ def positions(scope: Scope, mask: Expr, span: Span) -> Expr:
 
 
 def guarded(scope: Scope, index: Expr, size: Size, wraps: bool = True) -> Expr:
-    """An index tensor as i64 in `[0, size)`, checked unless its domain proves that."""
+    """Returns an index tensor as i64 in `[0, size)`. It emits a check, unless the tensor's domain proves the range."""
     domain = expect_kind(expect_tensor(index, "an index"), "an index", Kind.INT).tensor.domain
     if implies(domain, Index(size)):
         return ops.convert(index, DType.I64)
@@ -65,7 +65,7 @@ def guarded(scope: Scope, index: Expr, size: Size, wraps: bool = True) -> Expr:
 
 
 def _extreme(size: Size, greatest: bool) -> Size | None:
-    """The size at the step of the enclosing loops where it is greatest or least, if that is evident."""
+    """Returns the greatest or the least value of a size over the steps of the enclosing loops, if that is evident."""
     while counters := [symbol for symbol in size.symbols() if symbol.bound is not None]:
         counter = next(c for c in counters if not any(c in o.bound.symbols() for o in counters if o.bound is not None))
         found = size.linear(counter)
@@ -76,7 +76,7 @@ def _extreme(size: Size, greatest: bool) -> Size | None:
 
 
 def _check_within(scope: Scope, low: Size, high: Size, limit: Size, span: Span, what: str, size: Size) -> None:
-    """A compile error if `low < 0` or `high > limit` is certain to happen."""
+    """Raises a compile error if `low < 0` or `high > limit` is certain to happen."""
     counters = [symbol for bound in (low, high) for symbol in bound.symbols() if symbol.origin is Origin.LOOP]
     if scope.is_conditional or any(c.bound is not None and c.bound.constant == 0 for c in counters):
         return
@@ -87,7 +87,7 @@ def _check_within(scope: Scope, low: Size, high: Size, limit: Size, span: Span, 
 
 
 def position(scope: Scope, index: Expr, size: Size) -> Size:
-    """A scalar index as a size in `[0, size)`."""
+    """Returns an int index as a size in `[0, size)`, after any check that it needs."""
     site = tree.Site("DomainError", index.span, "index {0} is out of range for an axis of size {1}")
     known = ops.known_size(expect_kind(index, "an index", Kind.INT))
     if known is not None:
@@ -104,7 +104,7 @@ def position(scope: Scope, index: Expr, size: Size) -> Size:
 
 
 def _bound(scope: Scope, node: s.Node | None) -> tuple[Size, bool] | None:
-    """A slice's bound, and whether it counts from the end."""
+    """Returns a slice's bound, and whether that counts from the end."""
     if node is None:
         return None
     size = check_size(scope, node)
@@ -121,7 +121,7 @@ def _bound(scope: Scope, node: s.Node | None) -> tuple[Size, bool] | None:
     return size, False
 
 
-def _slice(scope: Scope, node: s.Slice, size: Size, clamps: bool) -> Window | None:
+def _slice(scope: Scope, node: s.Slice, size: Size, clamps: bool) -> AxisPart | None:
     if not (node.start or node.stop or node.step):
         return None
     step = check_size(scope, node.step).constant if node.step else 1
@@ -137,36 +137,36 @@ def _slice(scope: Scope, node: s.Slice, size: Size, clamps: bool) -> Window | No
         _check_within(scope, last - first, first, size, node.span, "slice", size)
         site = tree.Site("DomainError", node.span, "the slice {0}:{1} does not fit an axis of size {2}")
         ops.require(scope, [(ZERO, "<=", first), (first, "<=", last), (last, "<=", size)], site, first, last, size)
-        return Window(first, sizes.cdiv(last - first, step), step)
+        return AxisPart(first, sizes.cdiv(last - first, step), step)
     first = sizes.maximum(first, 0)
     length = sizes.minimum(start, size) - stop if start_back and stop_back else sizes.minimum(last, size) - first
-    return Window(first, sizes.cdiv(sizes.maximum(length, 0), step), step)
+    return AxisPart(first, sizes.cdiv(sizes.maximum(length, 0), step), step)
 
 
 Item = s.Slice | s.NewAxis | Expr
 
 
 def _items(scope: Scope, node: s.Subscript, value: Expr) -> list[tuple[Item, int]]:
-    """Each item with the first axis that it applies to. Axes under `...` get none."""
+    """Checks a subscript's items, and pairs each with the first axis that it applies to. `...` is left out."""
 
-    def checked(item: s.Node) -> Item | s.Dots:
-        return item if isinstance(item, s.Slice | s.NewAxis | s.Dots) else scope.check(item)
+    def checked(item: s.Node) -> Item | s.AnyAxes:
+        return item if isinstance(item, s.Slice | s.NewAxis | s.AnyAxes) else scope.check(item)
 
-    def width(item: Item | s.Dots) -> int:
+    def width(item: Item | s.AnyAxes) -> int:
         if isinstance(item, Expr) and isinstance(item.type, TensorType) and item.type.dtype is DType.BOOL:
             return item.type.rank
-        return int(not isinstance(item, s.NewAxis | s.Dots))
+        return int(not isinstance(item, s.NewAxis | s.AnyAxes))
 
     items, axes = scope.each(checked, node.items), value.tensor.axes
     spare = len(axes) - sum(map(width, items))
     if spare < 0:
         message = f"this indexes {count(len(axes) - spare, 'axis')}, but there {'is' if len(axes) == 1 else 'are'} only {len(axes)}"
         raise error("E0412", message, node.span, describe(value))
-    if len(dots := [item for item in items if isinstance(item, s.Dots)]) > 1:
+    if len(dots := [item for item in items if isinstance(item, s.AnyAxes)]) > 1:
         raise error("E0412", "an index can have only one `...`", dots[1].span)
     result, at = list[tuple[Item, int]](), 0
     for item in items:
-        if not isinstance(item, s.Dots):
+        if not isinstance(item, s.AnyAxes):
             if any(axis.is_block for axis in axes[at : at + width(item)]):
                 raise error(
                     "E0412",
@@ -176,17 +176,17 @@ def _items(scope: Scope, node: s.Subscript, value: Expr) -> list[tuple[Item, int
                     help="skip them, as in `x[..., 0]`",
                 )
             result.append((item, at))
-        at += spare if isinstance(item, s.Dots) else width(item)
+        at += spare if isinstance(item, s.AnyAxes) else width(item)
     return result
 
 
-def _windows(scope: Scope, items: Sequence[tuple[Item, int]], type_: TensorType, clamps: bool) -> list[Window | None]:
-    windows: list[Window | None] = [None] * type_.rank
+def _windows(scope: Scope, items: Sequence[tuple[Item, int]], type_: TensorType, clamps: bool) -> list[AxisPart | None]:
+    windows: list[AxisPart | None] = [None] * type_.rank
     for item, at in items:
         if isinstance(item, s.Slice):
             windows[at] = _slice(scope, item, type_.shape[at], clamps)
         elif isinstance(item, Expr) and not isinstance(item.type, TensorType):
-            windows[at] = Window(position(scope, item, type_.shape[at]), ONE, point=True)
+            windows[at] = AxisPart(position(scope, item, type_.shape[at]), ONE, point=True)
     return windows
 
 
@@ -233,7 +233,7 @@ def _select(scope: Scope, value: Expr, tensors: Sequence[tuple[Expr, int]], span
 
 def check_subscript(scope: Scope, node: s.Subscript, value: Expr) -> Expr:
     if isinstance(value.type, ListType | TupleType):
-        if len(node.items) != 1 or isinstance(node.items[0], s.Slice | s.Dots | s.NewAxis):
+        if len(node.items) != 1 or isinstance(node.items[0], s.Slice | s.AnyAxes | s.NewAxis):
             raise error("E0412", f"`{show(value.type)}` takes one int as its index", node.span)
         index = scope.check(node.items[0])
         if isinstance(value.type, ListType) and isinstance(index.type, ScalarType):

@@ -28,7 +28,7 @@ def check_list(scope: Scope, node: s.List) -> Expr:
         help = "join tensors with `stack(a, b)` or `concat(a, b, over=n)`"
         raise error("E0104", "brackets around values make a list, which holds only structs", node.span, help=help)
     others = scope.each(lambda each: prove(scope, each, first.type, "each element of this list"), others)
-    return tree.Group(list_type(first.type, Size.of(len(node.items)), node.span), node.span, (first, *others))
+    return tree.Aggregate(list_type(first.type, Size.of(len(node.items)), node.span), node.span, (first, *others))
 
 
 def replace_element(scope: Scope, node: s.Subscript, whole: Expr, value: Expr) -> Expr:

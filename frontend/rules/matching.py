@@ -29,7 +29,7 @@ from shapescript.frontend.typed.types import (
 
 def members(scope: Scope, value: Expr) -> list[Expr]:
     assert isinstance(value.type, TupleType | StructType)
-    if isinstance(value, tree.Group):
+    if isinstance(value, tree.Aggregate):
         return list(value.members)
     whole = scope.named(value)
     return [tree.Member(member, value.span, whole, i) for i, member in enumerate(value.type.members)]
@@ -53,7 +53,10 @@ class _Subject:
 
 
 class Matcher:
-    """Give it every value with `add`, then call `finish`. `unknown` are the symbols to solve for."""
+    """Matches values with types.
+
+    Give it every value with `add`, then call `finish` to solve for the `unknown` symbols.
+    """
 
     def __init__(self, scope: Scope, unknown: Iterable[Symbol] = ()) -> None:
         self.scope, self.unknown = scope, list(unknown)
@@ -75,7 +78,7 @@ class Matcher:
                 return convert(value, ScalarType(Kind.FLOAT).dtype)
             case TupleType(have), TupleType(want) if len(have) == len(want):
                 items = [self._adapt(v, t, subject) for v, t in zip(members(self.scope, value), want, strict=True)]
-                return tree.Group(TupleType(tuple(item.type for item in items)), value.span, tuple(items))
+                return tree.Aggregate(TupleType(tuple(item.type for item in items)), value.span, tuple(items))
             case TensorType(_, axes), TensorType() if BLOCK in self.unknown and Size.of(BLOCK) in wanted.shape:
                 start = wanted.shape.index(Size.of(BLOCK))
                 stop = start + len(axes) - wanted.rank + 1
@@ -162,7 +165,7 @@ class Matcher:
         return size.substitute(found) if found else size
 
     def result(self, type_: Type, expand_block: bool = True) -> Type:
-        """A type in the solved sizes. A generic takes the axis, name included, that it was read from."""
+        """Substitutes the solved sizes into a type. A generic also takes the name of the axis that it was read from."""
 
         def axis(old: Axis) -> Sequence[Axis]:
             if old.is_block and self.block is not None and expand_block:
@@ -182,7 +185,7 @@ class Matcher:
             return retype(unmerge(value, declared.shape.index(Size.of(BLOCK)), self.block), self.result(declared))
         assert isinstance(declared, TupleType)
         items = [self.restore_block(v, t) for v, t in zip(members(self.scope, value), declared.members, strict=True)]
-        return tree.Group(self.result(declared), value.span, tuple(items))
+        return tree.Aggregate(self.result(declared), value.span, tuple(items))
 
 
 def prove(scope: Scope, value: Expr, wanted: Type, what: str, *labels: Label, unknown: Iterable[Symbol] = ()) -> Expr:

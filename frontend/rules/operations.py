@@ -66,7 +66,7 @@ def retype(value: Expr, type_: Type) -> Expr:
 
 
 def convert(value: Expr, dtype: DType) -> Expr:
-    """A tensor as `dtype`, or a scalar as the Python number of that kind."""
+    """Converts a tensor to `dtype`, or a number to the Python number of that kind."""
     if isinstance(value.type, ScalarType):
         type_ = ScalarType(dtype.kind)
         if value.type.kind is dtype.kind:
@@ -132,7 +132,7 @@ def rearrange(
     factors: Mapping[Any, Axis],
     span: Span,
 ) -> Expr:
-    """Each axis is a list of labels, and `factors` has the name and the size of each label."""
+    """Splits, reorders and joins axes. Each axis is a list of labels, and `factors` has each label's name and size."""
     labels = [label for group in source for label in group]
     axes = [factors[g[0]] if len(g) == 1 else Axis(sizes.product(factors[label].size for label in g)) for g in result]
     type_ = value.tensor.with_axes(axes)
@@ -170,7 +170,7 @@ def unmerge(value: Expr, at: int, inner: Sequence[Axis]) -> Expr:
 
 
 @dataclass(frozen=True)
-class Window:
+class AxisPart:
     """A part of one axis. A `point` drops the axis."""
 
     start: Size
@@ -188,8 +188,8 @@ def _key(key: Sequence[tuple[str, ...] | None]) -> str:
     return ", ".join(map(item, key)) or "..."
 
 
-def _window_options(type_: TensorType, windows: Sequence[Window | None]) -> dict[str, Any]:
-    whole = [w or Window(ZERO, axis.size) for w, axis in zip(windows, type_.axes, strict=True)]
+def _window_options(type_: TensorType, windows: Sequence[AxisPart | None]) -> dict[str, Any]:
+    whole = [w or AxisPart(ZERO, axis.size) for w, axis in zip(windows, type_.axes, strict=True)]
     return {
         "starts": tuple(w.start for w in whole),
         "lengths": tuple(w.length for w in whole),
@@ -214,18 +214,18 @@ def UPDATE(g: Builder, x: Value, part: Value, starts: Any, lengths: Any, steps: 
     return x.update(part.align(kept, x.rank).cast(lengths), starts, steps)
 
 
-def window_axes(type_: TensorType, windows: Sequence[Window | None]) -> list[Axis]:
+def window_axes(type_: TensorType, windows: Sequence[AxisPart | None]) -> list[Axis]:
     return [Axis(w.length) if w else axis for w, axis in zip(windows, type_.axes, strict=True) if not (w and w.point)]
 
 
-def window(value: Expr, windows: Sequence[Window | None], span: Span) -> Expr:
+def window(value: Expr, windows: Sequence[AxisPart | None], span: Span) -> Expr:
     if not any(windows):
         return value
     type_ = value.tensor.with_axes(window_axes(value.tensor, windows))
     return apply(SLICE, type_, span, value, **_window_options(value.tensor, windows))
 
 
-def update(value: Expr, windows: Sequence[Window | None], part: Expr, span: Span, copy: bool = True) -> Expr:
+def update(value: Expr, windows: Sequence[AxisPart | None], part: Expr, span: Span, copy: bool = True) -> Expr:
     type_ = TensorType(value.tensor.dtype, value.tensor.axes)
     return apply(UPDATE, type_, span, value, part, copy=copy, **_window_options(type_, windows))
 
@@ -286,7 +286,7 @@ _MAX_BYTES = 2.0**62
 
 
 def _magnitude(g: Builder, size: Size) -> Value:
-    """A bound on a size's absolute value, in floating point, where it cannot wrap."""
+    """Returns a bound on a size's absolute value, computed in floating point so that it cannot wrap around."""
     total = g.value(0.0)
     for monomial, factor in size.terms:
         term = g.value(abs(float(factor)))

@@ -44,7 +44,7 @@ def expect_kind(value: Expr, user: str, *kinds: Kind) -> Expr:
 
 
 def common_dtype(operands: Sequence[Expr], user: str, span: Span, least: Kind = Kind.BOOL) -> DType:
-    """The highest kind among the operands, at the width of the tensors that have it."""
+    """Returns the dtype of the highest kind among the operands, at the width of the tensors of that kind."""
     kind = max(least, *(dtype_of(value, user).kind for value in operands))
     leading = [v for v in operands if isinstance(v.type, TensorType) and v.type.dtype.kind is kind]
     for other in leading[1:]:
@@ -58,7 +58,10 @@ def common_dtype(operands: Sequence[Expr], user: str, span: Span, least: Kind = 
 
 
 def as_dtype(scope: Scope, value: Expr, dtype: DType) -> Expr:
-    """Converts a tensor to a dtype of its own kind or a higher one. A scalar stays one, and must fit."""
+    """Converts a tensor to a dtype of its own kind or a higher one.
+
+    A number stays a number, and must fit in the dtype.
+    """
     if (
         isinstance(value.type, ScalarType)
         and value.type.kind is Kind.INT
@@ -82,7 +85,7 @@ def as_dtype(scope: Scope, value: Expr, dtype: DType) -> Expr:
 
 
 def stored_as(scope: Scope, value: Expr, dtype: DType, user: str) -> Expr:
-    """`value`, for putting into a tensor of `dtype`."""
+    """Converts a value that is to be stored in a tensor of `dtype`. It refuses a higher kind, or another width."""
     own = dtype_of(value, user)
     if own.kind > dtype.kind or (isinstance(value.type, TensorType) and own.kind is dtype.kind and own is not dtype):
         raise error(

@@ -25,7 +25,10 @@ B = TypeVar("B")
 
 @dataclass(frozen=True)
 class Unusable:
-    """A name with no value here. Using it gives `reason`, or nothing new if an error already explains it."""
+    """Stands for a name that has no value here.
+
+    Using it reports `reason`, or nothing if an earlier error explains it.
+    """
 
     reason: str | None = None
     code: str = "E0501"
@@ -59,9 +62,10 @@ class Scope:
         self.renamed: dict[str, str] = {}  # A loop's variable that hides another is held in a temporary.
         self.mutable: dict[str, Type] = {}
         self.statements: list[tree.Statement] = []
-        self.pending_reads: list[s.Name] = []  # variables that this statement reads, in expressions not yet emitted
-        self.enclosing: list[str] = []  # "for", "if" and "comprehension", the outermost first
-        self.is_conditional = False  # whether some steps of the enclosing loops may not get here
+        # This statement reads these variables, in expressions that have not been emitted yet.
+        self.pending_reads: list[s.Name] = []
+        self.enclosing: list[str] = []  # Each is "for", "if" or "comprehension", and the outermost comes first.
+        self.is_conditional = False  # Whether some steps of the enclosing loops may not get here.
         self.axis_names: set[str] = set(axes)
         self._symbol_names = set(axes)
         self._symbol_numbers: dict[str, Iterator[int]] = {}
@@ -101,7 +105,7 @@ class Scope:
         return tree.Stream(ScalarType(DType.I64.kind), span, next(self._streams))
 
     def named(self, value: tree.Expr) -> tree.Expr:
-        """`value`, in a form that can be used twice."""
+        """Assigns a value to a temporary, unless it is trivial, so that it can be used twice and is computed once."""
         if isinstance(value, tree.Local | tree.Literal | tree.SizeValue):
             return value
         name = self.temporary()
@@ -109,14 +113,14 @@ class Scope:
         return tree.Local(value.type, value.span, name)
 
     def symbol(self, hint: str, origin: Origin = Origin.FRESH, bound: Size | None = None) -> Symbol:
-        """A size equal to no other, with a name that no other has."""
+        """Makes a new symbol, whose name no other in the function has."""
         names = (hint + (str(i) if i > 1 else "") for i in self._symbol_numbers.setdefault(hint, count(1)))
         name = next(name for name in names if name not in self._symbol_names)
         self._symbol_names.add(name)
         return Symbol(name, origin, bound)
 
     def fixed_axis(self, name: s.Name) -> Axis | None:
-        """Dims and the function's generics keep their own sizes, whatever a pattern or a claim says."""
+        """Returns the dim or the generic of this name. Those keep their sizes, whatever a pattern or a claim says."""
         if name.text in self.generics:
             return self.axes[name.text]
         entity = self.module.lookup_size(name)
@@ -126,7 +130,10 @@ class Scope:
         limits.LOOPS.check(1 + sum(kind != "if" for kind in self.enclosing), span)
 
     def counter(self, variable: s.Name, bound: Size, is_element: bool = False) -> Symbol:
-        """The counter of a loop or a comprehension, which `variable` names unless it is a list's element."""
+        """Makes the counter of a loop or a comprehension.
+
+        `variable` names it, unless that stands for a list's element.
+        """
         check_not_reserved(variable)
         self.check_loop_depth(variable.span)
         if variable.text in (*self.mutable, *self.function.size_parameters):
@@ -154,7 +161,7 @@ class Scope:
 
     @contextmanager
     def block(self, kind: str) -> Iterator[list[tree.Statement]]:
-        """Gathers an inner block's statements. What it binds ends with it."""
+        """Gathers the statements of an inner block. The names that the block binds end with it."""
         outer = self.statements, self.axes, self.locals, self.renamed, self.is_conditional
         self.statements, self.axes, self.locals, self.renamed = (
             [],

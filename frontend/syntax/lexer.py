@@ -26,7 +26,7 @@ _ITEM_START = re.compile(rf"(?:{'|'.join(ITEM_KEYWORDS)})\s+\w|@schedule")
 
 @dataclass(frozen=True)
 class Token:
-    kind: str  # "name", "number", "string", "bad" or "end"; for a keyword or an operator, its text
+    kind: str  # This is "name", "number", "string", "bad" or "end". For a keyword or an operator, it is its text.
     span: Span
 
     @property
@@ -35,13 +35,13 @@ class Token:
 
 
 @dataclass
-class Line:
+class LogicalLine:
     """A logical line, with the lines that are indented under it."""
 
     indent: int
     doc: str | None
     tokens: list[Token] = field(default_factory=list)
-    block: list[Line] = field(default_factory=list)
+    block: list[LogicalLine] = field(default_factory=list)
 
     @property
     def span(self) -> Span:
@@ -65,8 +65,8 @@ def indent_of(line: str) -> int:
     return len(line[: len(line) - len(line.lstrip())].expandtabs(4))
 
 
-def _flat_lines(source: Source) -> list[Line]:
-    lines: list[Line] = []
+def _flat_lines(source: Source) -> list[LogicalLine]:
+    lines: list[LogicalLine] = []
     doc: list[tuple[int, str]] = []
     depth = offset = 0
     for text in source.lines:
@@ -79,7 +79,7 @@ def _flat_lines(source: Source) -> list[Line]:
             if _ITEM_START.match(text):
                 depth = 0  # An unclosed bracket spoils one item, not the rest of the file.
             if not lines or not (depth or content.startswith("|>")):
-                lines.append(Line(indent, "\n".join(part for own, part in doc if own <= indent) or None))
+                lines.append(LogicalLine(indent, "\n".join(part for own, part in doc if own <= indent) or None))
             doc, tokens = [], lines[-1].tokens
             # One token past the limit is enough for the parser to refuse the line.
             while at < len(text) and text[at] != "#" and len(tokens) <= limits.TOKENS.most:
@@ -94,9 +94,9 @@ def _flat_lines(source: Source) -> list[Line]:
     return lines
 
 
-def lex(source: Source) -> list[Line]:
-    """The outermost lines. Each line goes under the nearest earlier one that is indented less."""
-    stack = [Line(-1, None)]
+def lex(source: Source) -> list[LogicalLine]:
+    """Returns the outermost lines. Every other line is under the nearest earlier one that is indented less."""
+    stack = [LogicalLine(-1, None)]
     for line in _flat_lines(source):
         while stack[-1].indent >= line.indent:
             stack.pop()

@@ -25,14 +25,14 @@ class Name(Node):
 
 @dataclass(frozen=True)
 class Fresh(Node):
-    """`?k`"""
+    """A size that is made while the program runs, written `?k`."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Dots(Node):
-    """`...`"""
+class AnyAxes(Node):
+    """The `...` that stands for any number of axes."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Argument:
 class Call(Node):
     callee: Name
     arguments: tuple[Argument, ...]
-    derivatives: tuple[str, ...] = ()  # `value_and_grad(grad(f))(x)` has these two words, and calls `f`
+    derivatives: tuple[str, ...] = ()  # `value_and_grad(grad(f))(x)` has these two words, and calls `f`.
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Tuple(Node):
 
 @dataclass(frozen=True)
 class List(Node):
-    """`[a, b]`"""
+    """A list of structs, written `[a, b]`."""
 
     items: tuple[Node, ...]
 
@@ -113,7 +113,7 @@ class Comprehension(Node):
 
 @dataclass(frozen=True)
 class NamedAxis(Node):
-    """`h=S`"""
+    """An axis that is given a name, as in `row=n`."""
 
     name: Name
     size: Node
@@ -121,7 +121,7 @@ class NamedAxis(Node):
 
 @dataclass(frozen=True)
 class Type(Node):
-    """Words such as `u8`, `Images` or `Index(n)`, then perhaps a shape."""
+    """A written type: words such as `u8`, `Images` or `Index(n)`, and then perhaps a shape."""
 
     words: tuple[Name | Call, ...]
     shape: tuple[Node, ...] | None
@@ -137,7 +137,7 @@ class Cast(Node):
 
 
 @dataclass(frozen=True)
-class Group(Node):
+class PatternAxis(Node):
     """One axis of a pattern, as its factors: names, numbers and `...`."""
 
     factors: tuple[Node, ...]
@@ -146,8 +146,8 @@ class Group(Node):
 
 @dataclass(frozen=True)
 class Pattern(Node):
-    inputs: tuple[tuple[Group, ...], ...]
-    output: tuple[Group, ...]
+    inputs: tuple[tuple[PatternAxis, ...], ...]
+    output: tuple[PatternAxis, ...]
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ class Item(Node):
 
 
 @dataclass(frozen=True)
-class Definition(Item):
+class Binding(Item):
     """A `dim`, a `dtype` or a `const`."""
 
     keyword: str
@@ -253,7 +253,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Function(Item):
-    variables: tuple[tuple[Name, Name | None], ...]  # each dtype variable, and the kind it is narrowed to
+    # Each dtype variable comes with the kind that it is narrowed to, if any.
+    variables: tuple[tuple[Name, Name | None], ...]
     parameters: tuple[Parameter, ...]
     result: Node | None
     body: tuple[Node, ...]
@@ -262,7 +263,7 @@ class Function(Item):
 
 
 def walk(value: object) -> Iterator[Node]:
-    """Every node in `value`, the outermost first."""
+    """Yields every node in `value`, the outermost first."""
     pending = [value]
     for item in pending:
         if isinstance(item, tuple | list):

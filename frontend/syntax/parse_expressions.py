@@ -14,7 +14,7 @@ from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.lexer import KEYWORDS, Token
 
 T = TypeVar("T")
-_LOOK_AHEAD = 4  # ends that follow a line, so that peeking never runs out
+_LOOK_AHEAD = 4  # This many "end" tokens follow a line, so that peeking never runs out.
 PATTERN_CALLS = ("rearrange", "reduce", "repeat", "einsum", "split")
 TYPE_CALLS = ("zeros", "ones", "full")
 DRAW_CALLS = ("uniform", "normal")  # These take a type too, unless the file has an item of that name.
@@ -261,7 +261,7 @@ class ExpressionParser:
     def index(self) -> s.Node:
         first = self.peek()
         if self.accept("...", "None"):
-            return s.Dots(first.span) if first.kind == "..." else s.NewAxis(first.span)
+            return s.AnyAxes(first.span) if first.kind == "..." else s.NewAxis(first.span)
         parts: list[s.Node | None] = [None if self.sees(":") else self.expression()]
         while len(parts) < 3 and self.accept(":"):
             parts.append(None if self.sees(":", ",", "]") else self.expression())
@@ -337,19 +337,19 @@ class ExpressionParser:
                 return self.number()
             if not self.sees("name", "..."):
                 raise self.unexpected("an axis name")
-            return s.Dots(self.take().span) if self.sees("...") else self.name()
+            return s.AnyAxes(self.take().span) if self.sees("...") else self.name()
 
-        def group() -> s.Group:
+        def group() -> s.PatternAxis:
             start, factors = self.peek(), []
             if not self.accept("("):
                 single = factor()
-                return s.Group(single.span, (single,), bracketed=False)
+                return s.PatternAxis(single.span, (single,), bracketed=False)
             while not self.sees(")", "end"):
                 factors.append(factor())
             self.close(start)
-            return s.Group(self.since(start), tuple(factors), bracketed=True)
+            return s.PatternAxis(self.since(start), tuple(factors), bracketed=True)
 
-        def side() -> tuple[s.Group, ...]:
+        def side() -> tuple[s.PatternAxis, ...]:
             groups = []
             while not self.sees("->", ",", ")", "end"):
                 groups.append(group())
@@ -378,7 +378,7 @@ class ExpressionParser:
         while not self.sees("]", "end"):
             first = self.peek()
             if self.accept("..."):
-                axes.append(s.Dots(first.span))
+                axes.append(s.AnyAxes(first.span))
             elif self.peek(1).kind == "=":
                 name, _, size = self.name(), self.take(), self.axis_size()
                 axes.append(s.NamedAxis(self.since(first), name, size))

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error, limits
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
-from shapescript.frontend.syntax.lexer import AUGMENTED, KEYWORDS, Line, lex
+from shapescript.frontend.syntax.lexer import AUGMENTED, KEYWORDS, LogicalLine, lex
 from shapescript.frontend.syntax.parse_expressions import ExpressionParser
 
 
 def parse(source: Source, report: Callable[[Diagnostic], None]) -> list[s.Node]:
     if len(source.text) > limits.CHARACTERS.most:
         raise limits.CHARACTERS.exceeded(Span(source, 0, 0))
-    return list(_Parser(report).items(lex(source)))
+    return list(_StatementParser(report).items(lex(source)))
 
 
-def _bound_names(line: Line) -> Iterator[str]:
-    """The names that a broken statement may have meant to assign."""
+def _bound_names(line: LogicalLine) -> Iterator[str]:
+    """Yields the names that a statement with a syntax error may have meant to assign."""
     lines = [line]
     for each in lines:
         lines += each.block
@@ -29,14 +29,14 @@ def _bound_names(line: Line) -> Iterator[str]:
             yield token.text
 
 
-def _opens_while(p: ExpressionParser, line: Line) -> bool:
+def _opens_while(p: ExpressionParser, line: LogicalLine) -> bool:
     """Tells a loop from a statement about a variable called `while`, whose only bare colon would follow the name."""
     if p.peek().text != "while" or p.peek(1).kind in (":", "="):
         return False
     return bool(line.block) or p.next_outside_brackets(":") == ":"
 
 
-class _Parser:
+class _StatementParser:
     def __init__(self, on_error: Callable[[Diagnostic], None]) -> None:
         self.on_error = on_error
         self.item_names: set[str] = set()
@@ -46,7 +46,7 @@ class _Parser:
         if failure.diagnostic:
             self.on_error(failure.diagnostic)
 
-    def items(self, lines: list[Line]) -> Iterator[s.Node]:
+    def items(self, lines: list[LogicalLine]) -> Iterator[s.Node]:
         schedule, doc = None, None
         for line in lines:
             names = [token.text for token in line.tokens if token.kind in ("name", "import")]
@@ -66,8 +66,8 @@ class _Parser:
                 yield self.salvaged(line, doc)
             schedule, doc = None, None
 
-    def salvaged(self, line: Line, doc: str | None) -> s.Node:
-        """What is left of an item with a syntax error: its names, and a function's body."""
+    def salvaged(self, line: LogicalLine, doc: str | None) -> s.Node:
+        """Returns what can still be used of an item with a syntax error, which is its names and a function's body."""
         kinds, names = [token.kind for token in line.tokens], [t.text for t in line.tokens if t.kind == "name"]
         if kinds[:2] == ["fn", "name"] and kinds[-1] == ":" and line.block:
             with contextlib.suppress(Failure):
@@ -80,7 +80,7 @@ class _Parser:
                 )
         return s.Unparsed(line.span, tuple(names if kinds[0] == "from" else names[: 1 + (kinds[0] == "name")]))
 
-    def decorator(self, p: ExpressionParser, line: Line, is_last: bool) -> s.Call:
+    def decorator(self, p: ExpressionParser, line: LogicalLine, is_last: bool) -> s.Call:
         def setting() -> s.Argument:
             keyword = p.name()
             p.expect("=")
@@ -98,14 +98,14 @@ class _Parser:
         self.finish(p, line)
         return s.Call(line.span, name, settings)
 
-    def finish(self, p: ExpressionParser, line: Line) -> None:
+    def finish(self, p: ExpressionParser, line: LogicalLine) -> None:
         p.expect("end")
         if line.block:
             help = "only a line that ends in `:` opens a block; to go on with an expression, use brackets or `|>`"
             raise error("E0103", "this line is indented, but no block is open", line.block[0].span, help=help)
 
-    def opened(self, p: ExpressionParser, line: Line) -> list[Line]:
-        """The block under a line that must end here, in a colon."""
+    def opened(self, p: ExpressionParser, line: LogicalLine) -> list[LogicalLine]:
+        """Expects the line to end here in a colon, and returns the block under it."""
         colon = p.expect(":")
         p.expect("end")
         if not line.block:
@@ -115,7 +115,7 @@ class _Parser:
                 raise error("E0103", "this line is indented like no block above it", inner.span)
         return line.block
 
-    def item(self, p: ExpressionParser, line: Line, doc: str | None, schedule: s.Call | None) -> s.Node:
+    def item(self, p: ExpressionParser, line: LogicalLine, doc: str | None, schedule: s.Call | None) -> s.Node:
         item: s.Node
         if p.sees("fn", "extern"):
             return self.function(p, line, doc, schedule)
@@ -134,7 +134,7 @@ class _Parser:
         elif keyword := p.accept("dim", "dtype", "const"):
             name, _ = p.name(), p.expect("=")
             is_type = keyword.kind == "dtype" or (keyword.kind == "dim" and p.sees("["))
-            item = s.Definition(line.span, name, doc, keyword.kind, p.type() if is_type else p.expression())
+            item = s.Binding(line.span, name, doc, keyword.kind, p.type() if is_type else p.expression())
         elif p.sees("import"):
             raise error("E0104", "an import names what it takes", line.span, help="write `from layers import norm`")
         else:
@@ -142,14 +142,14 @@ class _Parser:
         self.finish(p, line)
         return item
 
-    def field(self, line: Line) -> tuple[tuple[s.Name, s.Node], s.Node | None]:
+    def field(self, line: LogicalLine) -> tuple[tuple[s.Name, s.Node], s.Node | None]:
         p = ExpressionParser(line.tokens, self.item_names)
         name, _, type_ = p.name("number", *KEYWORDS), p.expect(":"), p.type()
         default = p.expression() if p.accept("=") else None
         self.finish(p, line)
         return (name, type_), default
 
-    def function(self, p: ExpressionParser, line: Line, doc: str | None, schedule: s.Call | None) -> s.Function:
+    def function(self, p: ExpressionParser, line: LogicalLine, doc: str | None, schedule: s.Call | None) -> s.Function:
         def variable() -> tuple[s.Name, s.Name | None]:
             return p.name(), p.name() if p.accept(":") else None
 
@@ -184,7 +184,7 @@ class _Parser:
                 body = (s.Unparsed(line.span, ()),)
         return s.Function(line.span, name, doc, variables, parameters, result, body, extern, schedule)
 
-    def block(self, p: ExpressionParser, line: Line) -> tuple[s.Node, ...]:
+    def block(self, p: ExpressionParser, line: LogicalLine) -> tuple[s.Node, ...]:
         if p.sees(":") and p.peek(1).kind != "end":
             p.take()
             return (self.simple_statement(p, line),)
@@ -202,7 +202,7 @@ class _Parser:
         self.depth = depth
         return tuple(statements)
 
-    def statement(self, lines: list[Line], opener: str = "if") -> s.Node:
+    def statement(self, lines: list[LogicalLine], opener: str = "if") -> s.Node:
         """Takes one statement from the end of `lines`, which are in reverse order."""
         line = lines.pop()
         p = ExpressionParser(line.tokens, self.item_names)
@@ -227,7 +227,7 @@ class _Parser:
             otherwise = self.block(p, other)
         return s.If(line.span, condition, then, otherwise)
 
-    def simple_statement(self, p: ExpressionParser, line: Line) -> s.Node:
+    def simple_statement(self, p: ExpressionParser, line: LogicalLine) -> s.Node:
         statement: s.Node
         span = p.peek().span.to(line.span)
         if p.accept("return"):

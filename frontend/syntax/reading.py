@@ -11,8 +11,8 @@ from shapescript.frontend.source import Source, Span
 
 
 def read_stream(name: str, stream: BinaryIO) -> Source:
-    """UTF-8, or UTF-16 with a byte order mark."""
-    most = 4 * (limits.CHARACTERS.most + 2)  # more than the longest allowed text can take
+    """Decodes a file as UTF-8, or as UTF-16 if it has that byte order mark."""
+    most = 4 * (limits.CHARACTERS.most + 2)  # The longest text that is allowed takes fewer bytes than this.
     data = stream.read(most)
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     if len(data) == most:

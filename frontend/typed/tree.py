@@ -31,7 +31,7 @@ class Operation:
 
     torch: str | Callable[..., str]
     expand: Callable[..., Value]
-    on_numbers: str | None = None  # Python's own spelling, for when every operand is a scalar
+    on_numbers: str | None = None  # This is Python's own spelling, which is used if every operand is a number.
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Apply(Expr):
 
 
 @dataclass(frozen=True)
-class Group(Expr):
+class Aggregate(Expr):
     """Makes a tuple, a struct or a list."""
 
     members: tuple[Expr, ...]
@@ -130,7 +130,7 @@ class Assign:
 
 @dataclass(frozen=True)
 class Define:
-    """A size that only now becomes known."""
+    """Gives a symbol its value, which is known only from here on."""
 
     symbol: Symbol
     value: Expr
@@ -151,7 +151,7 @@ class CheckValues:
     bounds: Range | tuple[Size, Size]
     site: Site
     values: tuple[Size, ...] = ()
-    optional: bool = False  # whether `value_checks` can turn it off
+    optional: bool = False  # Whether `value_checks` can turn it off.
 
 
 @dataclass(frozen=True)
@@ -262,7 +262,7 @@ class Parameter:
     type: Type
     default: bool | int | float | None
     mutable: bool
-    variable: str | None  # the dtype variable that its dtype is
+    variable: str | None  # This is the dtype variable that stands for its dtype, if one does.
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def show(type_: Type) -> str:
 
 
 def parts(type_: Type) -> Iterator[Type]:
-    """The type and all that it holds, in order."""
+    """Yields the type and every type inside it, in order."""
     pending = [type_]
     while pending:
         yield (part := pending.pop())
@@ -121,7 +121,7 @@ def written_dtype(type_: Type) -> DType | None:
 
 
 def sizes_in(type_: Type) -> Iterator[Size]:
-    """The sizes that a value of this type shows at run time."""
+    """Yields the sizes that can be read from a value of this type at run time."""
     for part in parts(type_):
         match part:
             case TensorType():
@@ -159,7 +159,7 @@ def map_sizes(type_: Type, size: Callable[[Size], Size], axis: Callable[[Axis], 
 
 
 def forget(type_: Type) -> Type:
-    """The type without what is known of its values: domains, and which size an int is."""
+    """Returns the type without what is known of its values, which is a tensor's domain and the size that an int equals."""
     return map_type(type_, lambda t: TensorType(t.dtype, t.axes) if isinstance(t, TensorType) else ScalarType(t.kind))
 
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from shapescript.runtime.call import arrays
-from shapescript.runtime.call.libraries import is_tensor, library_of, torch_library, wants_arrays
+from shapescript.runtime.call.libraries import is_tensor, wants_arrays
 from shapescript.runtime.ssx.extents import OPERATORS
 from shapescript.runtime.ssx.specs import LeafSpec, ListSpec, NumberSpec, Spec, TensorSpec, leaves_of
 
@@ -34,12 +35,21 @@ def _add_specs(spec: Spec, leaves: Sequence[Any], found: list[LeafSpec]) -> None
             _add_specs(member, leaves, found)
 
 
+def _library(leaf: object) -> ModuleType:
+    """This is `library_of` without its cache, which `torch.compile` would warn of."""
+    if arrays.is_array(leaf):
+        return arrays
+    from shapescript.runtime.call import tensors
+
+    return tensors
+
+
 def _learn(spec: LeafSpec, leaf: Any, sizes: dict[str, int], dtypes: dict[str, str]) -> None:
     if not isinstance(spec, TensorSpec):
         shape, block = (leaf,) if isinstance(leaf, (int, np.integer)) else (), len(spec.axes)
     elif leaf is not None and (is_tensor(leaf) or arrays.is_array(leaf)):
         shape, block = leaf.shape, len(spec.axes) if spec.block_axis is None else spec.block_axis
-        if spec.variable and spec.variable not in dtypes and (name := library_of(leaf).dtype_name(leaf)) in spec.admits:
+        if spec.variable and spec.variable not in dtypes and (name := _library(leaf).dtype_name(leaf)) in spec.admits:
             dtypes[spec.variable] = name
     else:
         return
@@ -59,7 +69,7 @@ def _filled(spec: TensorSpec, sizes: dict[str, int], dtypes: dict[str, str], lea
     if like is None and wants_arrays(leaves):
         return arrays.converted(np.full(shape, spec.default), dtype)
     device = "cpu" if like is None else like.device
-    return sys.modules["torch"].full(shape, spec.default, dtype=torch_library().TORCH_DTYPES[dtype], device=device)
+    return sys.modules["torch"].full(shape, spec.default, dtype=_library(None).TORCH_DTYPES[dtype], device=device)
 
 
 def fill_defaults(specs: Sequence[Spec], leaves: list[Any]) -> None:

@@ -32,7 +32,10 @@ class Analysis:
         return self.types[span][0][0] if span in self.types else None
 
     def show_type(self, span: Span) -> str | None:
-        """A dtype that follows a dtype variable through all its choices is shown as that variable."""
+        """Words the type at a span.
+
+        A dtype that equals a dtype variable in every instance is shown as that variable.
+        """
         if (type_ := self.type_of(span)) is None:
             return None
         seen = self.types[span]
@@ -42,12 +45,15 @@ class Analysis:
         return show(type_)
 
     def item_at(self, offset: int) -> s.Node | None:
-        """An item reaches to the start of the next, so it includes a line that is still empty."""
+        """Returns the item at an offset.
+
+        An item reaches to the start of the next, so it includes a line that is still empty.
+        """
         following = bisect.bisect_right(self.items, offset, key=lambda item: item.span.start)
         return self.items[following - 1] if following else None
 
     def hints(self) -> Iterator[tuple[int, str]]:
-        """Where to show which type: after each assigned name, and after each stage of a pipeline."""
+        """Yields the offset and the text of each inlay hint, which follows an assigned name or a stage of a pipeline."""
         spans: list[Span] = []
         for node in s.walk(self.items):
             match node:

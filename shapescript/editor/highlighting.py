@@ -61,5 +61,5 @@ class ShapeScriptLexer(RegexLexer):
     }
 
     def analyse_text(text: str) -> float:
-        """Scheme has the suffix `.ss` too. Pygments calls this without an instance."""
+        """Tells our files from Scheme's, which have the suffix `.ss` too. Pygments calls this without an instance."""
         return 0.9 * any(line.startswith(("fn ", "dim ", "devices ")) for line in text.splitlines())

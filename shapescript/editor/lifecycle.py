@@ -10,10 +10,13 @@ from pygls.protocol import LanguageServerProtocol
 
 
 class Lifecycle(LanguageServerProtocol):
-    has_left_early = False  # whether `exit` came with no `shutdown` before it
+    has_left_early = False  # Whether `exit` came with no `shutdown` before it.
 
     def refuse(self, request: Any, error: JsonRpcException) -> None:
-        """`request` is an id, or None if that is unknown, which pygls's own answer would leave out."""
+        """Answers a request with an error.
+
+        Its id is None if that is unknown, which pygls's own answer would leave out.
+        """
         self._send_data({"jsonrpc": self.VERSION, "id": request, "error": error.to_response_error()})
 
     def _why_not(self, method: str) -> JsonRpcException | None:

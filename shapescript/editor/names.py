@@ -19,20 +19,20 @@ from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.syntax.parse_expressions import SIZE_CALLS
 from shapescript.frontend.typed.types import ListType, StructType, Type, show
 
-_PLACE = re.compile(r"(?<![\w.])([^\W\d]\w*)((?:\.\w+|\[[^][]*\])*)$")  # such as `model.h[0].attn`
+_PLACE = re.compile(r"(?<![\w.])([^\W\d]\w*)((?:\.\w+|\[[^][]*\])*)$")  # This matches the likes of `model.h[0].attn`.
 
 
 @dataclass(frozen=True)
 class Meaning:
     name: str
-    kind: str  # "variable", "axis", "field", "function", "constant", "type", "file" or "keyword"
+    kind: str  # This is "variable", "axis", "field", "function", "constant", "type", "file" or "keyword".
     declaration: str = ""
     doc: str | None = None
     span: Span | None = None
 
 
 def word_at(source: Source, offset: int) -> Span:
-    """The name that touches `offset`. It may be empty."""
+    """Returns the span of the name that touches `offset`, which may be empty."""
     text, start, end = source.text, offset, offset
     while start and ("_" + text[start - 1]).isidentifier():
         start -= 1
@@ -50,7 +50,7 @@ def _holds(node: s.Node, offset: int) -> bool:
 
 
 def _axis_names(nodes: Sequence[s.Node]) -> Iterator[s.Name]:
-    """Every name that is written as an axis or in a size."""
+    """Yields every name that is written as an axis or in a size."""
     sizes: list[object] = []
     for node in nodes:
         match node:
@@ -72,7 +72,7 @@ def _declaration(module: Module, item: s.Item) -> str:
         case s.Struct(span, fields=fields, defaults=defaults):
             lines = (a.span.to((default or b).span).text for (a, b), default in zip(fields, defaults, strict=True))
             return "\n".join([span.text, *(textwrap.indent(line, "    ") for line in lines)])
-        case s.Definition(span, name, value=value) if not isinstance(value, s.Literal):
+        case s.Binding(span, name, value=value) if not isinstance(value, s.Literal):
             entity = module.entities.get(name.text)
             if isinstance(entity, Size | int | float):
                 return f"{span.text}  # {entity.constant if isinstance(entity, Size) else entity}"
@@ -86,7 +86,7 @@ def items(module: Module) -> dict[str, Meaning]:
         while isinstance(item, tuple):
             owner, item = item[0], item[0].items.get(name)
         if item:
-            is_value = isinstance(item, s.Definition) and not isinstance(item.value, s.Type)
+            is_value = isinstance(item, s.Binding) and not isinstance(item.value, s.Type)
             kind = "function" if isinstance(item, s.Function) else "constant" if is_value else "type"
             found[name] = Meaning(name, kind, _declaration(owner, item), item.doc, item.name.span)
     return found
@@ -107,7 +107,7 @@ def builtins() -> dict[str, Meaning]:
 
 
 class Cursor:
-    """The names that can be seen from one place in a file."""
+    """One position in a file, with the names that can be seen from there."""
 
     def __init__(self, analysis: Analysis, offset: int) -> None:
         self.analysis, self.word = analysis, word_at(analysis.source, offset)
@@ -127,7 +127,7 @@ class Cursor:
         return re.search(r"\bover\s*=\s*(\([^()]*)?$", self.before) is not None
 
     def _bindings(self) -> Iterator[s.Name]:
-        """The names that have been given values on the way here, or are being given one here."""
+        """Yields the names that have been given values before the cursor, or are being given one under it."""
         at = self.word.start
         for node in self.nodes:
             match node:
@@ -142,7 +142,7 @@ class Cursor:
                     yield from (variable for variable, _ in ranges)
 
     def variables(self) -> dict[str, Meaning]:
-        """Each by its latest binding. The one at this place has the type that it has here."""
+        """Returns each variable at its latest binding. The one under the cursor has the type that it has there."""
         found = {}
         for name in sorted(self._bindings(), key=lambda name: name.span.start):
             here = self.analysis.show_type(self.word) if self.word.text == name.span.text else None
@@ -152,7 +152,10 @@ class Cursor:
         return found
 
     def axes(self) -> dict[str, Meaning]:
-        """The function's own, each where it is first written. One from a shape alias may be written nowhere."""
+        """Returns the axes of the enclosing item, each where it is first written.
+
+        One from a shape alias has no such place.
+        """
         if not isinstance(self.item, s.Function | s.Struct) or not self.analysis.module:
             return {}
         places: dict[str, Span | None] = {}
@@ -171,7 +174,7 @@ class Cursor:
         }
 
     def _owner(self) -> Type | None:
-        """The type of what stands before the dot."""
+        """Returns the type of what stands before the dot."""
         dot = self.word.start - 1
         if checked := next((span for span in self.analysis.types if span.end == dot), None):
             return self.analysis.type_of(checked)
@@ -196,7 +199,10 @@ class Cursor:
         }
 
     def visible(self) -> dict[str, Meaning]:
-        """Where a variable and an axis have one name, types, patterns and `over=` see the axis."""
+        """Returns every name in scope.
+
+        Where a variable and an axis share one, types, patterns and `over=` see the axis.
+        """
         if self.is_field:
             return self.fields()
         outer = builtins() | (items(self.analysis.module) if self.analysis.module else {})
@@ -205,7 +211,7 @@ class Cursor:
         return self.variables() | outer | self.axes() if self.is_axis else outer | self.axes() | self.variables()
 
     def _keyword(self, call: s.Call, name: str) -> Meaning | None:
-        """The parameter or the field that an argument is given to by name."""
+        """Returns the parameter or the field that an argument is given to by name."""
         entity = self.analysis.module.entities.get(call.callee.text) if self.analysis.module else None
         match getattr(entity, "syntax", None):
             case s.Function(parameters=parameters):
@@ -232,7 +238,7 @@ class Cursor:
         return self.visible().get(name)
 
     def expression(self) -> Span | None:
-        """The smallest checked expression around this place."""
+        """Returns the span of the smallest checked expression around the cursor."""
         around = [
             node.span for node in self.nodes if _holds(node, self.word.start) and node.span in self.analysis.types
         ]

@@ -45,7 +45,7 @@ class _Server(LanguageServer):
         # Edits come whole: pygls would apply a partial one by Python's line breaks, which are more than an editor's.
         super().__init__("shapescript", version("shapescript"), lsp.TextDocumentSyncKind.Full, protocol_cls=Lifecycle)
         self.analyses: dict[str, Analysis] = {}
-        self.open_files: dict[str, str] = {}  # each URI, by its file's path
+        self.open_files: dict[str, str] = {}  # This has the URI of each open file, by its path.
 
     def report_server_error(self, error: Exception, source: Any) -> None:
         if isinstance(error, json.JSONDecodeError) and source is JsonRpcException:
@@ -57,12 +57,15 @@ class _Server(LanguageServer):
         return Source(_path(uri), self.workspace.get_text_document(uri).source)
 
     def read(self, path: str | Path) -> Source:
-        """An import sees what is in the editor, saved or not."""
+        """Reads an imported file. If it is open, that is the text in the editor, saved or not."""
         uri = self.open_files.get(os.path.abspath(path))
         return self.source(uri) if uri else read_source(path)
 
     def analyse(self, uri: str) -> Analysis:
-        """The program's main file is unknown, so an import may start from any folder above this file in its workspace."""
+        """Checks an open file.
+
+        Its program's main file is unknown, so imports may start from any folder above it in the workspace.
+        """
         workspaces = [_path(each) for each in (*self.workspace.folders, self.workspace.root_uri) if each]
         roots = [folder for folder in Path(_path(uri)).parents if any(map(folder.is_relative_to, workspaces))]
         return Analysis(self.source(uri), self.read, roots)
@@ -123,12 +126,15 @@ class _Server(LanguageServer):
 
 
 def _path(uri: str) -> str:
-    """A buffer that is no file gets a name in the current folder."""
+    """Returns the path of a document. A buffer that is not a file gets a name in the current folder."""
     return os.path.abspath(uris.to_fs_path(uri) or uri.replace("/", "-"))
 
 
 def _diagnostics(analysis: Analysis) -> Iterator[Diagnostic]:
-    """A file's own, and at its imports the first error of each other file, which would otherwise go unseen."""
+    """Yields a file's own diagnostics.
+
+    The first error of each other file is shown at an import, as it would go unseen.
+    """
     imports = [item.module for item in analysis.items if isinstance(item, s.Import)]
     seen = set()
     for found in analysis.program.diagnostics:

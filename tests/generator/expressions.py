@@ -77,6 +77,12 @@ def angles(p):
 
 
 @template(1)
+def listed(p):
+    row = p.pick(FLOAT, where=lambda v: v.type.rank == 1)
+    return f"[Pair({row}), Pair(-{row}, {row}[0])][t % 2].{p.one('row', 'one')}"
+
+
+@template(1)
 def bits(p):
     x, y = p.pick(INT, BOOL), p.one(p.pick(INT), 1, 3, "t")
     return p.one(f"{x} ^ {y}", f"~{x}", f"({x} << {y}) % 16", f"{x} >> {y}")

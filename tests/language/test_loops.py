@@ -60,6 +60,8 @@ fn f(a: int, b: int, step: int, n: size, k: size) -> (i64[?p], i64[?q], i64[?r],
         assert (found, outer) == (digits, 7)
     with pytest.raises(shapescript.DomainError, match="the step of a `range` cannot be 0"):
         f(0, 1, 0, 1, 1)
+    with pytest.raises(shapescript.ShapeError, match="is too long"):
+        f(-(2**63), 2**63 - 1, 1, 1, 1)
 
 
 def test_an_index_of_an_augmented_assignment_is_evaluated_once(backend):

@@ -135,3 +135,28 @@ fn größe(θ: f64[b n], k: i8[n]) -> f64[b]:
     θ = layer_norm(μ, over=n, eps=0.1) |> rms_norm(over=n) |> cumsum(over=b) |> flip(over=n) |> roll(-1, over=n)
     θ as Finite
     return clamp(θ, 0, 1_000) |> log_softmax(over=n) |> maximum(k) |> min(over=n)
+
+# ---
+fn settle(x: [n d], ids: i64[k], mask: bool[n], t: int) -> [n d]:
+    while any(x > 1) & t < 1 << 4:
+        t += 1
+        for i in range(n - 1, 0, -2):
+            if mask[i]:
+                continue
+            x[ids % n, 1:] /= 2
+            if ~t ^ i == 3:
+                return scatter_max(x, ids, cummax(x[ids], over=d))
+    x[mask] = [atan2(j, t) for j in range(d)]
+    return x
+
+# ---
+struct Layer(d):
+    weight: [d d]
+    bias: [d] = 0
+
+fn plus[T](a: T[...], b: T[...]) -> T[...] = a + b
+
+fn grow[T: float](mut layers: T Layer(d)[2], w: T[d d]) -> T Layer(d)[2]:
+    layers[0].bias += scan(plus, w[0])
+    layers[1] = Layer(w)
+    return each(plus, [layers[1], layers[0]], [Layer(w * i) for i in 2])

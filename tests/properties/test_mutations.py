@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 from shapescript.dialect.types import DTYPES
 from shapescript.editor.analysis import Analysis
 from shapescript.editor.completion import completions
-from shapescript.editor.names import Place
+from shapescript.editor.names import Cursor
 from shapescript.frontend.builtins import BUILTINS
+from shapescript.frontend.check.higher_order import USAGES
 from shapescript.frontend.diagnostics import CompileError, render
 from shapescript.frontend.emit import to_torch
 from shapescript.frontend.formatter import format_source
 from shapescript.frontend.program import analyse
 from shapescript.frontend.source import Source
-from shapescript.frontend.syntax.lexer import KEYWORDS
+from shapescript.frontend.syntax.lexer import KEYWORDS, SOFT_KEYWORDS
 from shapescript.frontend.syntax.reading import read_source
 
 CORPUS = Path(__file__).with_name("corpus.ss").read_text(encoding="utf-8").split("# ---\n")
@@ -32,10 +33,26 @@ def tokens(text):
 
 
 WORDS = sorted(
-    {*KEYWORDS, *DTYPES, *BUILTINS, "_", "size", "int", "float", "Index", "lambda", "torch", "min", "\u2113"}
+    {
+        *KEYWORDS,
+        *SOFT_KEYWORDS,
+        *USAGES,
+        "range",
+        *DTYPES,
+        *BUILTINS,
+        "_",
+        "size",
+        "int",
+        "float",
+        "Index",
+        "lambda",
+        "torch",
+        "min",
+        "\u2113",
+    }
 )
 NUMBERS = ["0", "1", "-1", "2", "0.5", "1e999", str(2**31), str(2**62), str(2**63 - 1), str(2**63), "true", "nan"]
-OPERATORS = ["+", "-", "*", "/", "//", "%", "@", "**", "<", "==", "&", "|"]
+OPERATORS = ["+", "-", "*", "/", "//", "%", "@", "**", "<", "==", "&", "|", "^", "<<", ">>"]
 CALLEES = [name for name in BUILTINS if name.isidentifier()]
 # `$v` is a value, `$a` an axis, `$n` a number, `$o` an operator, `$f` a builtin and `$d` a dtype.
 FORMS = """$f($v); $f($v, $v); $f($v, $v, $v); $f($v, over=$a); $f($v, $a); $f($v, $v, over=$a); $v |> $f($a, $a)
@@ -45,6 +62,7 @@ $v[$n]; $v[$v]; $v[$v, $v]; $v[..., $v]; $v[$a:$a, None]; $v[:, -$n::$n]; $v[$v 
 reduce($v, ... ($a z) -> z, $f); repeat($v, ... -> z ..., z=$a); split($v, ... (2 z) -> z ...)"""
 FORMS = re.split(r"; |\n", FORMS)
 STATEMENTS = [*["new = %%"] * 4, "$v = %%", "$v[$a] = %%", "for step in $a: $v = %%", "if $v: $v = %%", "$v, new = %%"]
+STATEMENTS += ["$v[$v] = %%", "$v[$v > 0] += %%", "while $v: $v -= %%", "for step in range($a, $n, $n): return %%"]
 VOCABULARY = sorted({token for text in CORPUS for token in tokens(text)})
 CHARACTERS = [*" \t\n\r\f\0\\\"'#.,:=?@_-*/()[]{}<>|!0e", "\u0301", "\u00a0", "\u2028", "\ufeff", "\u6f22", "\u0663"]
 
@@ -186,7 +204,7 @@ def test_the_editor_s_tools_take_a_mutant(text, random, path):
     analysis = Analysis(source, read_source)
     assert all(0 <= offset <= len(source.text) for offset, _ in analysis.hints())
     for _ in range(5):
-        place = Place(analysis, random.randrange(len(source.text) + 1))
+        place = Cursor(analysis, random.randrange(len(source.text) + 1))
         meanings = [place.meaning(), *completions(place)]
         assert all(
             each.span.text.lstrip("?") in (each.name, "")

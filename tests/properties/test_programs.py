@@ -75,8 +75,11 @@ def test_a_failure_shrinks_to_its_cause():
     cases = (Case.of(seed, "native", False) for seed in range(100))
     case = next(case for case in cases if fails(case) and case.program.source().count("\n") > 20)
     small = shrink(case, fails)
-    lines = [line.split()[0] for line in small.program.source().partition("fn ")[2].splitlines()[1:]]
-    assert (lines, len(small.rounds), small.largest) == (["for", "break", "return"], 1, 2)
+    lines = [
+        line.split()[0].rstrip("0123456789") for line in small.program.source().partition("fn ")[2].splitlines()[1:]
+    ]
+    assert lines in (["for", "break", "return"], ["left", "while", "left", "break", "return"])  # `left` is a counter.
+    assert (len(small.rounds), small.largest) == (1, 2)
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("bf16", 0), ("f32", 1.01)])

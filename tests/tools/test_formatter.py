@@ -48,6 +48,12 @@ LAYOUTS = {
         "fn f() = einsum(x, y: b (h w), ... -> (b h) w) |> rearrange((a b) 1 -> ()) as [max(n, 1) min, (2)]\n",
     ),
     "slices": ("fn f()=x[i:i+3,:n-1,::2,a+1::2,...]", "fn f() = x[i : i + 3, : n - 1, ::2, a + 1 :: 2, ...]\n"),
+    "loops": (
+        "from a . b import c\nfn f():\n  while(a<<1)^~b:x[i]-=1\n  while -a:continue\n  while (1)\n  y=[p,q]",
+        "from a.b import c\n\nfn f():\n    while (a << 1) ^ ~b:\n        x[i] -= 1\n    while -a:\n        continue\n"
+        "    while(1)\n    y = [p, q]\n",
+    ),
+    "fields": ("struct S:\n  a:bf16 T(2)[3]\n  b:[2*n]=-1", "struct S:\n    a: bf16 T(2)[3]\n    b: [2*n] = -1\n"),
     "dots": ("domain D=0 .. .5\nfn f()=p . 0 . to [ 1 ]", "domain D = 0.. .5\nfn f() = p.0.to[1]\n"),
     "blocks": (
         "\n\ndim A=1\n@ schedule( tile = ( m = 4 ) )\n\nfn f():\n\n\tif a: return\n\n\n\telse:\n\t   b=1\ndim B=2\n\n\n",

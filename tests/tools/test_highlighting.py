@@ -8,7 +8,7 @@ import pytest
 from pygments import lexers, token
 
 from shapescript.editor.highlighting import CONSTANTS, TYPES
-from shapescript.frontend.syntax.lexer import KEYWORDS
+from shapescript.frontend.syntax.lexer import KEYWORDS, SOFT_KEYWORDS
 
 ROOT = Path(__file__).parents[2]
 EXTENSION = ROOT / "editors/vscode"
@@ -27,6 +27,19 @@ def test_each_kind_of_word():
         "mine Name, 1e-3 Literal.Number.Float, 0 Literal.Number.Integer, 2 Literal.Number.Integer, "
         "true Keyword.Constant, # note Comment.Single"
     )
+
+
+def test_a_soft_keyword_is_one_only_where_its_statement_begins():
+    text = "while while > 0:\n    while: [n] = while[1:]\n    if x: continue\n    y = continue\n"
+    found = lexers.get_lexer_by_name("ss").get_tokens(text)
+    assert [kind is token.Keyword for kind, word in found if word in SOFT_KEYWORDS] == [
+        True,
+        False,
+        False,
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
