@@ -62,7 +62,7 @@ ARCHITECTURES = {
         lambda b, n: {"pixel_values": torch.randn(b, 3, 12, 12)},
     ),
     "resnet": (
-        lambda: t.ResNetForImageClassification(t.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])),
+        lambda: t.ResNetForImageClassification(t.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2])),
         lambda b, n: {"pixel_values": torch.randn(b, 3, 24, 24)},
     ),
 }

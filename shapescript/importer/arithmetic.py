@@ -132,7 +132,7 @@ def along(name: str, x: Term, positions: Sequence[int], arguments: str = "", opt
 def narrow(x: Term, axis: int, start: Size | int, length: Size | int, step: int = 1) -> Term:
     """A slice that is known to fit."""
     start, length = Size.of(start), Size.of(length)
-    stop = start + (length - 1) * step + 1
+    start, stop = map(x.body.draft.named, (start, start + (length - 1) * step + 1))
     if start == 0 and step == 1 and same_shape([length], [x.shape[axis]]):
         return x
     is_to_end = same_shape([stop], [x.shape[axis]])

@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shapescript.importer import decompositions, segments
+from shapescript.importer import decompositions, recurrent, segments
 from shapescript.importer.errors import FallbackWarning, UnsupportedError
 
 _DEFAULTS = {"strict": False, "freeze": False, "backend": "native"}
@@ -59,6 +59,7 @@ def compile_graph(
     def compile_aten(module: fx.GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(segments.rewrite(module, str(settings["backend"]), report).forward)
 
+    recurrent.keep_loops(graph, str(settings["backend"]))
     compiler = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions.table(), partition_fn=_partition)
     # On a GPU, PyTorch would pick one of several attention kernels of its own, each with operators of its own.
     is_on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs)

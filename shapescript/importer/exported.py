@@ -21,7 +21,7 @@ from shapescript import api
 from shapescript.dialect.recursion import deep_recursion
 from shapescript.frontend.formatter import format_source
 from shapescript.frontend.source import Source
-from shapescript.importer import decompositions, hierarchy, spelling, standard, structs
+from shapescript.importer import decompositions, generalising, hierarchy, recurrent, spelling, standard, structs
 from shapescript.importer.errors import UnsupportedError
 from shapescript.importer.spelling import Unsupported
 from shapescript.importer.symbols import Symbols, expression
@@ -29,7 +29,7 @@ from shapescript.importer.terms import Draft
 from shapescript.importer.translation import value_of
 from shapescript.runtime.atomic import write_whole
 
-_LIBRARY = (*structs.STANDARD, *standard.FUNCTIONS)
+_LIBRARY = (*structs.STANDARD, *standard.FUNCTIONS, *recurrent.LIBRARY)
 _ASSERTIONS = ("aten._assert", "aten.sym_constrain_range", "aten._functional_")
 
 
@@ -125,7 +125,7 @@ def _name_sizes(symbols: Symbols, inputs: Sequence[fx.Node], dynamic_shapes: Any
 def _write(program: ExportedProgram, dims: Mapping[str, int], dynamic_shapes: Any) -> tuple[str, Any]:
     paths, tensors = _weights(program)
     header = "".join(f"dim {name} = {value}\n" for name, value in dims.items())
-    symbols = Symbols(draft := Draft(f"from std.nn import {', '.join(_LIBRARY)}\n{header}"))
+    symbols = Symbols(draft := Draft(whole_header := f"from std.nn import {', '.join(_LIBRARY)}\n{header}"))
     draft.symbols |= {"layer", "Model", "forward"}
     user = {spec.arg.name for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT}
     given = [node for node in program.graph.find_nodes(op="placeholder") if node.name in user]
@@ -155,7 +155,7 @@ def _write(program: ExportedProgram, dims: Mapping[str, int], dynamic_shapes: An
     functions.write_main(hierarchy.group_calls(nodes, hierarchy.ModuleCall((), "")), inputs, results)
     if functions.problems:
         raise UnsupportedError(functions.problems)
-    items = "\n".join(draft.items.values())
+    items = "\n".join(generalising.generalise(whole_header, draft.items, draft.wanted, dims).values())
     used = set(re.findall(r"(?<![\w.])\w+\b(?!:)", items))
     imports = ", ".join(name for name in _LIBRARY if name in used)
     text = f"from std.nn import {imports}\n\n" * bool(imports) + f"{header}\n{items}"
@@ -168,7 +168,7 @@ def import_program(
     """`settings` are a model's own names for its sizes, such as the attributes of its configuration."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of what it does itself here.
-        program = program.run_decompositions(dict(decompositions.table()))
+        program = program.run_decompositions(decompositions.table() | recurrent.DECOMPOSITIONS)
     # A check of a tensor's dtype or device would count as a use of it.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         program.graph.erase_node(node)

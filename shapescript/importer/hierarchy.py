@@ -83,7 +83,7 @@ class Hierarchy:
         function = _Function(self, call, "model")
         try:
             for node in inputs:
-                function.term(node).hint = spelling.identifier(node.name)
+                function.term(node).role = spelling.identifier(node.name)
         except Unsupported as problem:
             self.problems.append(f"the input `{node.name}`: {problem}")
         if self.root.members:
@@ -107,9 +107,12 @@ class Hierarchy:
             return None
         written = printing.write_function(function.body, [function.term(node) for node in results])
         self.symbols.known = known  # The caller names the sizes that the data has decided, anew.
-        part = self.root.at(call.path)
-        is_container = call.kind.startswith("torch.nn.modules.container.") and part and not part.is_list
-        name = part.type if part and is_container else call.kind.rpartition(".")[2]
+        is_container = call.kind.startswith("torch.nn.modules.container.")
+        name = (
+            next((x for x in reversed(call.path) if not x.isdigit()), "layers")
+            if is_container
+            else call.kind.rpartition(".")[2]
+        )
         name = self.symbols.draft.declare("fn", snake_case(name), written.text)
         return _Callee(call, name, [function.sources[term] for term in written.parameters], written.sizes, results)
 

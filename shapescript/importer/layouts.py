@@ -46,9 +46,12 @@ def with_common_axes(tensors: Sequence[Term]) -> list[Term]:
     """Gives tensors of one rank the same name and size wherever their axes meet."""
     common: list[Axis] = []
     for axes in zip(*(x.axes for x in tensors), strict=True):
-        axis = next((axis for axis in axes if not is_one(axis.size)), Axis(ONE))
-        is_taken = any(axis.name == other.name for other in common)
-        common.append(Axis(axis.size, tensors[0].body.new_label(a.name for a in common)) if is_taken else axis)
+        long, taken = (
+            [axis for axis in axes if not is_one(axis.size)] or [Axis(ONE)],
+            {a.name for a in common if a.name},
+        )
+        free = (axis for axis in long if axis.name not in taken)
+        common.append(next(free, None) or Axis(long[0].size, tensors[0].body.new_label(taken)))
     wanted = [[Axis(ONE) if is_one(a.size) else b for a, b in zip(x.axes, common, strict=True)] for x in tensors]
     return [x if list(x.axes) == axes else claim(x, axes) for x, axes in zip(tensors, wanted, strict=True)]
 
@@ -87,9 +90,10 @@ def _labels(operands: Sequence[tuple[Term, Side]], factors: Mapping[Hashable, Si
         wanted += [size.atom.name] if isinstance(size.atom, Symbol | Dim) else []
         if name := next((name for name in wanted if fits(name, key)), None):
             labels[key] = name
+    outer = {key for _, group in holders for key in group[:-1]}  # These are often the heads of attention.
     for key in factors:
         if key not in labels:
-            labels[key] = body.new_label([*labels.values(), *(name for name, _ in holders)])
+            labels[key] = body.new_label([*labels.values(), *(name for name, _ in holders)], "h" * (key in outer))
     return labels
 
 
@@ -119,7 +123,7 @@ def _rearranged(layout: Layout) -> Term:
     if layout.left == layout.right:
         return x
     term = _pattern("rearrange", layout) if x.rank else x.body.let(f"{x}[{', '.join(['None'] * len(layout.right))}]")
-    term.layout, term.constant = layout, x.constant
+    term.layout, term.constant, term.role = layout, x.constant, x.role
     return term
 
 

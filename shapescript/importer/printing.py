@@ -43,6 +43,8 @@ def _needed_levels(syntax: s.Node | None) -> dict[str, int]:
     found: dict[str, int] = {}
     for node in s.walk(syntax):
         match node:
+            case s.Binary(_, "&" | "|" | "^" | "<<" | ">>", left, right):  # Few readers know how tightly these bind.
+                needs = [(left, _UNARY), (right, _UNARY)]
             case s.Binary(_, operator, left, right) if operator in LEVELS:
                 needs = [(left, LEVELS[operator] + (operator in COMPARISONS)), (right, LEVELS[operator] + 1)]
             case s.Binary(_, _, left, right):
@@ -81,7 +83,7 @@ def _nest(body: Body, uses: Counter[str], results: Sequence[Term]) -> tuple[dict
                 continue
             is_field = isinstance(inner.syntax, s.Field)
             is_alone = text == name and uses[name] == 1
-            if is_field or is_alone or (uses[name] == 1 and not inner.hint and len(text + texts[name]) < _LONGEST_LINE):
+            if is_field or is_alone or (uses[name] == 1 and len(text + texts[name]) < _LONGEST_LINE):
                 part = texts[name] if _level(inner.syntax) >= levels.get(name, _CAST) else f"({texts[name]})"
                 uses[name] -= REFERENCE.findall(text).count(name)
                 text = re.sub(rf"(?<![\w.]){name}\b", part, text)
@@ -114,13 +116,15 @@ def write_function(body: Body, results: Sequence[Term], kept: Iterable[Term] = (
     reserved = (*body.draft.module.items, *body.draft.symbols)
 
     def name(term: Term, wanted: str) -> str:
-        names[term.name] = alive[term.name] = spelling.unused(wanted, alive.values(), reserved)
+        if wanted == "x":
+            wanted = next((x for x in "xyz" if x not in alive.values() and x not in reserved), wanted)
+        names[term.name] = alive[term.name] = spelling.unused(spelling.identifier(wanted), alive.values(), reserved)
         return names[term.name]
 
     def spelt(text: str) -> str:
         return REFERENCE.sub(lambda found: names[found[0]], text)
 
-    signature = [f"{name(term, term.hint or 'x')}: {body.parameters[term]}" for term in parameters]
+    signature = [f"{name(term, term.role or 'x')}: {body.parameters[term]}" for term in parameters]
     lines = []
     for own, text in texts.items():
         term, value = body.terms[own], spelt(text)
@@ -132,9 +136,9 @@ def write_function(body: Body, results: Sequence[Term], kept: Iterable[Term] = (
         # A value takes over the variable of an operand like it that is not needed again.
         heirs = (names[x.name] for x in ended if x.is_tensor and x.name not in alive and x.dtype is term.dtype)
         if term.members:
-            targets = [name(x, x.hint or "y") if uses[x.name] else "_" for x in term.members]
+            targets = [name(x, x.role or "x") if uses[x.name] else "_" for x in term.members]
         else:
-            targets = [name(term, term.hint or next(heirs if term.is_tensor else iter(()), "x"))]
+            targets = [name(term, term.role or next(heirs if term.is_tensor else iter(()), "x"))]
         lines += [f"{', '.join(targets)} = {value}"] * (targets != [value]) + list(map(spelt, term.statements))
         for each in ended:
             alive.pop(each.name, None)

@@ -29,7 +29,14 @@ from shapescript.importer.translation import describe, translate, value_of, writ
 _log = logging.getLogger("shapescript.importer")
 _MOST_TERMS = 4000  # This keeps a function well within the language's limit on its operations.
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-_BOOKKEEPING = ("aten._assert", "aten.sym_", "aten._local_scalar_dense", "aten._functional_", "_c10d_functional.")
+_BOOKKEEPING = (
+    "aten._assert",
+    "aten.sym_",
+    "aten._local_scalar_dense",
+    "aten._functional_",
+    "_c10d_functional.",
+    "shapescript.",
+)
 
 
 def _devices(values: Sequence[Any]) -> list[torch.device]:
@@ -42,7 +49,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _is_no_kernel(node: fx.Node) -> bool:
-    """Whether a node only handles numbers, or moves a tensor to another device or process."""
+    """Whether a node only handles numbers, moves a tensor to another device or process, or is ShapeScript's already."""
     if node.target is torch.ops.aten._to_copy.default:
         return len(set(_devices([value_of(node), *map(value_of, node.all_input_nodes)]))) > 1
     return isinstance(value_of(node), _NUMBERS) or str(node.target).startswith(_BOOKKEEPING)

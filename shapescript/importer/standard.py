@@ -37,7 +37,8 @@ def _options(function: str, arguments: list[Any]) -> str | None:
     if not function.startswith("conv"):
         return ""
     stride, padding, dilation, is_transposed, _, groups = arguments[3:]
-    given = {"stride": (stride, 1), "padding": (padding, 0), "dilation": (dilation, 1), "groups": ([groups], 1)}
+    # The first two are always written, so that layers which differ in them can share a function.
+    given = {"stride": (stride, None), "padding": (padding, None), "dilation": (dilation, 1), "groups": ([groups], 1)}
     if is_transposed or not all(len(set(own)) == 1 and isinstance(own[0], int) for own, _ in given.values()):
         return None
     return "".join(f", {name}={own[0]}" for name, (own, default) in given.items() if own[0] != default)
@@ -64,4 +65,6 @@ def call_layer(
     if function == "embed":
         rows = spelling.size(x.body.draft.named(x.body.let(f"{term_of(owner)}.weight").shape[0]))
         x = x.body.let(f"{x}{' to i64' * (str(x.dtype) != 'i64')} as Index({rows})")
-    return x.body.let(f"{function}({x}, {term_of(owner)}{options})")
+    term = x.body.let(f"{function}({x}, {term_of(owner)}{options})")
+    term.role = owner[-1] if function in ("linear", "project") else None
+    return term

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shapescript.dialect.sizes import Size
-from shapescript.dialect.types import Axis, DType, TensorType
+from shapescript.dialect.types import DType
 from shapescript.importer import spelling
 from shapescript.importer.terms import Draft
 
@@ -26,9 +26,14 @@ class Part:
 
     tensor: torch.Tensor | None = None
     members: dict[str, Part] = field(default_factory=dict)
-    type: str = ""  # as it is written
+    template: str = ""  # its type, with `{}` for each of `sizes`
+    sizes: list[str] = field(default_factory=list)
     standard: str | None = None  # its struct's name, if that is one of `std.nn`
     is_list: bool = False
+
+    @property
+    def type(self) -> str:
+        return self.template.format(*self.sizes)
 
     def at(self, path: Path) -> Part | None:
         found = self.members.get(path[0]) if path else self
@@ -37,7 +42,7 @@ class Part:
     def fields(self) -> dict[str, str]:
         """The name of each member's field. A key that could not be one, such as `a-b`, gets the nearest that can."""
         names = {key: key for key in self.members if re.fullmatch(r"[A-Za-z_]\w*|0|[1-9]\d*", key, re.ASCII)}
-        for key in self.members.keys() - names.keys():
+        for key in sorted(self.members.keys() - names.keys()):
             names[key] = spelling.unused(spelling.identifier(key), names.values())
         return {key: names[key] for key in self.members}
 
@@ -99,6 +104,51 @@ def _standard(kind: str, part: Part) -> tuple[str, list[int]] | None:
     return None
 
 
+def _take_existing_type(draft: Draft, part: Part, kind: str, is_root: bool) -> bool:
+    """Gives a part its type, if that is a tensor's, a list's or one of `std.nn`."""
+    members, numbers = list(part.members.values()), list[int]()
+    is_numbered = set(part.members) == set(map(str, range(len(members))))
+    if part.tensor is not None:
+        dtype, numbers = spelling.our_dtype(part.tensor.dtype), list(part.tensor.shape)
+        part.template = f"{str(dtype) * (dtype is not DType.F32)}[{' '.join(['{}'] * len(numbers))}]"
+    elif found := not is_root and _standard(kind, part):
+        dtype, (part.standard, numbers) = spelling.our_dtype(members[0].value().dtype), found
+        part.template = f"{dtype} " * (dtype is not DType.F32) + f"{part.standard}({', '.join(['{}'] * len(numbers))})"
+    elif (
+        not is_root and is_numbered and all(x.type == members[0].type and x.members and not x.is_list for x in members)
+    ):
+        part.is_list, part.template, part.sizes = (
+            True,
+            f"{members[0].template}[{{}}]",
+            [*members[0].sizes, str(len(members))],
+        )
+    part.sizes += [spelling.size(draft.named(Size.of(number))) for number in numbers]
+    return bool(part.template)
+
+
+def _struct_name(path: Path, kind: str) -> str:
+    """A container, such as a `Sequential`, is named after its attribute."""
+    if kind and not kind.startswith("torch.nn.modules.container."):
+        return camel_case(kind.rpartition(".")[2])
+    return camel_case(next((key for key in reversed(path) if not key.isdigit()), "Layers"))
+
+
+def _declare_struct(draft: Draft, name: str, lines: str, parts: Sequence[Part], is_root: bool) -> None:
+    """Declares one struct for parts that differ only in their sizes. Each size that differs is a parameter."""
+    columns = list(zip(*([size for x in part.members.values() for size in x.sizes] for part in parts), strict=True))
+    parameters: dict[tuple[str, ...], str] = {}
+    for column in columns:
+        if len(set(column)) > 1 and column not in parameters:
+            free = (letter for letter in "cdefghjk" if letter not in parameters.values())
+            parameters[column] = spelling.unused(next(free, "c"), parameters.values())
+    head = f"({', '.join(parameters.values())})" * bool(parameters)
+    fields = lines.format(*(parameters.get(column, column[0]) for column in columns))
+    name = draft.declare("struct", "Model" if is_root else name, f"{head}:\n{fields}", is_main=is_root)
+    for i, part in enumerate(parts):
+        part.template = name + f"({', '.join(['{}'] * len(parameters))})" * bool(parameters)
+        part.sizes = [column[i] for column in parameters]
+
+
 def declare_structs(draft: Draft, tensors: Mapping[Path, torch.Tensor], classes: Mapping[Path, str]) -> Part:
     """`classes` has the qualified name of each module's class, where that is known."""
     root = Part()
@@ -108,28 +158,19 @@ def declare_structs(draft: Draft, tensors: Mapping[Path, torch.Tensor], classes:
             part = part.members.setdefault(key, Part())
         part.tensor = tensor
 
-    def declare(part: Part, path: Path) -> None:
-        if part.tensor is not None:
-            axes = tuple(Axis(draft.named(Size.of(size))) for size in part.tensor.shape)
-            part.type = spelling.tensor_type(TensorType(spelling.our_dtype(part.tensor.dtype), axes))
-            return
-        for key, member in part.members.items():
-            declare(member, (*path, key))
-        members, kind = list(part.members.values()), classes.get(path, "")
-        is_numbered = set(part.members) == set(map(str, range(len(members))))
-        if path and (found := _standard(kind, part)):
-            dtype = spelling.our_dtype(part.members["weight"].value().dtype)
-            sizes = ", ".join(spelling.size(draft.named(Size.of(size))) for size in found[1])
-            part.standard, part.type = found[0], f"{dtype} " * (dtype is not DType.F32) + f"{found[0]}({sizes})"
-        elif path and is_numbered and all(x.type == members[0].type and x.members and not x.is_list for x in members):
-            part.is_list, part.type = True, f"{members[0].type}[{len(members)}]"
-        else:
-            name = kind.rpartition(".")[2]
-            if not name or kind.startswith("torch.nn.modules.container."):
-                name = next((key for key in reversed(path) if not key.isdigit()), "Layers")
-            lines = "".join(f"    {name}: {part.members[key].type}\n" for key, name in part.fields().items())
-            part.type = draft.declare("struct", camel_case(name) if path else "Model", f":\n{lines}", is_main=not path)
+    heights: dict[int, list[tuple[Part, Path]]] = {}
 
-    if tensors:
-        declare(root, ())
+    def visit(part: Part, path: Path) -> int:
+        height = max((visit(member, (*path, key)) + 1 for key, member in part.members.items()), default=0)
+        heights.setdefault(height, []).append((part, path))
+        return height
+
+    for height in range(visit(root, ()) + 1 if tensors else 0):
+        alike: dict[tuple[str, str], list[Part]] = {}
+        for part, path in heights[height]:
+            if not _take_existing_type(draft, part, classes.get(path, ""), is_root=not path):
+                lines = "".join(f"    {name}: {part.members[key].template}\n" for key, name in part.fields().items())
+                alike.setdefault((_struct_name(path, classes.get(path, "")), lines), []).append(part)
+        for (name, lines), parts in alike.items():
+            _declare_struct(draft, name, lines, parts, is_root=parts[0] is root)
     return root

@@ -45,6 +45,7 @@ class Draft:
         self.module = program.Module(self.program, Source(_FILE, f"{header}\nfn _draft(): return\n"))
         self.items: dict[str, str] = {}
         self.symbols: set[str] = set()  # the names of sizes and loops' variables, which nothing else may take
+        self.wanted: dict[str, str] = {}  # for each item, the name that was asked for
         self._names: dict[tuple[str, str], str] = {}
         found = (self.module.lookup_size(node.name) for node in self.module.nodes if isinstance(node, s.Definition))
         self.dims = {dim.constant: dim for dim in found if isinstance(dim, Size)}
@@ -61,7 +62,7 @@ class Draft:
         """
         if is_main or (wanted, rest) not in self._names:
             name = wanted if is_main else spelling.unused(wanted, self.module.items, self.symbols)
-            self._names[wanted, rest] = name
+            self._names[wanted, rest], self.wanted[name] = name, wanted
             self.items[name] = f"{keyword} {name}{rest}"
             (item,) = self.checked(lambda: parse(Source(_FILE, self.items[name]), self.program.report))
             assert isinstance(item, s.Item)
@@ -94,7 +95,7 @@ class Term:
     statements: list[str] = field(default_factory=list)  # These follow it, and update it.
     members: list[Term] = field(default_factory=list)  # of a tuple
     owner: Term | None = None  # the tuple that it is a member of
-    hint: str | None = None  # what to call its variable
+    role: str | None = None  # what to call its variable, should it get one
     is_pinned: bool = False  # It gives a size its name, so it stays where it is even if nothing uses it.
     constant: float | None = None  # the value of all its elements
     layout: Any = None  # If it only rearranges another term, `layouts.py` notes how.
@@ -149,10 +150,10 @@ class Body:
             self._scope.axes[name] = Axis(Size.of(self.symbols[name]), name)
         return Size.of(self.symbols[name])
 
-    def parameter(self, hint: str, written: str) -> Term:
+    def parameter(self, role: str, written: str) -> Term:
         syntax = self.draft.checked(lambda: ExpressionParser(lex(Source(_FILE, written))[0].tokens).type())
         term = self._add(self.draft.checked(lambda: self._scope.annotations().type(syntax)))
-        term.hint, self.parameters[term] = hint, written
+        term.role, self.parameters[term] = role, written
         return term
 
     def let(self, text: str) -> Term:

@@ -63,9 +63,9 @@ def conform(symbols: Symbols, x: Term, value: torch.Tensor) -> Term:
         symbols.learn(value.shape[i] for i in new)
     shape = [symbols.size(body, size) for size in value.shape]
     x = x if x.rank == len(shape) else layouts.reshape(x, shape)
-    # A size such as `Width / 12` may stand for 32. If the value has a dim of its own, it must be that dim.
+    # A size such as `Width / 12` may stand for 32. If the value has a dim of its own, it is that or a number.
     wanted = (
-        own if size == size.concrete() and sizes.equal(own, size) else size
+        own if (size == size.concrete() or own == own.concrete()) and sizes.equal(own, size) else size
         for own, size in zip(x.shape, shape, strict=True)
     )
     return layouts.with_shape(x, list(wanted))

@@ -45,7 +45,8 @@ for _name, _template in _FORMULAS.items():
 _declare("maximum max.other", "maximum({}, {})")
 _declare("minimum min.other", "minimum({}, {})")
 _declare("atan2", "atan2({}, {})")
-_declare("bitwise_and", "{} & {}")
+_declare("fmax", "where(isnan({0}) | ({0} < {1}), {1}, {0})")
+_declare("fmin", "where(isnan({0}) | ({0} > {1}), {1}, {0})")
 _declare("bitwise_or", "{} | {}")
 _declare("bitwise_xor", "{} ^ {}")
 _declare("bitwise_left_shift __lshift__", "{} << {}")
@@ -74,6 +75,8 @@ for _name, _template in {"and": "{} & {}", "or": "{} | {}", "xor": "{} != {}", "
 
 @rule("add.Tensor add.Scalar")
 def add(step: Step, a: Operand, b: Operand, alpha: Operand) -> Term:
+    if isinstance(a, Term) and b == 0 and not step.dtype.is_float:
+        return a
     return _binary(step, "{} + {}", a, b) if alpha == 1 else _scaled(step, "{} + {} * {}", a, b, alpha)
 
 
@@ -144,6 +147,15 @@ def asinh(step: Step, x: Term) -> Term:
     return apply("where({0} < 0, -{1}, {1})", x, size)
 
 
+@rule("hypot")
+def hypot(step: Step, a: Term, b: Term) -> Term:
+    """Dividing by the larger side first keeps the squares from overflowing."""
+    a, b = (apply("abs({})", cast(x, step.dtype.working)) for x in (a, b))
+    long, short = apply("maximum({}, {})", a, b), apply("minimum({}, {})", a, b)
+    length = apply("where({0} == 0, 0, {0} * sqrt(1 + square({1} / {0})))", long, short)
+    return apply("where(isinf({}) | isinf({}), inf, {})", a, b, length)
+
+
 @rule("isnan")
 def isnan(step: Step, x: Term) -> Term:
     return apply("isnan({})", x)
@@ -157,6 +169,25 @@ def isinf(step: Step, x: Term) -> Term:
 @rule("bitwise_not")
 def bitwise_not(step: Step, x: Term) -> Term:
     return apply("!{}" if x.dtype is DType.BOOL else "~{}", x)
+
+
+@rule("bitwise_and")
+def bitwise_and(step: Step, a: Operand, b: Operand) -> Term:
+    if isinstance(a, Term) and isinstance(b, Term) and step.dtype is DType.BOOL and not a.rank and a.constant:
+        return b
+    return apply_in(step.body, step.dtype, "{} & {}", a, b)
+
+
+@rule("signbit")
+def signbit(step: Step, x: Term) -> Term:
+    """The reciprocal shows the sign of a zero. That of a NaN is taken to be positive."""
+    return apply("({0} < 0) | (1 / {0} < 0)", x)
+
+
+@rule("copysign.Tensor copysign.Scalar")
+def copysign(step: Step, x: Term, sign: Operand) -> Term:
+    sign = sign if isinstance(sign, Term) and sign.is_tensor else full(step.body, [], DType.F64, sign)
+    return apply("where({0}, -abs({1}), abs({1}))", signbit(step, sign), cast(x, step.dtype))
 
 
 @rule("clamp")

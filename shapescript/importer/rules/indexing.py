@@ -72,6 +72,18 @@ def gather(step: Step, x: Term, dim: int, ids: Term, *_: Any) -> Term:
     return along("take_along", x, [axis], f", {_checked(ids, x.shape[axis])}")
 
 
+@rule("take")
+def take(step: Step, x: Term, ids: Term) -> Term:
+    return step.body.let(f"{layouts.flatten(x)}[{ids}]")
+
+
+@rule("repeat_interleave.Tensor")
+def repeat_interleave(step: Step, counts: Term, total: Size | int | None) -> Term:
+    if total is None:
+        raise Unsupported("the size of its result depends on the data; give it `output_size=`")
+    return step.body.let(f"searchsorted(cumsum({counts}), {arange(step.body, Size.of(total))}, right=true)")
+
+
 @rule("nonzero")
 def nonzero(step: Step, x: Term) -> Term:
     found = step.body.let(f"nonzero({cast(x, DType.BOOL)})")
@@ -154,6 +166,12 @@ def index_put(step: Step, x: Term, indices: Indices, values: Term, accumulates: 
     rows = layouts.reshape(values, [sizes.product(common), *rest])
     result = _write_rows(target, _linear(wrapped, indexed), rows, "sum" if accumulates else "set")
     return layouts.permute(layouts.reshape(result, [*indexed, *rest]), [[*axes, *kept].index(i) for i in range(x.rank)])
+
+
+@rule("put")
+def put(step: Step, x: Term, ids: Term, values: Term, accumulates: bool) -> Term:
+    flat = index_put(step, layouts.flatten(x), [layouts.flatten(ids)], layouts.flatten(values), accumulates)
+    return layouts.reshape(flat, x.shape)
 
 
 def _scatter(x: Term, dim: int, ids: Term, source: Operand, how: str) -> Term:

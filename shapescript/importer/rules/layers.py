@@ -119,6 +119,7 @@ def _scale(q: Term, scale: Operand | None) -> Operand:
 
 def _scores(q: Term, k: Term, mask: Term | None, is_causal: bool, scale: Operand | None) -> Term:
     scores = apply("{} * {}", cast(product(q, k, "ik jk ij"), q.dtype.working), _scale(q, scale))
+    scores.role = "scores"
     if is_causal:
         rows, columns = scores.shape[-2:]
         if sizes.equal(rows, columns):
@@ -135,12 +136,16 @@ def _scores(q: Term, k: Term, mask: Term | None, is_causal: bool, scale: Operand
 
 def _attend(scores: Term, v: Term, mask: Term | None, dropout: float) -> Term:
     weights = cast(along("softmax", scores, [scores.rank - 1]), v.dtype)
+    weights.role = "weights"
     result = product(apply("dropout({}, {})", weights, dropout) if dropout else weights, v)
     if mask is None or mask.constant == (mask.dtype is DType.BOOL):
         return result
     # A query that sees no key gives zeros.
     seen = mask if mask.dtype is DType.BOOL else apply("{} != -inf", mask)
-    return where(reduce("any", seen, [mask.rank - 1], keeps=True) if mask.rank else seen, result, 0, result.dtype)
+    seen = reduce("any", seen, [mask.rank - 1], keeps=True) if mask.rank else seen
+    result = where(seen, result, 0, result.dtype)
+    result.role = "mixed"
+    return result
 
 
 @rule("scaled_dot_product_attention")

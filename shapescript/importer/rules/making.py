@@ -13,7 +13,9 @@ from shapescript.importer.spelling import Unsupported
 from shapescript.importer.terms import Term
 
 
-@rule("empty empty_strided empty_permuted empty_like new_empty new_empty_strided zeros zeros_like new_zeros")
+@rule(
+    "empty empty_strided empty_permuted empty_like new_empty new_empty_strided zeros zeros_like new_zeros _efficientzerotensor"
+)
 def zeros(step: Step, *_: Any) -> Term:
     return step.zeros()
 
@@ -91,6 +93,21 @@ def randint(step: Step, high: Operand, *_: Any) -> Term:
 @rule("randint.low")
 def randint_from(step: Step, low: Operand, high: Operand, *_: Any) -> Term:
     return apply("(floor({0} * ({2} - {1})) to i64) + {1}", _drawn(step, "uniform", DType.F64), low, high)
+
+
+@rule("randint_like.default")
+def randint_like(step: Step, _: Term, high: Operand, *__: Any) -> Term:
+    return randint_from(step, 0, high)
+
+
+@rule("randint_like.low_dtype")
+def randint_like_from(step: Step, _: Term, low: Operand, high: Operand, *__: Any) -> Term:
+    return randint_from(step, low, high)
+
+
+@rule("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float")
+def normal_around(step: Step, mean: Operand, deviation: Operand, *_: Any) -> Term:
+    return apply_in(step.body, step.dtype, "{} * {} + {}", randn(step), deviation, mean)
 
 
 @rule("randperm")

@@ -103,6 +103,16 @@ _declare_running("cummax", is_minimum=False)
 _declare_running("cummin", is_minimum=True)
 
 
+@rule("logcumsumexp")
+def logcumsumexp(step: Step, x: Term, dim: int) -> Term:
+    x, axis = with_axis(cast(x, x.dtype.working), dim)
+    type_ = f"{x.dtype}[...]"
+    total = "where(a == b, a + log(2.0), maximum(a, b) + log1p(exp(-abs(a - b))))"
+    function = step.body.draft.declare("fn", "log_add_exp", f"(a: {type_}, b: {type_}) -> {type_} = {total}\n")
+    x, name = layouts.over(x, [axis])
+    return step.body.let(f"scan({function}, {x}, over={name})")
+
+
 @rule("sort.default")
 def sort(step: Step, x: Term, dim: int, is_descending: bool) -> list[Term]:
     x, axis = with_axis(x, dim)
@@ -112,6 +122,26 @@ def sort(step: Step, x: Term, dim: int, is_descending: bool) -> list[Term]:
 @rule("sort.stable")
 def stable_sort(step: Step, x: Term, _: bool, dim: int, is_descending: bool) -> list[Term]:
     return sort(step, x, dim, is_descending)
+
+
+@rule("kthvalue")
+def kthvalue(step: Step, x: Term, k: Size | int, dim: int, _: bool) -> list[Term]:
+    x, axis = with_axis(x, dim)
+    return [x.body.let(f"{each}[{':, ' * axis}{spelling.size(k - 1)}]") for each in sort(step, x, axis, False)]
+
+
+@rule("median.dim")
+def median_along(step: Step, x: Term, dim: int, _: bool) -> list[Term]:
+    """The lower of two middle elements, or the first NaN if there is one."""
+    x, axis = with_axis(x, dim)
+    value, place = kthvalue(step, x, (x.shape[axis] + 1) // 2, axis, False)
+    greatest, at = reduce("max", x, [axis]), reduce("argmax", x, [axis])
+    return [apply("where(isnan({}), {}, {})", greatest, *pair) for pair in ((greatest, value), (at, place))]
+
+
+@rule("median.default")
+def median(step: Step, x: Term) -> Term:
+    return median_along(step, layouts.flatten(x), 0, False)[0]
 
 
 @rule("topk")

@@ -11,9 +11,9 @@ from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ONE, ZERO, Size
 from shapescript.dialect.types import Axis, DType
 from shapescript.importer import layouts, spelling, symbols
-from shapescript.importer.arithmetic import Operand, along, apply, arange, cast, full, narrow, operand_as, spell
+from shapescript.importer.arithmetic import Operand, along, apply, arange, cast, full, narrow, operand_as, spell, where
 from shapescript.importer.rules.reductions import with_axis
-from shapescript.importer.rules.registry import Step, constant, positions, rule
+from shapescript.importer.rules.registry import Step, constant, positions, pullback, rule
 from shapescript.importer.spelling import Unsupported
 from shapescript.importer.terms import Term, same_shape
 
@@ -157,6 +157,17 @@ def replication_pad(step: Step, x: Term, amounts: Sequence[Extent]) -> Term:
     return pad(x, amounts, ", mode=replicate")
 
 
+@rule("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def replication_pad_backward(step: Step, gradient: Term, x: Term, amounts: Sequence[Extent]) -> Term:
+    return pullback("padded", lambda x: pad(x, amounts, ", mode=replicate"), gradient, x)
+
+
+@rule("resize")
+def resize(step: Step, x: Term, *_: Any) -> Term:
+    flat = layouts.flatten(x)
+    return layouts.reshape(pad(flat, [0, sizes.product(step.shape) - flat.shape[0]]), step.shape)
+
+
 @rule("unfold")
 def unfold(step: Step, x: Term, dim: int, size: int, stride: int) -> Term:
     x, axis = with_axis(x, dim)
@@ -169,6 +180,24 @@ def diagonal(step: Step, x: Term, offset: int, first: int, second: int) -> Term:
     x = layouts.permute(x, [*(i for i in range(x.rank) if i not in pair), *pair])
     steps, offset = arange(step.body, step.shape[-1]), constant(offset, "the offset")
     return step.body.let(f"{x}[..., {steps} + {max(-offset, 0)}, {steps} + {max(offset, 0)}]")
+
+
+@rule("diagonal_scatter")
+def diagonal_scatter(step: Step, x: Term, part: Term, offset: int, first: int, second: int) -> Term:
+    if ZERO in part.shape:
+        return x
+    first, second, offset = first % x.rank, second % x.rank, constant(offset, "the offset")
+    rows, columns = (arange(step.body, x.shape[i], i, x.rank) for i in (first, second))
+    along_it = apply(
+        "minimum({}, {})", arange(step.body, x.shape[first if offset >= 0 else second]), part.shape[-1] - 1
+    )
+    spread = layouts.move(
+        step.body.let(f"{part}[..., {along_it}]"),
+        part.rank - 1,
+        (first - (first > second)) if offset >= 0 else (second - (second > first)),
+    )
+    spread = layouts.unsqueeze(spread, second if offset >= 0 else first)
+    return where(apply("{} - {} == {}", columns, rows, offset), spread, x, x.dtype)
 
 
 def _storage(step: Step) -> tuple[Term, Any, Size]:
