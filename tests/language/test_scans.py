@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 import shapescript
@@ -21,6 +22,8 @@ def stepwise(a, x):
     return torch.stack(states, 1)[:, 1:]
 
 
+# These kernels are only interpreted, as compiling them is slow and other tests here do so.
+@pytest.mark.parametrize("backend", ["native", "torch", "cuda-interpreter"])
 def test_a_linear_recurrence(backend):
     states = shapescript.compile(RECURRENCE, backend=backend).states
     for length in (0, 1, 16, 35):

@@ -32,6 +32,8 @@ def arguments():
     return x.requires_grad_(), torch.tensor([4, 0, -4]), rows.requires_grad_(), x[..., 0].detach() > 0
 
 
+# These kernels are only interpreted, as compiling them is slow and other tests here do so.
+@pytest.mark.parametrize("backend", ["native", "torch", "cuda-interpreter"])
 @pytest.mark.parametrize("name", UPDATES)
 def test_updates_are_pytorchs(backend, name):
     body = textwrap.indent(textwrap.dedent(UPDATES[name]), "    ")
