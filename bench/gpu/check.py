@@ -52,11 +52,11 @@ def load(stem: str) -> Any:
 
 def cut_down(function: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
     def cut(axis: Any, size: int) -> slice:
-        _, factor, offset = ("", 1, 0) if isinstance(axis, str) else axis.get("solves", ("", 0, size))
+        _, factor, offset = axis.solves or ("", 0, size)
         return slice(min(size, factor * SMALL + offset))
 
     parts = [
-        x[tuple(map(cut, p["type"]["axes"], x.shape))] for p, x in zip(function._parameters, arguments, strict=False)
+        x[tuple(map(cut, p.spec.axes, x.shape))] for p, x in zip(function._spec.parameters, arguments, strict=False)
     ]
     return [(x if x.is_floating_point() else x % SMALL).contiguous() for x in parts]
 
