@@ -59,7 +59,7 @@ fuzz: $(INSTALLED)
 
 # The other properties, on many more cases than `make test` gives them.
 test-long: $(INSTALLED)
-	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties tests/language/test_windows.py
+	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties tests/language/test_windows.py tests/gradients/test_builtins.py
 
 # The last step downloads the published weights.
 bench: $(INSTALLED)

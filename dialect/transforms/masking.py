@@ -2,6 +2,10 @@
 
 What was computed for the `?k` hits is computed for every position of the mask instead, and each
 reduction takes its identity where the mask is false. Nothing is then written, counted or waited for.
+
+    k, %2 = ss.compact %mask : i64[k]                        %3 = ss.map where %mask, %x, 0 : f32[n]
+    %3 = ss.gather %x, %2 {follows = [-1]} : f32[k]    =>    %4 = ss.reduce add %3 {axes = [0]} : f32[1]
+    %4 = ss.reduce add %3 {axes = [0]} : f32[1]
 """
 
 from __future__ import annotations

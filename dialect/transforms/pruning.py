@@ -1,4 +1,10 @@
-"""Removes what nothing needs, the values that loops and branches give included."""
+"""Removes what nothing needs, the values that loops and branches give included.
+
+Liveness spreads backwards from the results and from the ops with effects. A loop then stops carrying what is not live:
+
+    %1, %2 = scf.for t < <n> (%a = %x, %b = %x) { ... }    =>    %1 = scf.for t < <n> (%a = %x) { ... }
+    return %1                                                    return %1
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,10 @@
 """Turns a claim about a tensor's least and greatest value into one op, which a GPU makes inside another kernel.
 
 The front end spells such a check with two reductions, so that every other pass can take it as it is.
+
+    %1 = ss.reduce min %x
+    %2 = ss.reduce max %x                          =>    ss.range_check true, %x, 0.0, 1.0 {above = ">=", below = "<"}
+    ss.claim (%1 >= 0.0 & %2 < 1.0) | %1 > %2
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Rewrites on the `ss` dialect that do the same arithmetic in a cheaper order."""
+"""Rewrites on the `ss` dialect that do the same arithmetic in a cheaper order.
+
+A softmax that feeds a contraction is normalised after it, where there are fewer elements:
+
+    %p = ss.map mul %exp, %inverse : f32[n m]      =>    %1 = ss.contract %exp, %v : f32[n d]
+    %y = ss.contract %p, %v : f32[n d]                   %y = ss.map mul %1, %inverse : f32[n d]
+"""
 
 from __future__ import annotations
 

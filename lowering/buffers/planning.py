@@ -4,6 +4,10 @@ A block owns the buffers that it makes. An update, a loop or a `yield` takes one
 in place, if nothing reads it afterwards; otherwise a copy is made first, of the parts that are
 still read or else of the whole. A kernel whose output ends up as a result writes straight into
 the tensor that Python gets.
+
+    %new = tensor.insert_slice %row into %argument    =>    %copy = "kernel.fused"(%empty) {ss.result0}  // of %argument
+    return %new                                             %new = "kernel.fused"(%copy)  // writes %row
+                                                            call @ss.release(%row)
 """
 
 from __future__ import annotations

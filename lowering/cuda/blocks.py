@@ -2,7 +2,7 @@
 
 Steps are visited last to first, and each is computed only at the places where a later one reads it.
 A loop that fits is held whole in registers. Any other is streamed: a block at a time, with whatever
-feeds it computed inside. Where that would repeat dear work, the step is stored once instead.
+feeds it computed inside. Where that would repeat expensive work, the step is stored once instead.
 """
 
 from __future__ import annotations

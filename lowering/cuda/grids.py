@@ -42,7 +42,7 @@ class Grid:
             role = tuple((loops[k] in p.left.loops, loops[k] in p.right.loops) for loops, p in products)
             if (True, True) not in role:
                 classes.setdefault(role, []).append(k)
-        # A shortened loop needs to know where the tile ends along its axis, so that one stands alone.
+        # A masked loop needs to know where the tile ends along its axis, so that one stands alone.
         sides = [[k for k in axes if self.steps.ends_masked_loop(k)][-1:] or axes for axes in classes.values()]
         sides = sorted(sides, key=max)[-2:]
         return [k for k in range(len(self.steps.shared)) if not any(k in side for side in sides)], sides

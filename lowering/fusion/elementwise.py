@@ -76,7 +76,7 @@ class ElementwiseFuser:
         self.shapes = Shapes()
         self.ops: dict[ir.Value, Generic] = {}  # producers first
         self.seen: set[ir.Value] = set()
-        self.inlined: set[tuple[Generic, Site]] = set()
+        self.fused: set[tuple[Generic, Site]] = set()
         self.sizes: dict[Generic, int] = defaultdict(int)
         # What is cheap to compute from loop positions alone: constants, ranges and masks.
         self.made_from_nothing: dict[Generic, int] = {}
@@ -122,7 +122,7 @@ class ElementwiseFuser:
             chosen = set() if op.combiner else {place for place in own if self.is_free_at(op, place)}
             if not op.combiner and all(readers) and self.is_worth_it(op, own):
                 chosen = own
-            self.inlined |= {(op, place) for place in chosen}
+            self.fused |= {(op, place) for place in chosen}
             for root, _ in chosen:
                 self.sizes[root] += len(op.body) + 1
             if chosen != own or not all(readers):
@@ -143,7 +143,7 @@ class ElementwiseFuser:
             sources = [(value, tuple(map_[loop] for loop in inner)) for value, inner in op.inputs]
             for value, place in sources:
                 producer = self.ops.get(value)
-                if producer is None or (producer, (root, place)) not in self.inlined:
+                if producer is None or (producer, (root, place)) not in self.fused:
                     inputs[value, place] = None
                 elif (producer, place) not in order:
                     visit(producer, place)

@@ -154,7 +154,7 @@ def _why_not_beside_chain(group: Group, into: Group, op: Generic) -> str | None:
     members = {member.op.operation for member in (*group.ops, op)}
     if group.large:
         has_ended = all(reader.operation in members - {op.op.operation} for x in group.large for reader in readers(x))
-        return "two chains would share a kernel, which can shorten only one loop" if has_ended else None
+        return "two chains would share a kernel, which can skip the masked part of only one loop" if has_ended else None
     # An op that needs all of one of the group's results would end the kernel in the middle of the chain.
     rest = _rest_of_chain(op) if op.result in into.large else []
     for member in (member for member in group.ops if rest and member.shape != op.shape):

@@ -1,4 +1,9 @@
-"""Lowers the `ss` dialect to linalg on tensors, op by op, into a new module of upstream dialects."""
+"""Lowers the `ss` dialect to linalg on tensors, op by op, into a new module of upstream dialects.
+
+Each op that computes becomes one `linalg.generic`. A broadcast is only an indexing map, and most reshapes vanish.
+
+    %2 = ss.map sub %x, %peak : f32[n d]    =>    %2 = linalg.generic (d0, d1), (d0) -> (d0, d1) ins(%x, %peak) { arith.subf }
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Every differentiable builtin passes `gradcheck` in f64, and has PyTorch's gradient where finite differences fail."""
 
 import math
+import os
 import re
 
 import pytest
@@ -40,6 +41,11 @@ GROUPS = {
         *("x[:, ids]", "x[ids % 3, ids]", "take_along(x, ids, over=m)", "scatter_add(w, ids[:, 0], y @ w)"),
         *("sort(x, over=m)[0]", "topk(y, 2, over=m)[0]", "sum(x[y > 0] ** 2)"),
     ],
+    "windows": [
+        *(f"{name}(x, 2, over=m)" for name in ("max_pool", "avg_pool", "windows", "resize")),
+        *(f"adaptive_{name}_pool(x, 3, over=m)" for name in ("max", "avg")),
+        *("conv(x, y[None], over=m, padding=1)", "conv_transpose(x, y[:, None], over=m, stride=2)"),
+    ],
     "stencils": [
         "[sum([x[:, i + j] * y[0, j] for j in 2]) for i in m - 1]",
         "[x[:, 2 * i + j] * y[:, j] for i in m // 2, j in 2]",
@@ -48,8 +54,9 @@ GROUPS = {
     ],
 }
 WITHOUT_GRADIENT = (
-    """isnan isinf any all argmax argmin zeros ones arange eye causal one_hot nonzero stop_gradient\nsearchsorted"""
+    "isnan isinf any all argmax argmin zeros ones arange eye causal one_hot nonzero stop_gradient searchsorted"
 )
+RANDOM = "uniform normal dropout categorical"  # `test_random.py` has these.
 
 
 def joined(expressions, parameters):
@@ -73,7 +80,17 @@ def arguments():
 
 def test_no_builtin_is_left_out():
     used = set(re.findall(r"\w+", " ".join(text for group in GROUPS.values() for text in group)))
-    assert {name for name in BUILTINS if name.isidentifier()} - used == set(WITHOUT_GRADIENT.split())
+    assert {name for name in BUILTINS if name.isidentifier()} - used == set(f"{WITHOUT_GRADIENT} {RANDOM}".split())
+
+
+@pytest.mark.parametrize("group", GROUPS if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else ["functions", "angles"])
+def test_second_derivatives(group):
+    """A derivative that a builtin states for itself must be differentiable in its turn."""
+    source = joined(GROUPS[group], PARAMETERS).replace("-> f64[?r]", "-> f64[]").replace("    return ", "    v = ")
+    f = shapescript.compile(source + "    return sum(square(v) + v)\n").f
+    assert torch.autograd.gradgradcheck(
+        f, arguments(), fast_mode=True, check_undefined_grad=False, atol=1e-4, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("group", GROUPS)
