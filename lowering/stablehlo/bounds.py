@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ONE, ZERO, Atom, Call, Size, Symbol
 
-_NO_LIMIT = 2**40  # A bound as large as this, such as that on a `while` loop's steps, is of no use for a buffer.
+NO_LIMIT = 2**40  # A bound as large as this, such as that on a `while` loop's steps, is of no use for a buffer.
 
 
 class Unbounded(Exception):
@@ -61,7 +61,7 @@ class Bounds:
 
     def greatest(self, size: Size) -> Size | None:
         high = self._ends(size).high
-        return None if high is None or (self.varies(size) and (high.literal or 0) >= _NO_LIMIT) else high
+        return None if high is None or (self.varies(size) and (high.literal or 0) >= NO_LIMIT) else high
 
     def capacity(self, size: Size) -> Size:
         """It is never negative, not even behind a check that fails."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import Chebyshev, chebyshev
+from numpy.polynomial import chebyshev
 
 from shapescript.dialect import scalars
 from shapescript.dialect.types import DType
@@ -96,8 +96,9 @@ def _erf_coefficients(dtype: DType) -> tuple[list[float], list[float]]:
     near, far, end = _ERF[dtype]
 
     def fit(function: Callable[[float], float], degree: int, low: float) -> list[float]:
-        series = Chebyshev.interpolate(np.vectorize(function), degree, [low, 1])
-        return [float(c) for c in chebyshev.cheb2poly(series.coef)]
+        points = chebyshev.chebpts1(degree + 1)
+        values = [function(low + (point + 1) * (1 - low) / 2) for point in points]
+        return [float(c) for c in np.linalg.solve(np.vander(points, increasing=True), values)]
 
     return (
         fit(lambda square: math.erf(square**0.5) / square**0.5, near, 0),

@@ -18,11 +18,12 @@ from shapescript.dialect import mlir, ops
 from shapescript.dialect.attributes import to_attribute
 from shapescript.dialect.autodiff.functions import generics_of
 from shapescript.dialect.autodiff.marks import erase_marks
-from shapescript.dialect.sizes import ZERO, Size, Symbol
+from shapescript.dialect.sizes import ZERO, Size, Symbol, product
 from shapescript.dialect.transforms.comprehensions import batch_comprehensions
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.types import DType, ScalarType, TensorType
 from shapescript.lowering.errors import Inexpressible, blamed
+from shapescript.lowering.stablehlo.bounds import NO_LIMIT
 from shapescript.lowering.stablehlo.builder import HloBuilder, HloValue, tensor_type
 from shapescript.lowering.stablehlo.checks import Doomed, KnownFailure, Status
 from shapescript.lowering.stablehlo.from_ss import BodyLowering, position_of
@@ -164,7 +165,11 @@ def _emit(
             try:
                 results = body.run(list(block.operations)[len(block.arguments) - 1 :])
             except Doomed:
-                results = body.stand_ins(mlir.yielded(block))
+                # The check may be that a result is too large, and XLA aborts on such a shape.
+                results = [
+                    h.zeros(x.dtype, [ZERO] * x.rank) if (product(x.shape).literal or 0) >= NO_LIMIT else x
+                    for x in body.stand_ins(mlir.yielded(block))
+                ]
     except BaseException:
         new.erase()
         raise

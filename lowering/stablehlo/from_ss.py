@@ -178,11 +178,20 @@ class BodyLowering:
 
     def ss_reduce(self, op: ir.OpView, x: HloValue) -> HloValue:
         function, axes = mlir.text(op, "function"), mlir.numbers(op, "axes")
+        if (window := self.window_behind(op.operands[0])) is not None and not mlir.number(window, "padded"):
+            geometry = self.lines(window), self.lengths(window.result)
+            if found := primitives.pool(function, self.values[window.operands[0]], *geometry, axes):
+                return found
         total = self.masked(op.operands[0], axes, scalars.identity(function, x.dtype)).reduce(function, axes)
         return total.spread([i for i in range(x.rank) if i not in axes], self.shape(op.result))
 
     def lines(self, op: ir.OpView) -> list[Line]:
         return [Line(ZERO) + line.with_sizes(self.size) for line in ops.lines_of(op)]
+
+    def window_behind(self, value: ir.Value) -> ir.OpView | None:
+        while (cast := mlir.defined_by(value, "ss.cast")) and self.lengths(cast.operands[0]) == self.lengths(value):
+            value = cast.operands[0]
+        return mlir.defined_by(value, "ss.window")
 
     def ss_contract(self, op: ir.OpView, *_: HloValue) -> HloValue:
         type_, sides = ops.tensor_type(op.result), []
@@ -191,9 +200,7 @@ class BodyLowering:
             summed = [i for i, label in enumerate(labels) if label >= type_.rank]
             sides.append(Labelled(self.masked(value, summed), labels))
         for value, own, weight in zip(op.operands, sides, sides[::-1], strict=True):
-            while (cast := mlir.defined_by(value, "ss.cast")) and self.lengths(cast.operands[0]) == self.lengths(value):
-                value = cast.operands[0]
-            if (window := mlir.defined_by(value, "ss.window")) is not None:
+            if (window := self.window_behind(value)) is not None:
                 x = self.masked(window.operands[0], range(ops.tensor_type(window.operands[0]).rank))
                 geometry = self.lines(window), self.lengths(value), own.labels
                 if found := contractions.convolution(x, *geometry, weight, type_.rank, type_.dtype):

@@ -1,11 +1,48 @@
-"""Scans, sorts, scatters and compactions."""
+"""Pools, scans, sorts, scatters and compactions."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from shapescript.dialect import scalars, sizes
+from shapescript.dialect.lines import Line
+from shapescript.dialect.sizes import ONE, Size
 from shapescript.dialect.types import DType
 from shapescript.lowering.stablehlo import indexing
 from shapescript.lowering.stablehlo.builder import COMBINERS, HloValue, padding_attribute
+
+
+def pool(
+    function: str, x: HloValue, lines: Sequence[Line], lengths: Sequence[Size], reduced: Sequence[int]
+) -> HloValue | None:
+    """Reduces a window of `x` that has `lengths`, if a `reduce_window` can. The axes stay, with size 1."""
+    h, used = x.h, sorted(axis for line in lines for axis in line.steps)
+    if used != list(range(len(lengths))) or any(map(h.bounds.varies, (*lengths, *(line.start for line in lines)))):
+        return None
+    kept, strides, taps, dilations = [], [], [], []
+    for line in lines:
+        steps = {axis: step.literal or 0 for axis, step in line.steps.items()}
+        outer, inner = [axis for axis in steps if axis not in reduced], [axis for axis in steps if axis in reduced]
+        if len(outer) != 1 or inner[1:] or min(steps.values()) < 1:
+            return None
+        kept.append(outer[0])
+        strides.append(steps[outer[0]])
+        taps.append(lengths[inner[0]].literal or 0 if inner else 1)
+        dilations.append(steps[inner[0]] if inner else 1)
+    shape = h.bounds.capacities(lengths[axis] for axis in kept)
+    if not reduced or min(taps) < 1 or 0 in shape:
+        return None
+    geometry = zip(shape, strides, taps, dilations, strict=True)
+    reach = [
+        sizes.maximum((count - 1) * stride + (size - 1) * dilation + 1, 0) for count, stride, size, dilation in geometry
+    ]
+    operands = [
+        x.shifted([line.start for line in lines], reach),
+        h.constant(scalars.identity(function, x.dtype), x.dtype),
+    ]
+    options = {"window_dimensions": taps, "window_strides": strides, "window_dilations": dilations}
+    result = h.combining("reduce_window", function, shape, operands, **options)
+    return result.spread(kept, [shape[kept.index(i)] if i in kept else ONE for i in range(len(lengths))])
 
 
 def scan(function: str, x: HloValue) -> HloValue:
@@ -43,7 +80,7 @@ def scatter(function: str, target: HloValue, ids: HloValue, rows: HloValue) -> H
     h, (count, width) = target.h, target.shape
     if function == "replace":
         # StableHLO leaves the order of equal ids open, so the last of them is found first.
-        none = h.constant(-1, DType.I64).broadcast([count, sizes.ONE])
+        none = h.constant(-1, DType.I64).broadcast([count, ONE])
         last = scatter("max", none, ids, h.iota(ids.shape[0], 0, 2))
         return h.select(last >= 0, indexing.gather(rows, [last, 1], target.shape), target)
     layout = h.attributes.ScatterDimensionNumbers.get(
@@ -54,7 +91,7 @@ def scatter(function: str, target: HloValue, ids: HloValue, rows: HloValue) -> H
         scattered_dims_to_operand_dims=[0],
         index_vector_dim=1,
     )
-    operands = [target, ids.spread([0], [ids.shape[0], sizes.ONE]), rows]
+    operands = [target, ids.spread([0], [ids.shape[0], ONE]), rows]
     return h.combining("scatter", function, [count, width], operands, scatter_dimension_numbers=layout)
 
 

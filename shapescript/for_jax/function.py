@@ -29,7 +29,7 @@ from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.slots import Slot, SlotTables
 from shapescript.runtime.errors import Json
 from shapescript.runtime.ssx.entry_specs import SiteSpec
-from shapescript.runtime.ssx.specs import FunctionSpec, NumberSpec, ParameterSpec, Spec, TensorSpec, leaves_of
+from shapescript.runtime.ssx.specs import FunctionSpec, NumberSpec, ParameterSpec, Spec, TensorSpec
 from shapescript.runtime.values import nest, struct_class, struct_classes
 
 
@@ -107,7 +107,7 @@ class JaxFunction(BaseFunction):
                     stand_ins[i] = arrays.stand_in(slot, leaves[i])
 
     def _check(self, slots: Sequence[Slot], leaves: list[Any]) -> tuple[Checker, list[Any], dict[str, Slot]]:
-        """Also gives the checked leaves, and the sizes that are left to run time because JAX arrays hold them."""
+        """Also gives the checked leaves, and the sizes that are left to run time because JAX is tracing them."""
         stand_ins = [arrays.stand_in(slot, leaf) for slot, leaf in zip(slots, leaves, strict=False)]
         self._fill_defaults(slots, leaves, stand_ins)
         shaped = [slot.spec for slot in slots if slot.number is None or isinstance(slot.spec, TensorSpec)]
@@ -116,7 +116,7 @@ class JaxFunction(BaseFunction):
         for i, slot in enumerate(slots):
             if isinstance(slot.spec, NumberSpec) and slot.spec.axes and isinstance(leaves[i], jax.Array):
                 (name,) = slot.spec.axes[0].symbols
-                if not isinstance(leaves[i], jax.core.Tracer) and name in shown:
+                if not isinstance(leaves[i], jax.core.Tracer):
                     stand_ins[i] = leaves[i].item()
                 elif name in shown:
                     with to_stablehlo.reporting(self._module, self._spec.name):
@@ -181,8 +181,15 @@ class JaxFunction(BaseFunction):
         function = program.lowered[0]
         if (failure := function.failure) and (failure.is_first or any(isinstance(x, jax.core.Tracer) for x in given)):
             SiteSpec.read(self._sites[failure.number - 1]).fail(failure.values)
-        specs = [*self._spec.results, *(leaf for p in self._changed for leaf in leaves_of(p.spec))]
+        specs = [*self._spec.results, *(table.slots[i].spec for i in table.changed)]
         *results, number, words = sharding.run(program, [slot.spec for slot in slots], operands, specs)
         if function.can_fail:
             _report(self._sites, number, words)
-        return [split_block(spec, x, checker.block) for spec, x in zip(specs, results, strict=True)]
+        made = (split_block(spec, x, checker.block) for spec, x in zip(specs, results, strict=True))
+        # The new value of a `mut` argument has the lengths of its lists among its leaves.
+        places = {p.where for p in self._changed}
+        changed = [i for i, slot in enumerate(table.slots) if slot.subject.where in places]
+        return [
+            *(next(made) for _ in self._spec.results),
+            *(table.lengths[i] if i in table.lengths else next(made) for i in changed),
+        ]

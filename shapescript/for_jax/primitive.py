@@ -31,6 +31,11 @@ _call.multiple_results = True
 
 def run(program: SizedProgram, operands: Sequence[Any]) -> list[Any]:
     """Gives the results, the number of the check that has failed, and the words of the values for its message."""
+    # Inside `jax.shard_map`, a type says along which axes of the mesh its value differs.
+    each = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    if varying := frozenset().union(*each):
+        pairs = zip(operands, each, strict=True)
+        operands = [jax.lax.pcast(x, tuple(sorted(varying - own)), to="varying") for x, own in pairs]
     return list(_call.bind(*operands, program=program))
 
 
@@ -48,7 +53,10 @@ def _compiled(*operands: Any, program: SizedProgram) -> Any:
 def _result_types(*operands: Any, program: SizedProgram) -> list[Any]:
     types = [(numbers(x.shape), jax_dtype(x.dtype)) for x in program.lowered[0].results]
     types += [([], jnp.int32), ([DETAILS, 2], jnp.uint32)]
-    return [result_type(operands, tuple(shape), dtype) for shape, dtype in types]
+    if operands and operands[0].manual_axis_type.varying:  # `run` has made them all vary alike.
+        whole = operands[0].sharding.update(spec=())
+        return [operands[0].update(tuple(shape), dtype, False, sharding=whole) for shape, dtype in types]
+    return [jax.core.ShapedArray(tuple(shape), dtype) for shape, dtype in types]
 
 
 def _converted(value: Any, wanted: Any) -> Any:
@@ -144,7 +152,3 @@ mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = _jvp
 ad.primitive_transposes[_call] = _transpose
 batching.primitive_batchers[_call] = _batch
-
-
-def result_type(operands: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
-    return jax.core.ShapedArray(shape, dtype)

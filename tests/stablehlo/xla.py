@@ -22,6 +22,9 @@ from shapescript.runtime.call.checker import Checker
 from shapescript.runtime.native import NativeFunction
 from shapescript.runtime.ssx.specs import TensorSpec
 
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
+_NATIVE_CALL = NativeFunction.__call__
+
 
 def to_numpy(x):
     if not isinstance(x, torch.Tensor):
@@ -49,9 +52,13 @@ def specialised(portable, name, arrays, constants=()):
         block = function.entry_block
         with ir.InsertionPoint.at_block_begin(block):
             for i, (argument, array) in enumerate(zip(block.arguments, arrays, strict=True)):
-                argument.set_type(ir.RankedTensorType.get(array.shape, argument.type.element_type))
+                generic = argument.type
+                argument.set_type(ir.RankedTensorType.get(array.shape, generic.element_type))
                 if i in constants:
                     argument.replace_all_uses_with(stablehlo.constant(ir.DenseElementsAttr.get(array)))
+                else:
+                    cast = stablehlo.ConvertOp(generic, argument)
+                    argument.replace_all_uses_except(cast.result, cast.operation)
         type_ = ir.FunctionType.get([x.type for x in block.arguments], function.type.results)
         function.attributes["function_type"] = ir.TypeAttr.get(type_)
         listed = function.attributes.get("ss.checks", [])
@@ -74,7 +81,7 @@ def run_module(portable, name, arrays, constants=()):
 
 
 @functools.cache
-def _for_jax(function):
+def for_jax(function):
     return shapescript.to_jax(function)
 
 
@@ -99,6 +106,8 @@ def _run_emitted(function, call):
 
 def _compare_with_emitted(function, call, outcome):
     """`outcome` is the results through `to_jax`, or the error."""
+    if "too large" in str(isinstance(outcome, Exception) and outcome):  # XLA would abort on the shape.
+        return
     try:
         results, failed = _run_emitted(function, call)
     except shapescript.CompileError as error:
@@ -141,8 +150,8 @@ def _skipping_refusals():
 
 
 def _call(function, /, *arguments, **keywords):
-    if function._source is None:
-        pytest.skip("`to_jax` needs the source")
+    if function._source is None or torch.compiler.is_compiling() or function._executable.entries.interpreted:
+        return _NATIVE_CALL(function, *arguments, **keywords)
     leaves, spec = function._flatten(arguments, keywords), function._spec
     call = CheckedCall(spec, function._executable.tables.of(leaves), leaves, Checker(["cpu"]))
     wanted = [i for i, x in enumerate(call.leaves) if getattr(x, "requires_grad", False)]
@@ -153,7 +162,7 @@ def _call(function, /, *arguments, **keywords):
     def run(*inputs):
         given = dict(zip(wanted, inputs, strict=True))
         with jax.enable_x64():
-            return _for_jax(function)._run(tuple(given.get(i, x) for i, x in enumerate(values)))
+            return for_jax(function)._run(tuple(given.get(i, x) for i, x in enumerate(values)))
 
     try:
         with _skipping_refusals():
