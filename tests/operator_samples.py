@@ -24,6 +24,7 @@ _UNDETERMINED = re.compile(
     r"empty|^rand|dropout|bernoulli|normal$|^normal|uniform|exponential|geometric|cauchy|multinomial|rrelu|resize_"
     r"|fractional|lowrank|multi_head_attention"
 )
+_ROUNDING = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 @functools.cache
@@ -73,18 +74,25 @@ def _compiled(function, backend, dynamic):
     return torch.compile(lambda *tensors: opaque(*tensors), backend=backend, fullgraph=True, dynamic=dynamic)
 
 
-def _compare(name, found, wanted):
-    for x, y in zip(pytree.tree_leaves(found), pytree.tree_leaves(wanted), strict=True):
+def _largest(x):
+    return x.nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
+
+
+def _compare(name, found, wanted, find_exact):
+    """Where floats differ by more than rounding, ours may be at most 4 times as far from `float64`'s as eager's are."""
+    for i, (x, y) in enumerate(zip(pytree.tree_leaves(found), pytree.tree_leaves(wanted), strict=True)):
         assert (x.shape, x.dtype) == (y.shape, y.dtype), f"{x.dtype}{list(x.shape)}, not {y.dtype}{list(y.shape)}"
-        if not _UNDETERMINED.search(name):
-            # A sum that cancels is as inexact as its largest terms, which the largest result stands for.
-            finite = y[y.isfinite()].abs() if y.is_floating_point() and y.layout is torch.strided else torch.zeros(0)
-            error = {torch.float32: 1e-5, torch.float64: 1e-9, torch.float16: 4e-3, torch.bfloat16: 3e-2}.get(
-                y.dtype, 0
-            )
-            scale = max(finite.max().item() if finite.numel() else 0, 1)
-            options = {"rtol": 10 * error, "atol": error * scale} if error else {}
-            torch.testing.assert_close(x, y, equal_nan=True, **options)
+        if _UNDETERMINED.search(name):
+            continue
+        if y.dtype not in _ROUNDING or y.layout is not torch.strided:
+            torch.testing.assert_close(x, y, equal_nan=True)
+            continue
+        # A sum that cancels is as inexact as its largest terms, which the largest result stands for.
+        error = _ROUNDING[y.dtype] * max(_largest(y), 1)
+        if not torch.allclose(x, y, 10 * _ROUNDING[y.dtype], error, equal_nan=True):
+            exact = pytree.tree_leaves(find_exact())[i].double()
+            error = max(error, 4 * _largest(y - exact))
+            torch.testing.assert_close(x.double(), exact, rtol=0, atol=error, equal_nan=True)
 
 
 def check(name, count=None, dtype=torch.float32, backend="native", dynamic=False, seed=0):
@@ -101,14 +109,15 @@ def check(name, count=None, dtype=torch.float32, backend="native", dynamic=False
         wanted = _run(function := lambda anchor, *tensors: [anchor.view(1), *inner(*tensors)], tensors)
     except Exception as error:
         return UNTRACEABLE, f"eager: {error}"
+    exact = functools.cache(lambda: _run(function, [x.double() if x.is_floating_point() else x for x in tensors]))
     ours = functools.partial(compile_graph, options={"backend": backend})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            _compare(name, _run(_compiled(function, ours, dynamic), tensors), wanted)
+            _compare(name, _run(_compiled(function, ours, dynamic), tensors), wanted, exact)
         except Exception as error:
             try:
-                _compare(name, _run(_compiled(function, "aot_eager", dynamic), tensors), wanted)
+                _compare(name, _run(_compiled(function, "aot_eager", dynamic), tensors), wanted, exact)
             except Exception as own:
                 return UNTRACEABLE, str(own)
             return FAILS, f"{type(error).__name__}: {error}"
@@ -134,7 +143,8 @@ def page(outcomes, count):
 `make test-operators` writes this page. It runs {count or "all"} of the samples that PyTorch {torch.__version__} has for each of its
 operators (`OpInfo`) through [`torch.compile`](importing.md) on a CPU, and compares the values and the gradients with
 eager PyTorch's. The samples are in `float32`, or in `int64` where an operator takes no floats. For random and
-uninitialised results, only the shapes and dtypes are compared.
+uninitialised results, only the shapes and dtypes are compared. Floats agree to a relative 1e-4, or to 1e-5 of the largest; failing that, they
+are at most 4 times as far from the `float64` result as eager's are.
 
 | Outcome | Operators |
 |---|--:|
@@ -189,7 +199,8 @@ def main():
                     print(json.dumps([name, *outcomes[name]]), file=log)
     if options.table:
         options.table.write_text(page(outcomes, options.samples))
+    return any(outcome == FAILS for outcome, _ in outcomes.values())
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -26,6 +26,7 @@ from shapescript.frontend import program
 from shapescript.frontend.diagnostics import CompileError, Failure
 from shapescript.frontend.diagnostics.explain import explanations
 from shapescript.frontend.syntax.reading import read_stream
+from shapescript.importer.errors import UnsupportedError
 from shapescript.runtime.abi import ARCHITECTURES
 
 
@@ -70,6 +71,33 @@ def _build(options: argparse.Namespace) -> None:
     module = checked(options)
     text = to_torch.write(module, checks=options.checks, value_checks=options.value_checks)
     write_output(text, options.output and prepared(options.output, module))
+
+
+def _import(options: argparse.Namespace) -> int:
+    import zipfile
+
+    output = options.output or options.file.with_suffix(".ss")
+    if output.suffix != ".ss" or output.is_dir():
+        raise UsageError(f"the output {output} must be a file whose name ends in .ss")
+    problem = f"{options.file} is not a program from `torch.export.save`"
+    with options.file.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise UsageError(problem)
+
+    import torch
+
+    from shapescript.importer.exported import import_program
+
+    try:
+        exported = torch.export.load(options.file)
+    except Exception as error:  # PyTorch raises many kinds, for a damaged file or an operator that it does not know.
+        raise UsageError(f"{problem}, or PyTorch cannot load it: {error}") from None
+    try:
+        import_program(exported).save(output)
+    except UnsupportedError as error:
+        terminal.say("error", str(error))
+        return 1
+    return 0
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -152,6 +180,12 @@ def shapescript(arguments: Sequence[str] | None = None) -> int:
     build.add_argument("-o", dest="output", metavar="OUT.py", type=Path, help="by default, standard output")
     add_defines(build)
     add_checks(build)
+    about_import = "write a program from torch.export as a .ss file, with its weights beside it"
+    importing = command(_import, about_import, "model.pt2 -o model.ss")
+    importing.add_argument("file", metavar="FILE", type=Path)
+    importing.add_argument(
+        "-o", dest="output", metavar="OUT.ss", type=Path, help="by default, FILE with the suffix .ss"
+    )
     about_bench = "time a function on random inputs, against eager PyTorch"
     measuring.add_call(command(measuring.bench, about_bench, "model.ss forward b=256"))
     launches = command(

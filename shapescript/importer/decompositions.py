@@ -24,13 +24,19 @@ def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+def _distances(difference: Tensor, p: float) -> Tensor:
+    """Points with no coordinates are at the distance 0 in every norm."""
+    found: Tensor = torch.linalg.vector_norm(difference, p if difference.shape[-1] != 0 else 1, dim=-1)
+    return found
+
+
 def _cdist(a: Tensor, b: Tensor, p: float, mode: int | None = None) -> Tensor:
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)  # type: ignore[no-any-return]
+    return _distances(a.unsqueeze(-2) - b.unsqueeze(-3), p)
 
 
 def _pdist(x: Tensor, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
-    return torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)  # type: ignore[no-any-return]
+    return _distances(x[first] - x[second], p)
 
 
 def _distance_gradients(gradient: Tensor, difference: Tensor, p: float, distance: Tensor) -> Tensor:
@@ -102,6 +108,15 @@ def _embedding_bag_backward(
     return result.index_put((ids,), rows if weights is None else rows * weights[:, None], True)
 
 
+def _embedding_bag_weights_backward(
+    gradient: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, bags: Tensor, mode: int, padding: int = -1
+) -> Any:
+    if bags.shape != ids.shape:  # PyTorch's own forward kernel has run, and has left the bags out.
+        return NotImplemented
+    rows = torch.nn.functional.pad(gradient, (0, 0, 0, 1))[bags]
+    return torch.where(ids == padding, 0, (rows * table[ids]).sum(1))
+
+
 def _index_reduce(x: Tensor, dim: int, ids: Tensor, source: Tensor, how: str, *, include_self: bool = True) -> Tensor:
     spread = ids.long().view([-1 if i == dim % source.dim() else 1 for i in range(source.dim())]).expand_as(source)
     return x.scatter_reduce(dim, spread, source, how, include_self=include_self)
@@ -141,6 +156,7 @@ _OWN: Table = {
     aten._embedding_bag.default: _embedding_bag,
     aten._embedding_bag_forward_only.default: _embedding_bag,
     aten._embedding_bag_backward.default: _embedding_bag_backward,
+    aten._embedding_bag_per_sample_weights_backward.default: _embedding_bag_weights_backward,
     aten.index_reduce.default: _index_reduce,
     aten.multinomial.default: _multinomial,
 }

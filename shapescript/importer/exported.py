@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -187,6 +188,8 @@ def import_module(model: torch.nn.Module, arguments: Any, dynamic_shapes: Any, k
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"`from_torch` takes a `torch.nn.Module`, not {type(model).__name__}")
     arguments = (arguments,) if isinstance(arguments, torch.Tensor) else tuple(arguments)
-    program = torch.export.export(model, arguments, keywords and dict(keywords), dynamic_shapes=dynamic_shapes)
+    has_loops = any(isinstance(each, torch.nn.RNNBase) for each in model.modules())
+    with recurrent.KeepingLoops() if has_loops else contextlib.nullcontext():
+        program = torch.export.export(model, arguments, keywords and dict(keywords), dynamic_shapes=dynamic_shapes)
     settings = vars(model) | getattr(getattr(model, "config", None), "__dict__", {})
     return import_program(program, settings, dynamic_shapes)

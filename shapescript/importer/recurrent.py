@@ -22,6 +22,14 @@ from shapescript.importer.terms import Term
 Layer = Callable[[Tensor, list[Tensor], list[Tensor]], Sequence[Tensor]]
 LIBRARY = ("LSTM", "GRU", "lstm", "gru")
 _FIELDS = ("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+_SOURCE = """\
+from std.nn import LSTM, GRU, lstm, gru
+
+fn lstm_layer[T: float](x: T[b n i], h: T[b u], c: T[b u], p: T LSTM(i, u)) -> (T[b n u], T[b u], T[b u]):
+    return lstm(x, h, c, p)
+
+fn gru_layer[T: float](x: T[b n i], h: T[b u], p: T GRU(i, u)) -> (T[b n u], T[b u]) = gru(x, h, p)
+"""
 
 
 @torch.library.custom_op("shapescript_import::recurrent_layer", mutates_args=())
@@ -43,11 +51,11 @@ def _write_layer(step: Step, x: Term, states: Sequence[Term], weights: Sequence[
 
 @functools.cache
 def _library(backend: str) -> ModuleType:
-    return api.compile("from std.nn import lstm, gru\n", "recurrent", backend=backend)
+    return api.compile(_SOURCE, "recurrent", backend=backend)
 
 
 def _compiled_layer(backend: str, x: Tensor, states: list[Tensor], weights: list[Tensor]) -> Sequence[Tensor]:
-    function = _library(backend).lstm if len(states) == 2 else _library(backend).gru
+    function = _library(backend).lstm_layer if len(states) == 2 else _library(backend).gru_layer
     found: Sequence[Tensor] = function(x, *states, dict(zip(_FIELDS, weights, strict=True)))
     return found
 
@@ -90,6 +98,19 @@ DECOMPOSITIONS = dict.fromkeys(
 )
 
 
+def _is_padded_call(function: object, arguments: Sequence[Any]) -> bool:
+    """A call on a packed sequence has a tensor or a list in the place of `has_biases`."""
+    return function in (torch.lstm, torch.gru) and len(arguments) == 9 and isinstance(arguments[3], bool)
+
+
+class KeepingLoops(torch.overrides.TorchFunctionMode):
+    """Under this mode, `torch.export` does not fix a sequence's length, as it would to find a layer's shapes."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
+        found = _stacked(_traced_layer, *arguments) if _is_padded_call(function, arguments) else NotImplemented
+        return function(*arguments, **keywords or {}) if found is NotImplemented else found
+
+
 def keep_loops(graph: fx.GraphModule, backend: str) -> None:
     """Replaces the calls of `torch.lstm` and `torch.gru` in a graph from Dynamo. Those on packed sequences stay."""
 
@@ -101,7 +122,7 @@ def keep_loops(graph: fx.GraphModule, backend: str) -> None:
         return recurrent
 
     for node in graph.graph.nodes:
-        if node.target in (torch.lstm, torch.gru) and len(node.args) == 9 and isinstance(node.args[3], bool):
+        if _is_padded_call(node.target, node.args):
             _library(backend)  # Its operators must be defined before tracing starts.
             node.target = replacement(node.target)
     graph.recompile()

@@ -47,7 +47,7 @@ class Draft:
         self.symbols: set[str] = set()  # the names of sizes and loops' variables, which nothing else may take
         self.wanted: dict[str, str] = {}  # for each item, the name that was asked for
         self._names: dict[tuple[str, str], str] = {}
-        found = (self.module.lookup_size(node.name) for node in self.module.nodes if isinstance(node, s.Definition))
+        found = (self.module.lookup_size(node.name) for node in self.module.nodes if isinstance(node, s.Binding))
         self.dims = {dim.constant: dim for dim in found if isinstance(dim, Size)}
 
     def named(self, size: Size) -> Size:
