@@ -9,7 +9,7 @@ from shapescript.runtime.call import aliasing, arrays
 from shapescript.runtime.call.checker import Checker
 from shapescript.runtime.call.libraries import is_tensor, library_of, wants_arrays
 from shapescript.runtime.call.slots import SlotTable
-from shapescript.runtime.ssx.specs import FunctionSpec, TensorSpec
+from shapescript.runtime.ssx.specs import FunctionSpec, TensorSpec, leaves_of
 
 
 class CheckedCall:
@@ -33,7 +33,13 @@ class CheckedCall:
     @property
     def dtypes(self) -> tuple[str, ...]:
         """That of each of the function's dtype variables."""
-        return tuple(self.checker.dtypes[name] for name in self.function.variables)
+        known = self.checker.dtypes
+        if len(known) < len(self.function.variables):
+            # One that only the elements of an empty list could have revealed takes the first dtype that it admits.
+            for leaf in (leaf for p in self.function.parameters for leaf in leaves_of(p.spec)):
+                if isinstance(leaf, TensorSpec) and leaf.variable:
+                    known.setdefault(leaf.variable, leaf.admits[0])
+        return tuple(known[name] for name in self.function.variables)
 
     def finish(self, results: Sequence[Any], updates: Sequence[Any]) -> list[Any]:
         """Stores the new value of each `mut` argument, and gives the results as tensors or as arrays."""

@@ -48,7 +48,7 @@ std::vector<std::pair<size_t, size_t>> Match::overlaps() const {
   SmallVector<Span> spans;
   for (size_t i = 0; i < count(); i++) {
     const Leaf& leaf = *arguments_[i].leaf;
-    if (leaf.kind != Leaf::kTensor) continue;
+    if (leaf.kind != Leaf::kTensor || arguments_[i].rank == kAbsent) continue;
     uintptr_t bytes = width_of(leaf.dtype);
     for (int axis = 0; axis < arguments_[i].rank; axis++) bytes *= shape(i)[axis];
     const uintptr_t begin = slots_[i];
@@ -111,6 +111,7 @@ bool Match::check_block(size_t position, const int64_t* sizes, int rank) {
 }
 
 Match::Verdict Match::check(size_t position) {
+  if (arguments_[position].rank == kAbsent) return Verdict::kRight;
   const Leaf& leaf = *arguments_[position].leaf;
   const int64_t* sizes = shape(position);
   const int count = leaf.extents.size(), extra = arguments_[position].rank - count;

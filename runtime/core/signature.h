@@ -62,6 +62,9 @@ std::vector<std::pair<size_t, size_t>> find_overlaps(Span* first, Span* last);
 // One call's arguments, matched against a signature.
 class Match {
  public:
+  static constexpr int kAbsent = -1;             // the rank of a tensor that is left out
+  static constexpr size_t kUnsolved = SIZE_MAX;  // As `known_before`, it is after every argument.
+
   struct Argument {
     const Leaf* leaf;
     size_t first_size;
@@ -90,6 +93,12 @@ class Match {
     slots_.push_back(reinterpret_cast<int64_t>(data));
     has_mutable_ |= leaf.is_mutable;
   }
+  // An optional tensor that the caller has left out. It fits any shape, and needs `supply` before the call can run.
+  void add_absent(const Leaf& leaf) {
+    arguments_.push_back({&leaf, sizes_.size(), kAbsent});
+    slots_.push_back(0);
+  }
+  void supply(size_t position, const void* data) { slots_[position] = reinterpret_cast<int64_t>(data); }
   // A float is given as its bits.
   void add_number(const Leaf& leaf, int64_t value) {
     arguments_.push_back({&leaf, sizes_.size(), static_cast<int>(leaf.extents.size())});
@@ -116,7 +125,6 @@ class Match {
 
  private:
   enum class Verdict { kRight, kWrong, kUndecided, kDividesByZero };
-  static constexpr size_t kUnsolved = SIZE_MAX;
 
   template <typename Reader>
   bool read(const Leaf* first, const Leaf* last, Reader& reader) {

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shapescript.c_library.spelling import CNames
+from shapescript.runtime.ssx.extents import Extent
 from shapescript.runtime.ssx.specs import (
     FunctionSpec,
     LeafSpec,
@@ -54,6 +55,17 @@ class CLoader:
     def prototype(self) -> str:
         source = "const ss_context* context, const char* path, const char* prefix, DLDevice device"
         return f"ss_status {self.name}({source}, {self.type}* value)"
+
+
+def _with_lists(spec: Spec) -> Spec:
+    """A result's lists are described as tuples. In C they are lists again, so that a result can be an argument."""
+    if not isinstance(spec, TupleSpec | StructSpec):
+        return spec
+    members = tuple(map(_with_lists, spec.members))
+    if isinstance(spec, StructSpec) or not spec.is_list:
+        return replace(spec, members=members)
+    length = NumberSpec(spec.text, "size", (Extent((len(members),)),), is_length=True)
+    return ListSpec(spec.text, members[0] if members else length, spec.is_flat, length)
 
 
 class Declarations:
@@ -117,7 +129,8 @@ class Declarations:
         return self._structs[key]
 
     def _function(self, name: str, spec: FunctionSpec) -> CFunction:
-        results = spec.result.members if isinstance(spec.result, TupleSpec) else [spec.result]
+        result = _with_lists(spec.result)
+        results = result.members if isinstance(result, TupleSpec) else [result]
         types = []
         for p in spec.parameters:
             own, constant = self.type_of(p.spec), "" if p.is_mutable else "const "

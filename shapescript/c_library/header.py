@@ -8,12 +8,18 @@ from shapescript.c_library import spelling
 from shapescript.c_library.declarations import CStruct, Declarations
 from shapescript.c_library.linking import CORE
 from shapescript.c_library.spelling import comment
-from shapescript.runtime.ssx.specs import ListSpec, StructSpec
+from shapescript.runtime.ssx.specs import LeafSpec, ListSpec, Spec, StructSpec, TensorSpec
 
 _ABOUT = """Each function checks its arguments, and gives SS_OK or an error, whose message `{last_error}` has.
 Tensors must be contiguous, and have exactly the dtypes that are declared.
 Results are written only on success. Each is yours to free, and one whose pointer is NULL is dropped.
 Any number of threads may call at once."""
+
+
+def _note(member: Spec) -> str:
+    if not isinstance(member, LeafSpec) or member.default is None:
+        return member.text
+    return f"{member.text} = {member.default}" + ", which NULL stands for" * isinstance(member, TensorSpec)
 
 
 def _struct(struct: CStruct, docs: Mapping[str, str | None]) -> Iterator[str]:
@@ -24,7 +30,7 @@ def _struct(struct: CStruct, docs: Mapping[str, str | None]) -> Iterator[str]:
     notes = (
         ["", ""]
         if isinstance(spec, ListSpec)
-        else [f" {comment(member.text)}".replace("/**", "/**<", 1) for member in spec.members]
+        else [f" {comment(_note(member))}".replace("/**", "/**<", 1) for member in spec.members]
     )
     yield from (f"  {type_} {name};{note}" for (type_, name), note in zip(struct.fields, notes, strict=True))
     yield f"}} {struct.name};\n"

@@ -5,10 +5,13 @@ from __future__ import annotations
 import string as formatting
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
 from shapescript.c_library import spelling
 from shapescript.c_library.declarations import CFunction, CLoader, CStruct, Declarations
 from shapescript.c_library.spelling import integer, string
 from shapescript.runtime import abi
+from shapescript.runtime.call import arrays
 from shapescript.runtime.cuda import architectures
 from shapescript.runtime.dtypes import NUMBER_DTYPES
 from shapescript.runtime.ssx.compiled import Compiled, CudaKernel
@@ -23,6 +26,7 @@ from shapescript.runtime.ssx.specs import (
     Spec,
     StructSpec,
     TensorSpec,
+    leaves_of,
 )
 
 # A function's code, by its dtype variables' dtypes and its device.
@@ -70,21 +74,32 @@ class Tables:
     def _dtypes(self, names: Sequence[str]) -> tuple[int, str]:
         return self._counted("int", [str(abi.DTYPES.index(name)) for name in names])
 
-    def _type(self, spec: Spec) -> str:
+    def _defaults(self, spec: Spec) -> str:
+        if not isinstance(spec, LeafSpec) or spec.default is None:
+            return "NULL"
+        values = (arrays.converted(np.array([spec.default]), name).tobytes() for name in abi.DTYPES)
+        return self._array("int64_t", [integer(int.from_bytes(bits, "little", signed=True)) for bits in values])
+
+    def _type(self, spec: Spec, variables: Sequence[str] = ()) -> str:
+        """`variables` are the dtype variables of the function that has it as a parameter."""
         c_type, members, text, dtype = self._declarations.type_of(spec), list[str](), spec.text, "i64"
         if isinstance(spec, TensorSpec):
             kind, text, dtype = "tensor", spec.shape_text, spec.dtype
         elif isinstance(spec, NumberSpec):
             kind, dtype = spec.kind, NUMBER_DTYPES[spec.kind]
         elif isinstance(spec, ListSpec):
-            kind, members = "list", [_row("NULL", 0, self._type(spec.element))]
+            kind, members = "list", [_row("NULL", 0, self._type(spec.element, variables))]
         else:
             kind = "struct" if isinstance(spec, StructSpec) else "tuple"
             for i, (_, field) in enumerate(self._declarations.struct_of(spec).fields):
                 name = string(spec.fields[i]) if isinstance(spec, StructSpec) else "NULL"
-                members.append(_row(name, f"offsetof({c_type}, {field})", self._type(spec.members[i])))
+                members.append(_row(name, f"offsetof({c_type}, {field})", self._type(spec.members[i], variables)))
         head = f"SS_KIND_{kind.upper()}", string(text), f"sizeof({c_type})", abi.DTYPES.index(dtype)
-        return self._array("ss_type", [_row(*head, *self._counted("ss_member", members))])
+        variable = variables.index(spec.variable) if isinstance(spec, TensorSpec) and spec.variable in variables else -1
+        length = spec.length.axes[0].evaluate({}) if isinstance(spec, ListSpec) else None
+        return self._array(
+            "ss_type", [_row(*head, variable, self._defaults(spec), length or 0, *self._counted("ss_member", members))]
+        )
 
     def _site(self, site: SiteSpec) -> str:
         pieces, waiting = [], ""
@@ -147,12 +162,14 @@ class Tables:
         )
 
     def add_function(self, function: CFunction, codes: Codes) -> None:
-        spec, parameters, admitted = function.spec, [], {}
-        for p in spec.parameters:
-            variable = -1
-            if isinstance(p.spec, TensorSpec) and p.spec.variable:
-                variable, admitted[p.spec.variable] = spec.variables.index(p.spec.variable), p.spec.admits
-            parameters.append(_row(string(p.name), string(p.where), self._type(p.spec), p.is_mutable, variable))
+        spec = function.spec
+        admitted = {
+            x.variable: x.admits for p in spec.parameters for x in leaves_of(p.spec) if isinstance(x, TensorSpec)
+        }
+        parameters = [
+            _row(string(p.name), string(p.where), self._type(p.spec, spec.variables), p.is_mutable)
+            for p in spec.parameters
+        ]
         described = _row(
             string(spec.name),
             string(spec.where),

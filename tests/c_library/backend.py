@@ -44,9 +44,14 @@ class LibraryFunction(BaseFunction):
     A library has no gradients, so those come from `twin`, on the torch backend. A test of them still checks its values.
     """
 
-    def __init__(self, spec, build, twin):
-        super().__init__(spec, ["cpu"])
-        self.build, self.twin = functools.cache(build), twin
+    def __init__(self, native, build, twin):
+        super().__init__(native._spec, ["cpu"])
+        self.native, self.build, self.twin = native, functools.cache(build), twin
+
+    def __call__(self, /, *arguments, **keywords):
+        if torch.compiler.is_dynamo_compiling():  # `torch.compile` cannot see into a library.
+            return self.native(*arguments, **keywords)
+        return super().__call__(*arguments, **keywords)
 
     def _run(self, given):
         if not (torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in given)):
@@ -108,9 +113,7 @@ def through_libraries(cpu, server, folder):
         if backend == "native":
             interface, checked = sources.open_program(source, dict(define or {}))
             for name in interface["functions"]:
-                setattr(
-                    module, name, LibraryFunction(getattr(module, name)._spec, build, functools.partial(twin, name))
-                )
+                setattr(module, name, LibraryFunction(getattr(module, name), build, functools.partial(twin, name)))
         return module
 
     with pytest.MonkeyPatch.context() as patch:

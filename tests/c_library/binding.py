@@ -94,27 +94,27 @@ class Binding:
             return struct.pack(
                 "qq", len(value), self.process.store(b"".join(self.packed(spec.element, x) for x in value))
             )
-        parts = values.fields(value, spec.fields, spec.text) if isinstance(spec, StructSpec) else value
+        parts = values.fields(value, spec.fields, spec.text, spec.optional) if isinstance(spec, StructSpec) else value
         data = bytearray(ctypes.sizeof(c_type(spec)))
         for offset, member, part in zip(offsets(spec), spec.members, parts, strict=True):
             piece = self.packed(member, part)
             data[offset : offset + len(piece)] = piece
         return bytes(data)
 
-    def leaves_at(self, spec, address):
-        """Reads what the library has made."""
+    def leaves_at(self, spec, address, has_lengths):
+        """Reads what the library has made. The leaves of a result have no lengths of lists."""
         read = self.process.read
         if isinstance(spec, ListSpec):
             length, items = struct.unpack("qq", read(address, 16))
-            yield length
+            yield from [length] * has_lengths
             for i in range(length):
-                yield from self.leaves_at(spec.element, items + i * ctypes.sizeof(c_type(spec.element)))
+                yield from self.leaves_at(spec.element, items + i * ctypes.sizeof(c_type(spec.element)), has_lengths)
         elif not isinstance(spec, LeafSpec):
             for offset, member in zip(offsets(spec), spec.members, strict=True):
-                yield from self.leaves_at(member, address + offset)
+                yield from self.leaves_at(member, address + offset, has_lengths)
         else:
             value = c_type(spec).from_buffer_copy(read(address, ctypes.sizeof(c_type(spec)))).value
-            yield self.tensor_at(value) if isinstance(spec, TensorSpec) else value
+            yield (self.tensor_at(value) if value else None) if isinstance(spec, TensorSpec) else value
 
     def tensor_at(self, address):
         data, *device, rank, code, bits, _, sizes, strides, _ = DL_TENSOR.unpack(
@@ -125,9 +125,9 @@ class Binding:
         assert tuple(device) == self.device and strides == torch.empty(shape, device="meta").stride()
         return tensor
 
-    def taken(self, spec, address):
+    def taken(self, spec, address, has_lengths=False):
         """Gives the leaves of a result, and frees it."""
-        leaves = list(self.leaves_at(spec, address))
+        leaves = list(self.leaves_at(spec, address, has_lengths))
         if isinstance(spec, TensorSpec):
             (tensor,) = struct.unpack("q", self.process.read(address, 8))
             (deleter,) = struct.unpack("q", self.process.read(tensor + DL_TENSOR.size + 8, 8))
@@ -166,4 +166,4 @@ class Binding:
         spec, texts = loader.struct.spec, [self.process.store(f"{text}\0".encode()) for text in (path, prefix)]
         place, device = self.process.store(bytes(ctypes.sizeof(c_type(spec)))), self.device[0] | self.device[1] << 32
         self.check(self.run(loader.name, self.store_context(), *texts, device, place))
-        return values.nest(spec, iter(self.taken(spec, place)), values.struct_class)
+        return values.nest(spec, iter(self.taken(spec, place, has_lengths=True)), values.struct_class)

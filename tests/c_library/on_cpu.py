@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import shapescript
@@ -63,3 +64,28 @@ fn Pair_list(int64_t: Pair[n], ss_call: [t], result: int, __x: float) -> (Pair, 
     pair, numbers = c.call("Pair_list", [{"errno": x * i, "x3d_view_t": (True, i)} for i in range(3)], x, 2, 0.5)
     assert (pair.errno.tolist(), pair.x3d_view_t, numbers) == ([2, 2], (True, 2), (3, 0.5))
     subprocess.run(["c++", "-include", "cerrno", "-fsyntax-only", "-xc++", tmp_path / "x3d_view.h"], check=True)
+
+
+def test_lists_as_results_optional_fields_and_the_dtypes_of_structs(tmp_path):
+    text = """
+struct Layer(d):
+    weight: [d]
+    bias: [d 2] = 1.5
+    rate: float = 0.25
+
+fn doubled[T: float](layers: T Layer(d)[2]) -> T Layer(d)[2]:
+    return [Layer(layers[i].weight * 2, layers[i].bias, layers[i].rate) for i in 2]
+
+fn count[T: float](layers: T Layer(d)[n]) -> int = n
+"""
+    c, x = built("layers.ss", text, tmp_path), torch.ones(3)
+    python = shapescript.compile(text)
+    layers = c.call("doubled", [{"weight": x, "rate": 1.0}, {"weight": x, "bias": torch.zeros(3, 2), "rate": 2.0}])
+    assert [(y.weight.sum(), y.bias.sum(), y.rate) for y in layers] == [(6, 9, 1), (6, 0, 2)]
+    assert c.call("count", []) == python.count([]) == 0
+    with pytest.raises(shapescript.DTypeError, match=r"`layers\[1\].weight` of `count` should hold T = f32, got f64"):
+        c.call("count", [{"weight": x, "rate": 1.0}, {"weight": x.double(), "rate": 1.0}])
+    shapescript.save_weights(tmp_path / "layer", {"weight": x}, python.Layer)
+    loaded = c.load("Layer", tmp_path / "layer")
+    assert (loaded.weight.tolist(), loaded.bias, loaded.rate) == ([1, 1, 1], None, 0.25)
+    assert "const layers_Layer_list* layers, layers_Layer_list* result);" in (tmp_path / "layers.h").read_text()

@@ -25,6 +25,8 @@ Arguments::Arguments(const ss_function& function, const void* const* addresses)
         if (list.length > 0 && !list.items) fail(SS_DTYPE_ERROR, "has a length, but its items are NULL");
       } else if (type.kind == SS_KIND_TENSOR) {
         const DLTensor* tensor = read_at<const DLTensor*>(address);
+        has_absent_ |= !tensor;
+        if (!tensor && type.defaults) return;
         if (!tensor) fail(SS_DTYPE_ERROR, "should be a tensor " + std::string(type.text) + ", got NULL");
         check_device(*tensor);
         check_dtype(*tensor, type, parameter);
@@ -33,6 +35,9 @@ Arguments::Arguments(const ss_function& function, const void* const* addresses)
     };
     for_each_leaf(*parameter.type, static_cast<const char*>(addresses[i]), Path{nullptr, parameter.name, 0}, add);
   }
+  // A dtype variable that only the elements of an empty list could have revealed takes the first dtype that it admits.
+  for (size_t i = 0; i < dtypes_.size(); i++)
+    dtypes_[i] = dtypes_[i] < 0 ? function.variables[i].dtypes[0] : dtypes_[i];
 }
 
 void Arguments::check_device(const DLTensor& tensor) {
@@ -53,20 +58,20 @@ void Arguments::check_device(const DLTensor& tensor) {
 
 void Arguments::check_dtype(const DLTensor& tensor, const ss_type& type, const ss_parameter& parameter) {
   const int found = dtype_number(tensor.dtype);
-  if (parameter.variable < 0) {
+  if (type.variable < 0) {
     if (found == type.dtype) return;
     const bool is_right_kind = show_kind(tensor.dtype) == show_kind(dlpack_dtype(type.dtype));
     if (!parameter.is_mutable || !is_right_kind) fail(SS_DTYPE_ERROR, wrong_dtype(type.dtype, tensor.dtype));
     fail(SS_DTYPE_ERROR, "is `mut`, so it must hold exactly " + std::string(kDTypes[type.dtype].name));
   }
-  const ss_variable& variable = function_.variables[parameter.variable];
+  const ss_variable& variable = function_.variables[type.variable];
   const int* const last = variable.dtypes + variable.dtype_count;
   if (std::find(variable.dtypes, last, found) == last) {
     std::string admitted;
     for (const int* each = variable.dtypes; each != last; each++) admitted += kDTypes[*each].name + std::string(", ");
     fail(SS_DTYPE_ERROR, "should hold one of " + admitted + "got " + show_dtype(tensor.dtype));
   }
-  int& chosen = dtypes_[parameter.variable];
+  int& chosen = dtypes_[type.variable];
   if (chosen >= 0 && chosen != found) {
     fail(SS_DTYPE_ERROR,
          "should hold " + std::string(variable.name) + " = " + kDTypes[chosen].name + ", got " + kDTypes[found].name);
@@ -115,8 +120,8 @@ void Arguments::check(Match& match, const void* seed) const {
     if (match.count() == values_.size()) {
       match.add_tensor(leaf, seed, nullptr, 0);
     } else if (const Value& value = values_[match.count()]; leaf.kind == Leaf::kTensor) {
-      const DLTensor& tensor = *read_at<const DLTensor*>(value.address);
-      match.add_tensor(leaf, first_element(tensor), tensor.shape, tensor.ndim);
+      const DLTensor* tensor = read_at<const DLTensor*>(value.address);
+      tensor ? match.add_tensor(leaf, first_element(*tensor), tensor->shape, tensor->ndim) : match.add_absent(leaf);
     } else {
       match.add_number(leaf, read_bits(*value.type, value.address));
     }
@@ -129,6 +134,27 @@ void Arguments::check(Match& match, const void* seed) const {
   for (const auto& [written, other] : match.overlaps()) {
     fail_at(written, SS_SHAPE_ERROR, "is `mut`, but shares memory with `" + locate(other).second + "`");
   }
+}
+
+std::vector<Memory::Tensor> Arguments::supply_defaults(Match& match, const Memory& memory) const {
+  std::vector<Memory::Tensor> made;
+  for (size_t i = 0; has_absent_ && i < values_.size(); i++) {
+    if (match.argument(i).rank != Match::kAbsent) continue;
+    const Leaf& leaf = *match.argument(i).leaf;
+    std::vector<int64_t> shape;
+    for (const Extent& extent : leaf.extents) {
+      shape.push_back(match.evaluate(extent, Match::kUnsolved).value_or(-1));
+      if (shape.back() < 0) fail_at(i, SS_SHAPE_ERROR, "is left out, and these sizes give it no shape");
+    }
+    void* data = made.emplace_back(memory.empty(leaf.dtype, shape.data(), shape.size()))->data;
+    size_t count = 1, width = width_of(leaf.dtype);
+    for (const int64_t size : shape) count *= size;
+    std::vector<char> bytes(count * width);
+    for (size_t k = 0; k < count; k++) std::memcpy(&bytes[k * width], &values_[i].type->defaults[leaf.dtype], width);
+    memory.copy_in(data, bytes.data(), bytes.size());
+    match.supply(i, data);
+  }
+  return made;
 }
 
 std::pair<const ss_parameter*, std::string> Arguments::locate(size_t position) const {

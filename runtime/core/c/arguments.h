@@ -1,6 +1,7 @@
 // Takes the arguments of a call from C apart, and checks them.
 #pragma once
 
+#include "memory.h"
 #include "values.h"
 #include "wording.h"
 
@@ -17,6 +18,8 @@ class Arguments {
   // Adds them to `match`, and checks their shapes and that no `mut` one overlaps another. The seed comes last, if the
   // function takes one.
   void check(Match& match, const void* seed) const;
+  // Makes each optional tensor that is NULL, full of its default. They must live until the call ends.
+  std::vector<Memory::Tensor> supply_defaults(Match& match, const Memory& memory) const;
 
  private:
   struct Value {
@@ -42,7 +45,7 @@ class Arguments {
   SmallVector<Value> values_;
   SmallVector<int, 4> dtypes_;  // that of each dtype variable
   DLDevice device_;
-  bool has_device_ = false;
+  bool has_device_ = false, has_absent_ = false;
 };
 
 }  // namespace ss

@@ -74,6 +74,7 @@ class CCall final : public Call {
   void hand_over(const ss_function& function, void* const* addresses) {
     Result* next = results_.begin();
     const auto write = [&](const ss_type& type, char* address, const Path&) {
+      if (type.kind == SS_KIND_LIST) return write_bits(type, address, type.length);
       Result& result = *next++;
       if (type.kind != SS_KIND_TENSOR) return write_bits(type, address, result.bits);
       write_at(address, std::exchange(result.tensor, nullptr));
@@ -144,6 +145,7 @@ void call_function(const ss_function& function, ss_context& context, const void*
   }
   Match match(loaded.signature);
   arguments.check(match, seed ? seed->data : nullptr);
+  const std::vector<Memory::Tensor> defaults = arguments.supply_defaults(match, memory);
   const auto run = [&](const Placement& placement, const std::vector<Tuning>& tunings) {
     CCall call(match, placement, code, context, memory);
     call.run(loaded.host, ss_this_library.value_checks, tunings);

@@ -53,7 +53,7 @@ void Memory::copy_in(void* into, const void* from, size_t bytes) const {
   std::memcpy(into, from, bytes);
 }
 
-std::unique_ptr<DLTensor, Memory::Free> Memory::empty(DType dtype, const int64_t* shape, int rank) const {
+Memory::Tensor Memory::empty(DType dtype, const int64_t* shape, int rank) const {
   int64_t bytes = std::find(shape, shape + rank, 0) == shape + rank ? width_of(dtype) : 0;
   for (int i = 0; i < rank; i++) {
     if (shape[i] < 0 || __builtin_mul_overflow(bytes, shape[i], &bytes)) throw std::bad_alloc();
@@ -69,7 +69,7 @@ std::unique_ptr<DLTensor, Memory::Free> Memory::empty(DType dtype, const int64_t
   }
   const DLTensor described{nullptr, device_, rank, dlpack_dtype(dtype), sizes, strides, 0};
   Owned* owned = new (block) Owned{{described, block, delete_owned}, *this, static_cast<size_t>(bytes)};
-  std::unique_ptr<DLTensor, Free> tensor(&owned->managed.dl_tensor);
+  Tensor tensor(&owned->managed.dl_tensor);
   const size_t padding = -reinterpret_cast<uintptr_t>(block + head) % kTensorAlignment;
   tensor->data = is_plain() ? block + head + padding : allocate(bytes);
   return tensor;

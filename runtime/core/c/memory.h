@@ -22,8 +22,9 @@ class Memory {
   struct Free {
     void operator()(DLTensor* tensor) const { ss_free(tensor); }
   };
+  using Tensor = std::unique_ptr<DLTensor, Free>;
   // Makes a contiguous tensor, which is the start of a `DLManagedTensor`.
-  std::unique_ptr<DLTensor, Free> empty(DType dtype, const int64_t* shape, int rank) const;
+  Tensor empty(DType dtype, const int64_t* shape, int rank) const;
 
   // Whether this is the CPU's memory, from `malloc`.
   bool is_plain() const { return device_.device_type == kDLCPU && !allocator_.allocate; }

@@ -31,6 +31,9 @@ typedef struct ss_type {
   const char* text;  // as messages spell it. For a tensor, that is only its shape.
   size_t bytes;
   int dtype;
+  int variable;             // the number of the dtype variable that takes the place of `dtype`, or -1
+  const int64_t* defaults;  // For an optional field, the bits of its default in each dtype. Otherwise it is NULL.
+  int64_t length;           // For a list in a result, which compiled code gives without its length.
   size_t member_count;
   const ss_member* members;
 } ss_type;
@@ -44,7 +47,6 @@ typedef struct {
   const char *name, *where;
   const ss_type* type;
   bool is_mutable;
-  int variable;  // the number of its dtype variable, or -1
 } ss_parameter;
 
 typedef struct {

@@ -35,7 +35,7 @@ class Loader {
     for_each_leaf(*declared_.type, value, whole, [&](auto&&... leaf) { survey(leaf...); });
     check_shapes();
     for (const Found& found : found_) {
-      if (found.type->kind != SS_KIND_TENSOR) continue;
+      if (found.type->kind != SS_KIND_TENSOR || !found.stored) continue;
       const std::vector<int64_t>& shape = found.stored->shape;
       DLTensor* tensor = memory.empty(static_cast<DType>(found.type->dtype), shape.data(), shape.size()).release();
       write_at(found.address, tensor);
@@ -54,7 +54,7 @@ class Loader {
     const ss_type* type;
     char* address;
     std::string key;
-    const Stored* stored;  // It is null for a list.
+    const Stored* stored;  // It is null for a list, and for an optional field that the file lacks.
   };
 
   [[noreturn]] void fail(ss_status status, const std::string& key, const std::string& problem) const {
@@ -72,6 +72,8 @@ class Loader {
       while (file_.has_under(key + "." + std::to_string(length))) length++;
       return write_bits(type, address, length);
     }
+    if (!stored && type.defaults)
+      return write_bits(type, address, type.kind == SS_KIND_TENSOR ? 0 : type.defaults[type.dtype]);
     if (!stored) fail(SS_SHAPE_ERROR, key, "is missing");
     if (stored->dtype < 0) fail(SS_DTYPE_ERROR, key, "is stored as " + stored->format + ", which cannot be read");
     if (stored->dtype != type.dtype && !(is_float(stored->dtype) && (type.dtype == kF32 || type.dtype == kF64))) {
@@ -88,10 +90,12 @@ class Loader {
     const Signature signature(declared_.signature);
     Match match(signature);
     match.read([&](const Leaf& leaf) {
-      if (const Found& found = found_[match.count()]; leaf.kind == Leaf::kTensor) {
+      if (const Found& found = found_[match.count()]; leaf.kind != Leaf::kTensor) {
+        match.add_number(leaf, read_bits(*found.type, found.address));
+      } else if (found.stored) {
         match.add_tensor(leaf, nullptr, found.stored->shape.data(), found.stored->shape.size());
       } else {
-        match.add_number(leaf, read_bits(*found.type, found.address));
+        match.add_absent(leaf);
       }
       return true;
     });
