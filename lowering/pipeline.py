@@ -22,6 +22,8 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.autodiff.marks import erase_marks
 from shapescript.dialect.transforms.comprehensions import batch_comprehensions
+from shapescript.dialect.transforms.loop_checks import skip_passing_checks
+from shapescript.dialect.transforms.loop_layouts import transpose_around_loops
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.transforms.range_checks import form_range_checks
 from shapescript.dialect.transforms.simplify import simplify
@@ -58,7 +60,16 @@ def passes(device: str, is_tunable: bool = False) -> dict[str, list[Pass]]:
     """Lists the passes of each stage. With `is_tunable`, kernels also hold the candidates that the tuner may pick."""
     limits, on_gpu = replace(_BUDGETS[device], is_tunable=is_tunable), device == "cuda"
     return {
-        "ss": [erase_marks, batch_comprehensions, mlir.clean, mask_reductions, simplify, mlir.clean],
+        "ss": [
+            erase_marks,
+            batch_comprehensions,
+            mlir.clean,
+            mask_reductions,
+            simplify,
+            skip_passing_checks,
+            transpose_around_loops,
+            mlir.clean,
+        ],
         "linalg": [*[form_range_checks] * on_gpu, lower_to_linalg],
         # A GPU shares a long reduction out inside its kernel, and pays most for launches.
         "fused": (

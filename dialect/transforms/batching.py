@@ -6,12 +6,14 @@ but it can be a place that an op reads, and it then becomes a step of a window o
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
-from shapescript.dialect.builder import Builder, Value, operand_dtype
+from shapescript.dialect.builder import Builder, Value, make_attribute, operand_dtype
 from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import ONE, ZERO, Size, Symbol
 from shapescript.dialect.types import DType, TensorType
@@ -27,17 +29,41 @@ class Batcher:
 
     def __init__(self, g: Builder, counter: Symbol, count: Size, varying: set[ir.Value]) -> None:
         self.g, self.counter, self.count, self.varying = g, counter, count, varying
+        self.pads_gathers = False  # whether an index may be out of range, as the checks come only afterwards
         self.batched: dict[ir.Value, Value] = {}
         self.symbols: dict[Symbol, Value] = {}  # the others that vary, such as an index that may count from the end
 
     def run(self, body: Sequence[ir.OpView]) -> None:
         for op in body:
             if self.varying.isdisjoint(op.results):
+                if self.pads_gathers:
+                    for gather in (inner for inner in mlir.walk(op) if inner.name in ("ss.gather", "ss.window")):
+                        gather.attributes["padded"] = make_attribute(True)
                 ir.InsertionPoint.current.insert(op.detach_from_parent())
                 continue
             with op.location:
                 results = self.branch(op) if op.name == "scf.if" else [getattr(self, op.name.removeprefix("ss."))(op)]
             self.batched |= zip(op.results, results, strict=True)
+
+    def is_padded(self, op: ir.OpView) -> bool:
+        return self.pads_gathers or bool(mlir.number(op, "padded"))
+
+    def claim_at_first_failure(self, claims: Sequence[ir.OpView]) -> None:
+        """Finds the first step at which any claim fails, or else the last, and makes the claims of only that step."""
+        if not claims:
+            return
+        hold = functools.reduce(operator.and_, (self.operand(op.operands[0]) for op in claims))
+        step = self.g.where(hold, self.count - 1, self.g.iota(self.count)).reduce("min", [0])
+        for op in claims:
+            with op.location:
+                holds, *values = (self.at_step(x, step) for x in op.operands)
+                holds |= self.g.value(self.count) < 1
+                self.g.create("ss.claim", [], [holds, *values], site=op.attributes["site"])
+
+    def at_step(self, value: ir.Value, step: Value) -> Value:
+        if value not in self.batched:
+            return self.g.wrap(value)
+        return self.g.broadcast(self.batched[value], [self.count]).take(0, step, padded=True).squeeze([0])
 
     def varies(self, size: Size) -> bool:
         return any(symbol == self.counter or symbol in self.symbols for symbol in size.symbols())
@@ -152,8 +178,7 @@ class Batcher:
     def window(self, op: ir.OpView) -> Value:
         """A start that is linear in the counter becomes one more step of the map."""
         source, shape = op.operands[0], self.shape(op)
-        x, padded = self.batched.get(source) or self.g.wrap(source), "padded" in op.attributes
-        padded = padded and bool(mlir.number(op, "padded"))
+        x, padded = self.batched.get(source) or self.g.wrap(source), op.name == "ss.window" and self.is_padded(op)
         lines = [*[Line.along(0)] * (source in self.batched), *map(self.with_counter, ops.lines_of(op))]
         if not any(self.varies(size) for line in lines for size in (line.start, *line.steps.values())):
             return x.window(lines, shape, padded)
@@ -175,7 +200,7 @@ class Batcher:
             self.operand(next(indices)) if i < 0 else i + 1 for i in mlir.numbers(op, "follows")
         ]
         x = self.batched.get(source) or self.g.wrap(source)
-        return x.gather([0] * (source in self.batched) + places, self.shape(op), bool(mlir.number(op, "padded")))
+        return x.gather([0] * (source in self.batched) + places, self.shape(op), self.is_padded(op))
 
     def whole(self, value: ir.Value) -> Value:
         """A tensor with the new axis at its full size."""

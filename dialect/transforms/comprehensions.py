@@ -11,8 +11,8 @@ The body is emitted once more, outside the loop, with a new first axis on every 
     }
 
 Checks on scalars stay behind in a loop of their own, which launches nothing and fails at the step where the whole loop
-would have. A body that checks a tensor's values, or that has a loop or a size of its own, stays a loop, which is slower
-and just as right.
+would have. Checks on a tensor's values are made for all steps at once. A body that has both kinds, or that has a loop or
+a size of its own, stays a loop, which is slower and just as right.
 """
 
 from __future__ import annotations
@@ -70,7 +70,8 @@ class _Body:
         self.results = [ops.tensor_type(result) for result in loop.results]
         self.updates = [mlir.owner(value) for value in mlir.yielded(mlir.body(loop))]  # each writes one row
         self.first, *steps, _ = mlir.body(loop).operations
-        self.steps = [op for op in steps if op not in self.updates]
+        self.value_checks = [op for op in steps if op.name == "ss.claim" and not _is_on_scalars(op)]
+        self.steps = [op for op in steps if op not in self.updates and op not in self.value_checks]
         self.work = [op for op in self.steps if not _is_check(op)]
         self.varying, self.symbols = set[ir.Value]([self.first.result]), {ops.symbol_of(self.first)}
         self.checks: list[ir.OpView] = []  # with the ops that they read, the last first
@@ -83,6 +84,8 @@ class _Body:
 
     def can_batch_all(self) -> bool:
         targets = [op.operands[0] for op in self.updates if op.name == "ss.update"]
+        if self.checks and self.value_checks:  # Made apart, the two kinds could not fail in the loop's order.
+            return False
         return targets == mlir.carried(self.loop) and all(map(self.can_stay, self.checks)) and self.can_batch(self.work)
 
     def can_stay(self, op: ir.OpView) -> bool:
@@ -140,7 +143,9 @@ class _Body:
     def emit_whole(self, g: Builder) -> list[Value]:
         def whole() -> list[Value]:
             batcher, results = Batcher(g, ops.symbol_of(self.first), self.count, self.varying), []
+            batcher.pads_gathers = bool(self.value_checks)
             batcher.run(self.work)
+            batcher.claim_at_first_failure(self.value_checks)
             for update, type_ in zip(self.updates, self.results, strict=True):
                 with update.location:
                     rows = batcher.operand(update.operands[1]).squeeze([1])
@@ -148,7 +153,8 @@ class _Body:
             return results
 
         checked = itertools.dropwhile(lambda op: not _is_check(op), self.steps)
-        if sizes.at_least(self.count, 1) or not any(self.needs_checks(op) for op in checked if not _is_check(op)):
+        needs_a_step = any(self.needs_checks(op) for op in checked if not _is_check(op))
+        if sizes.at_least(self.count, 1) or not needs_a_step:
             return whole()
         return g.branch(
             g.value(self.count) > 0, whole, lambda: [g.broadcast(0, x.shape, x.dtype) for x in self.results]

@@ -169,6 +169,11 @@ def power(g: Builder, a: Value, b: Value) -> Value:
     exponent = b.constant
     if exponent in (0.5, -0.5):  # PyTorch takes a root here too.
         return a.map("sqrt") if exponent > 0 else rsqrt(g, a)
+    if exponent in (1.5, -1.5) and isinstance(a.type, TensorType):  # Inverse-square laws have these.
+        size = g.where(a.equals(-math.inf), math.inf, a.widened() + 0.0)  # C's `pow` drops the sign of -inf and of -0.
+        root = size.map("sqrt")
+        value = size * root if exponent > 0 else 1.0 / root / size
+        return value.to(a.dtype).with_derivatives((a, exponent * (root if exponent > 0 else value / size)))
     if exponent is None or exponent % 1 or not (1 <= abs(exponent) <= 4 or (exponent > 0 and not a.dtype.is_float)):
         return a.map("pow", b)
     base = result = a.widened()

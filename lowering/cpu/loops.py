@@ -307,12 +307,16 @@ class LoopNest:
                 for j, line in enumerate(code.transposed(lines)):
                     code.store(line, code.advance(squares[i], j * side, type_))
 
-            def one_row(j: Int) -> None:
-                self.staged = {i: code.advance(squares[i], j * side, type_) for i, type_ in types.items()}
-                write({**point, down: row + j, across: column}, self.scope.lanes(side, code.first_lanes(width, side)))
-                self.staged = {}
+            def rows(mask: ir.Value | None) -> None:
+                def one_row(j: Int) -> None:
+                    self.staged = {i: code.advance(squares[i], j * side, type_) for i, type_ in types.items()}
+                    write({**point, down: row + j, across: column}, self.scope.lanes(side, mask))
+                    self.staged = {}
 
-            code.repeat(0, height, 1, one_row)
+                code.repeat(0, height, 1, one_row)
+
+            # A masked store takes dozens of cycles on AMD's cores without AVX-512.
+            code.either(width < side, lambda: rows(code.first_lanes(width, side)), lambda: rows(None))
 
         code.repeat(
             0,

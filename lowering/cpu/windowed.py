@@ -65,7 +65,7 @@ class Sides:
         fitting = (x.runs_on and x.strides[self.left] == 0 and x not in self.rows for x in reversed(outer))
         self.columns = [*outer[len(outer) - len(list(itertools.takewhile(bool, fitting))) :], last]
         self.others = [x for x in outer if x not in self.rows and x not in self.columns]
-        self.sums = stage.reductions
+        self.sums = sorted(stage.reductions, key=lambda loop: -abs(sizes.estimate(loop.strides[self.left])))
         pairs = itertools.pairwise(self.sums)
         self.left_is_strided = all(a.strides[self.left] == b.strides[self.left] * b.extent for a, b in pairs)
 

@@ -19,6 +19,7 @@ from shapescript.lowering.native import code, vector_math
 from shapescript.lowering.native.code import Int, Unit, integer, lanes_of, vector_of
 from shapescript.lowering.native.target import Cpu
 
+_IN_LIBMVEC = ("exp", "log", "sin", "cos", "pow")  # Only glibc 2.35 and later has the others.
 _IN_HARDWARE = ("math.sqrt", "math.absf", "math.floor", "math.ceil", "math.roundeven")
 
 
@@ -198,6 +199,8 @@ class Lanes:
             return vector_math.exp(values[0], by_ldexp=self.cpu.scales_vectors)
         if is_f32 and name in vector_math.F32_FUNCTIONS:
             return vector_math.F32_FUNCTIONS[name](values[0])
+        if not is_f32 and lanes and self.cpu.vector_abi and in_libm in _IN_LIBMVEC:
+            return self._each_register(in_libm, values, lanes)
         if not is_f32 or lanes is None:
             return self._each_lane(in_libm, values, lanes)
         result, is_beyond = vector_math.PARTIAL_F32_FUNCTIONS[name](*values)
@@ -205,6 +208,21 @@ class Lanes:
         return code.choose(
             any_beyond, lambda: [select(is_beyond, self._each_lane(in_libm, values, lanes), result)], [result]
         )[0]
+
+    def _each_register(self, function: str, values: Sequence[ir.Value], lanes: int) -> ir.Value:
+        """Calls glibc's vector form of an f64 function, which takes exactly one register of each operand."""
+        width = self.cpu.vector_bytes // 8
+        name = f"_ZGV{self.cpu.vector_abi}N{width}{'v' * len(values)}_{function}"
+        parts = [
+            self.unit.call_libm(
+                name, [code.shuffle(x, x, [min(i, lanes - 1) for i in range(at, at + width)]) for x in values]
+            )
+            for at in range(0, lanes, width)
+        ]
+        while len(parts) > 1:
+            count = 2 * (lanes_of(parts[0]) or 1)
+            parts = [code.shuffle(a, b, range(count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return code.shuffle(parts[0], parts[0], range(lanes))
 
     def _each_lane(self, function: str, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
         if lanes is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import subprocess
 import tempfile
@@ -58,6 +59,8 @@ def _write_object(engine: ExecutionEngine, path: Path) -> None:
 def object_code(module: ir.Module, cpu: Cpu) -> bytes:
     if cpu.architecture != own_architecture():
         return cross.object_code(module, cpu)
+    if cpu.vector_abi:  # The engine looks every symbol up in this process, though it runs nothing.
+        ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
     with tempfile.TemporaryDirectory() as folder:
         engine = ExecutionEngine(module, opt_level=2, enable_pic=True)  # type: ignore[call-arg]  # The stub lacks it.
         engine.raw_lookup(HOST_SYMBOL)  # Code is generated on demand, and dumping would ask for internal functions too.

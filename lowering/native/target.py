@@ -18,12 +18,13 @@ class Cpu:
     may_multiply_bf16: bool = False  # Some CPUs of this variant have AVX512-BF16, so the code asks as it runs.
     multiplies_by_lane: bool = False  # A multiply-add can take its factor from one lane of a register.
     has_nan_extremes: bool = False  # One instruction gives the greater or the lesser float, or NaN if either is.
+    vector_abi: str | None = None  # the letter by which glibc's libmvec names its functions for this width
     architecture: str = "x86_64"  # as a toolchain's triple spells it
 
 
 X86_64 = (
-    Cpu("x86-64", "x86-64", "+sse2", vector_bytes=16, registers=16, converts_f16=False),
-    Cpu("x86-64-v3", "x86-64-v3", "+sse2", vector_bytes=32, registers=16, converts_f16=True),
+    Cpu("x86-64", "x86-64", "+sse2", vector_bytes=16, registers=16, converts_f16=False, vector_abi="b"),
+    Cpu("x86-64-v3", "x86-64-v3", "+sse2", vector_bytes=32, registers=16, converts_f16=True, vector_abi="d"),
     Cpu(
         "x86-64-v4",
         "x86-64-v4",
@@ -33,6 +34,7 @@ X86_64 = (
         converts_f16=True,
         scales_vectors=True,
         may_multiply_bf16=True,
+        vector_abi="e",
     ),
 )
 AARCH64 = (

@@ -13,6 +13,8 @@ from shapescript.dialect.context import session
 from shapescript.dialect.text.parser import parse_module
 from shapescript.dialect.text.printer import print_module
 from shapescript.dialect.transforms.comprehensions import batch_comprehensions
+from shapescript.dialect.transforms.loop_checks import skip_passing_checks
+from shapescript.dialect.transforms.loop_layouts import transpose_around_loops
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.transforms.pruning import prune
 from shapescript.dialect.transforms.range_checks import form_range_checks
@@ -22,6 +24,8 @@ PASSES = {
     "batch_comprehensions": batch_comprehensions,
     "mask_reductions": mask_reductions,
     "simplify": simplify,
+    "skip_passing_checks": skip_passing_checks,
+    "transpose_around_loops": transpose_around_loops,
     "erase_marks": erase_marks,
     "form_range_checks": form_range_checks,
     "prune": lambda module: prune(mlir.functions(module)[0]),

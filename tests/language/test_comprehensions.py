@@ -5,6 +5,7 @@ import torch
 
 import shapescript
 from shapescript import DomainError, ShapeError
+from shapescript.commands import ssc
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.runtime.cuda import interpreter
@@ -116,3 +117,30 @@ def test_a_remainder_is_proved_to_be_below_its_divisor():
         assert sizes.at_least(rest, 0) and sizes.at_least(divisor, rest + 1)
         assert not sizes.at_least(rest, 1) and not sizes.at_least(divisor, rest + 2)
     assert not sizes.at_least(a % (n - 1), 0)
+
+
+LOOKUPS = """
+fn bags(x: [n d], ids: i64[k m]) -> [k d] = [sum([x[ids[i, j]] for j in m], over=m) for i in k]
+fn both(x: [n], a: i64[k], b: i64[k]) -> [k] = [x[a[i]] + x[b[i]] for i in k]
+"""
+
+
+@pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
+def test_checks_on_values_are_made_at_once_and_fail_as_the_loop_would(backend):
+    module, x = shapescript.compile(LOOKUPS, backend=backend), torch.arange(12.0).view(4, 3)
+    for ids in (
+        torch.tensor([[0, 3], [-1, 1]]),
+        torch.zeros(0, 2, dtype=torch.int64),
+        torch.zeros(2, 0, dtype=torch.int64),
+    ):
+        assert torch.equal(module.bags(x, ids), x[ids].sum(1))
+    with pytest.raises(shapescript.DomainError, match=r"\[7, 7\]"):
+        module.bags(x, torch.tensor([[0, 1], [2, 7], [10**12, 0]]))
+    with pytest.raises(shapescript.DomainError, match=r":3:61: .*\[5, 5\]"):
+        module.both(x[0], torch.tensor([0, 0, 9]), torch.tensor([0, 5, 0]))
+
+
+def test_checks_on_values_leave_no_loop(tmp_path, capsys):
+    (path := tmp_path / "a.ss").write_text(LOOKUPS)
+    assert ssc([str(path), "--emit", "ss"]) == 0
+    assert "scf.for" not in capsys.readouterr().out
