@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 CORE := $(shell find runtime/core -type f)
 MLIR_LIBS = $$($(BIN)/python -c 'import torch_mlir._mlir_libs as libs; print(*libs.__path__)')
 
-.PHONY: install demo demo-c test test-c test-arm test-models test-ptx test-long fuzz lint bench gpu-bundle clean
+.PHONY: install demo demo-c test test-c test-arm test-stablehlo test-models test-ptx test-long fuzz lint bench gpu-bundle clean
 
 install: $(INSTALLED)
 
@@ -51,6 +51,14 @@ test-c: $(INSTALLED)
 test-arm: $(INSTALLED)
 	$(BIN)/pytest -q tests/c_library/on_arm.py
 	$(BIN)/pytest -q -n auto --c-library aarch64 $(THROUGH_C)
+
+# Runs the language's tests, generated programs and GPT-2 on XLA, and the spotter on IREE too. It downloads GPT-2.
+# JAX cannot be used after a `fork`, and XLA flushes to zero the subnormal floats that the last three tests hold.
+ON_XLA := not interpreter and not torch] and not torch- and not fork and not right_at_the_edges and not powers_at_the_edges and not angles
+test-stablehlo: $(INSTALLED)
+	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[dev,iree]'
+	$(BIN)/pytest -q -n auto --xla tests/language -k '$(ON_XLA)'
+	$(BIN)/pytest -q -n auto tests/stablehlo/long.py
 
 # Compares the backends on generated programs, and shrinks each that fails. SEED is the first program's.
 fuzz: MINUTES ?= 10

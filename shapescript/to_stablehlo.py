@@ -9,13 +9,13 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.context import session
-from shapescript.dialect.sizes import Size
+from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.types import DTYPES, DType, TensorType
 from shapescript.frontend.diagnostics import CompileError
 from shapescript.frontend.diagnostics.inexpressible import inexpressible
 from shapescript.frontend.emit import to_ss
 from shapescript.frontend.items.functions import Definition
-from shapescript.frontend.program import Module
+from shapescript.frontend.program import DefineError, Module
 from shapescript.frontend.typed.types import Leaf, ListType, StructType, Type, map_sizes, parts
 from shapescript.lowering.errors import Inexpressible, blamed
 from shapescript.lowering.stablehlo import entry
@@ -45,11 +45,13 @@ def _leaf_count(type_: Type) -> int:
     return sum(isinstance(part, Leaf) for part in parts(type_))
 
 
-def _arguments(function: Definition, dtypes: tuple[DType, ...], module: ir.Module) -> list[HloArgument]:
+def _arguments(function: Definition, dtypes: tuple[DType, ...], symbols: Mapping[Symbol, Size]) -> list[HloArgument]:
+    """`symbols` gives each generic size as the `ss` function has it."""
     signature, found, number = function.signature(dtypes), list[HloArgument](), 0
-    symbols = dict(zip(signature.generics, map(Size.of, entry.generics(module)), strict=True))
 
     def add(type_: Type, path: str, leaf: int, where: str) -> None:
+        if isinstance(type_, TensorType) and not all(0 <= (x.literal or 0) < 2**62 for x in type_.shape):
+            raise DefineError(f"these sizes give `{path}` of `{function.name}` the shape {list(type_.shape)}")
         if isinstance(type_, Leaf):
             found.append(HloArgument(leaf, type_, path, where, f"argument `{path}` of `{function.name}`"))
         elif isinstance(type_, ListType):
@@ -78,10 +80,36 @@ def own_functions(module: Module) -> dict[str, Definition]:
     return {name: function for name, function in module.functions.items() if function.extern is None}
 
 
-def export(module: Module, functions: Mapping[str, Definition], value_checks: bool, is_portable: bool) -> bytes:
+def generic_names(functions: Mapping[str, Definition]) -> set[str]:
+    return {symbol.name for function in functions.values() for symbol in function.signature(None).generics}
+
+
+def _add(
+    into: ir.Module,
+    function: Definition,
+    dtypes: tuple[DType, ...],
+    name: str,
+    value_checks: bool,
+    fixed: Mapping[str, int],
+) -> None:
+    built = build(function, dtypes)
+    pairs = list(zip(function.signature(dtypes).generics, entry.generics(built), strict=True))
+    arguments = _arguments(function, dtypes, {theirs: Size.of(fixed.get(theirs.name, ours)) for theirs, ours in pairs})
+    known = {ours: fixed[theirs.name] for theirs, ours in pairs if theirs.name in fixed}
+    entry.add_function(into, built, name, arguments, HloOptions(value_checks, known))
+
+
+def export(
+    module: Module,
+    functions: Mapping[str, Definition],
+    value_checks: bool,
+    is_portable: bool,
+    fixed: Mapping[str, int] | None = None,
+) -> bytes:
     """Gives one StableHLO module with these functions of a file, as text or in the portable form.
 
-    A function that is built for several dtypes has them after its name. The error lists every function that is refused.
+    `fixed` gives some generic sizes their values, by name. A function that is built for several dtypes has them after
+    its name. The error lists every function that is refused.
     """
     with session():
         lowered, refusals = ir.Module.create(ir.Location.file(module.source.path, 1, 1)), []
@@ -89,11 +117,13 @@ def export(module: Module, functions: Mapping[str, Definition], value_checks: bo
             choices = instances(function, module.program.defines)
             try:
                 for choice in choices:
-                    dtypes, title = tuple(DTYPES[x] for x in choice), "_".join([name, *choice]) if choices[1:] else name
+                    title = "_".join([name, *choice]) if choices[1:] else name
+                    if title != name and title in functions:
+                        raise DefineError(
+                            f"`{name}` for {', '.join(choice)} would have the name of the function `{title}`"
+                        )
                     with reporting(module, name):
-                        built = build(function, dtypes)
-                        arguments = _arguments(function, dtypes, built)
-                        entry.add_function(lowered, built, title, arguments, HloOptions(value_checks))
+                        _add(lowered, function, tuple(DTYPES[x] for x in choice), title, value_checks, fixed or {})
             except CompileError as error:
                 refusals += error.diagnostics
         if refusals:

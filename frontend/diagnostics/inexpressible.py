@@ -45,7 +45,7 @@ _WORDING = {
         "E0603",
         "the length of the list in {names} is not a constant",
         "a StableHLO function has a fixed number of arguments, and each element of a list has its own",
-        "make the length a `dim`, which `-D` can set",
+        "make the length a `dim`, or give it with `--size NAME=N`",
     ),
 }
 

@@ -64,6 +64,7 @@ class HloValue:
     dtype: DType
     shape: Shape  # of its buffer, so every size is fixed
     known: Any = None  # the value of a scalar that is a constant
+    squeezed: HloValue | None = None  # the tensor that this was made of by adding axes of 1
 
     # As in StableHLO, `/` truncates integers.
     __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "subtract", "multiply", "divide"))
@@ -105,7 +106,17 @@ class HloValue:
             return self
         if is_static([*shape, *self.shape]):
             return self.h.op("reshape", self.dtype, shape, [self])
+        kept = [i for i, size in enumerate(shape) if size != 1]
+        if [shape[i] for i in kept] == [size for size in self.shape if size != 1]:  # IREE has no `dynamic_reshape`.
+            return self._without_units().spread(kept, shape)
         return self.h.op("dynamic_reshape", self.dtype, shape, [self, self.h.vector(shape)])
+
+    def _without_units(self) -> HloValue:
+        x = self.squeezed or self
+        if not (units := [i for i, size in enumerate(x.shape) if size == 1]):
+            return x
+        operands = [x, self.h.constant(-0.0, x.dtype)]  # Adding this changes no value, not even the sign of a zero.
+        return self.h.combining("reduce", "add", [size for size in x.shape if size != 1], operands, dimensions=units)
 
     def spread(self, axes: Sequence[int], shape: Sequence[Size]) -> HloValue:
         """Makes axis `i` the axis `axes[i]` of `shape`, and repeats the values along the others."""
@@ -115,7 +126,7 @@ class HloValue:
         if is_static(shape):
             return self.h.op("broadcast_in_dim", x.dtype, shape, [x], broadcast_dimensions=axes)
         kept = [i for i, axis in enumerate(axes) if x.shape[i] == shape[axis]]
-        return self.h.op(
+        result = self.h.op(
             "dynamic_broadcast_in_dim",
             x.dtype,
             shape,
@@ -124,6 +135,8 @@ class HloValue:
             known_expanding_dimensions=[i for i in range(x.rank) if i not in kept],
             known_nonexpanding_dimensions=kept,
         )
+        adds_only_units = all(size == 1 for i, size in enumerate(shape) if i not in (axes[k] for k in kept))
+        return replace(result, squeezed=x.squeezed or x) if adds_only_units else result
 
     def broadcast(self, shape: Sequence[Size]) -> HloValue:
         return self.spread(range(self.rank), shape)
@@ -161,7 +174,7 @@ class HloValue:
         if tuple(shape) == self.shape:
             return self
         if self.ir.type == tensor_type(self.dtype, shape) and all(map(sizes.equal, shape, self.shape)):
-            return replace(self, shape=tuple(shape))
+            return replace(self, shape=tuple(shape), squeezed=None)
         return self.shifted([ZERO] * self.rank, shape)
 
     def reduce(self, function: str, axes: Sequence[int]) -> HloValue:

@@ -45,8 +45,9 @@ class HloArgument(NamedTuple):
 class HloOptions:
     value_checks: bool = True
     known: dict[Symbol, int] = field(default_factory=dict)  # the generics whose values are given now
-    # With this, the state of the checks is always returned, and has the values for the message too.
-    has_details: bool = False
+    # The caller is code of ours. It has checked the `known` sizes, and cannot make any other a constant. It is always
+    # given the state of the checks, with the values for the message.
+    is_for_host: bool = False
     # The function adds its checks to this list, which several may share.
     sites: list[dict[str, Any]] = field(default_factory=list)
 
@@ -114,7 +115,7 @@ def _start(
 ) -> BodyLowering:
     """Finds the generic sizes. One that only a `size` parameter gives varies, unless it is among `shaping`."""
     leaves: dict[int, list[HloValue]] = {}
-    body = BodyLowering(h, Status(h, options.sites, options.has_details), leaves)
+    body = BodyLowering(h, Status(h, options.sites, options.is_for_host), leaves)
     given = {x.type.size: value for x, value in zip(arguments, values, strict=True) if isinstance(x.type, ScalarType)}
     for op in generics_of(function):
         if (symbol := ops.symbol_of(op)) in options.known:
@@ -132,7 +133,7 @@ def _start(
     for argument, value in zip(arguments, values, strict=True):
         if isinstance(argument.type, ScalarType) and argument.type.size is not None:
             size = h.size(body.size(argument.type.size))
-            if not all(symbol in options.known for symbol in argument.type.size.symbols()):
+            if size.known is None or not options.is_for_host:
                 _check_size(body.status, argument, value, size)
             value = size
         leaves.setdefault(argument.leaf, []).append(value)
@@ -174,7 +175,7 @@ def _emit(
         new.erase()
         raise
     status = body.status
-    mlir.finish_function(new, [x.ir for x in (*results, *status.state * (status.can_fail or options.has_details))])
+    mlir.finish_function(new, [x.ir for x in (*results, *status.state * (status.can_fail or options.is_for_host))])
     return new, HloFunction([TensorType.of(x.dtype, x.shape) for x in results], status.can_fail, status.failure)
 
 
@@ -183,13 +184,12 @@ def add_function(
 ) -> HloFunction:
     """Lowers the function of an `ss` module that `make_pure` has been through.
 
-    Unless `options` gives the generics, a `size` parameter that a shape cannot do without becomes a fixed size. XLA
-    then needs it to be a constant.
+    A `size` parameter that a shape cannot do without becomes a fixed size, which XLA needs to be a constant.
     """
     _bindings.register_dialect(into.context)
     prepared, shaping = _prepared(module), set[str]()
     (function,) = mlir.functions(prepared)
-    scalars = (x.type.size for x in arguments if isinstance(x.type, ScalarType) and not options.has_details)
+    scalars = (x.type.size for x in arguments if isinstance(x.type, ScalarType) and not options.is_for_host)
     parameters = {symbol.name for size in scalars if size is not None for symbol in size.symbols()}
     while True:
         try:
@@ -203,7 +203,7 @@ def add_function(
             shaping |= more
     if any(x.name for x in arguments):
         new.attributes["arg_attrs"] = to_attribute([{"ss.name": x.name} for x in arguments])
-    if made.can_fail and not options.has_details:
+    if made.can_fail and not options.is_for_host:
         described = [{key: site[key] for key in ("error", "where", "message")} for site in options.sites]
         new.attributes["ss.checks"] = to_attribute(described)
     return made

@@ -156,10 +156,7 @@ def rearrange(
     kept = [i for i, factor in enumerate(factors) if factor != 1]
     if (moved := [kept.index(i) for i in order if i in kept]) != sorted(moved):
         x = x.reshape(bounds.capacities(factors[i] for i in kept)).transpose(moved)
-    shape = [product(bounds.capacities(run)) for run in runs]
-    if [size for size in shape if size != 1] == list(x.shape) and not is_static(shape):
-        x = x.spread([i for i, size in enumerate(shape) if size != 1], shape)
-    x = x.reshape(shape)
+    x = x.reshape([product(bounds.capacities(run)) for run in runs])
     for axis, run in enumerate(runs):
         x = relaid(x, axis, bounds.capacity(product(run)), run, bounds.capacities(run))
     return x

@@ -17,7 +17,7 @@ from shapescript.commands.options import (
     prepared,
     write_output,
 )
-from shapescript.flags import add_checks, add_defines
+from shapescript.flags import add_checks, add_defines, definition
 from shapescript.frontend import program
 from shapescript.runtime.atomic import write_whole
 from shapescript.runtime.settings import Checks
@@ -26,6 +26,13 @@ if TYPE_CHECKING:
     from shapescript.ahead_of_time import Targets
 
 _STAGES = ("ss", "linalg", "fused", "scheduled", "tiled", "kernels", "llvm", "asm", "triton", "ptx", "stablehlo")
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, value = definition(text)
+    if not value.isdecimal() or int(value) >= 2**31:
+        raise argparse.ArgumentTypeError(f"expected a whole number below 2^31, got `{value}`")
+    return name, int(value)
 
 
 def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
@@ -74,8 +81,13 @@ def _emit_stablehlo(options: argparse.Namespace, module: program.Module) -> None
     for name in (name for name in options.function if name not in module.functions):
         raise UsageError(f"{options.file} has no function `{name}`; choose from {', '.join(module.functions)}")
     functions = {name: module.functions[name] for name in options.function} or to_stablehlo.own_functions(module)
+    generics = to_stablehlo.generic_names(functions)
+    for name in (name for name, _ in options.size if name not in generics):
+        raise UsageError(
+            f"no function has the generic size `{name}`; they have {', '.join(sorted(generics)) or 'none'}"
+        )
     output = options.output and prepared(options.output, module)
-    data = to_stablehlo.export(module, functions, options.value_checks != "off", is_portable=bool(output))
+    data = to_stablehlo.export(module, functions, options.value_checks != "off", bool(output), dict(options.size))
     if output:
         write_whole(output, data)
     else:
@@ -86,8 +98,8 @@ def _compile(options: argparse.Namespace) -> None:
     module = checked(options)
     if options.emit == "stablehlo":
         return _emit_stablehlo(options, module)
-    if options.function:
-        raise UsageError("--function goes with --emit stablehlo")
+    if options.function or options.size:
+        raise UsageError(f"{'--function' if options.function else '--size'} goes with --emit stablehlo")
     from shapescript import ahead_of_time
 
     targets = _targets(options, module)
@@ -127,6 +139,9 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--emit", choices=_STAGES, help="print a stage instead")
     parser.add_argument(
         "--function", metavar="NAME", action="append", default=[], help="with --emit stablehlo, give only these"
+    )
+    parser.add_argument(
+        "--size", metavar="NAME=N", type=_size, action="append", default=[], help="with --emit stablehlo, fix a generic"
     )
     add_checks(parser)
     parser.set_defaults(command=_compile)

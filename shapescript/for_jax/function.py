@@ -160,7 +160,7 @@ class JaxFunction(BaseFunction):
             return HloArgument(slot.number, number, "", slot.subject.where, subject)
 
         known = {symbols[name]: value for name, value in zip(spec.generics, values, strict=True) if value is not None}
-        options = HloOptions(self._value_checks, known, has_details=True, sites=self._sites)
+        options = HloOptions(self._value_checks, known, is_for_host=True, sites=self._sites)
         program = SizedProgram(spec.name, module, list(map(argument, slots, operands)), options, reporting)
         return self._programs.setdefault((dtypes, values), program)
 

@@ -46,17 +46,39 @@ def test_the_spotter_and_its_gradients_on_xla():
     )
 
 
-def test_the_spotter_on_iree(tmp_path):
-    assert ssc([str(SPOTTER), "--emit", "stablehlo", "--function", "forward", "-o", str(tmp_path / "spotter.bc")]) == 0
-    options = ["--iree-llvmcpu-target-cpu=host"]
-    compiled = iree.compiler.compile_file(
-        str(tmp_path / "spotter.bc"), target_backends=["llvm-cpu"], extra_args=options
+def compiled_by_iree(module, name):
+    compiled = iree.compiler.compile_str(
+        module, target_backends=["llvm-cpu"], extra_args=["--iree-llvmcpu-target-cpu=host"]
     )
-    forward = iree.runtime.load_vm_flatbuffer(compiled, driver="local-sync").forward
-    for count in (1, 7):
-        arguments = spotter_arguments(count)
-        want = shapescript.load(SPOTTER, backend="torch").forward(*arguments)
-        np.testing.assert_allclose(np.asarray(forward(*(x.numpy() for x in arguments))), want, atol=1e-5)
+    function = iree.runtime.load_vm_flatbuffer(compiled, driver="local-sync")[name]
+    return lambda *tensors: torch.tensor(function(*(x.numpy() for x in tensors)).to_host())
+
+
+def on_iree(source, name, folder, *options):
+    assert ssc([str(source), "--emit", "stablehlo", "--function", name, *options, "-o", str(folder / "module.bc")]) == 0
+    return compiled_by_iree((folder / "module.bc").read_bytes(), name)
+
+
+def test_the_spotter_on_iree(tmp_path):
+    forward, arguments = on_iree(SPOTTER, "forward", tmp_path, "--size", "b=7"), spotter_arguments(7)
+    torch.testing.assert_close(forward(*arguments), shapescript.load(SPOTTER, backend="torch").forward(*arguments))
+
+
+def test_iree_takes_dynamic_sizes_in_a_function_of_matrices(tmp_path):
+    path = tmp_path / "mlp.ss"
+    path.write_text("fn mlp(x: [m d], up: [d h], down: [h d]) -> [m d] = x + gelu(layer_norm(x, over=d) @ up) @ down")
+    mlp = on_iree(path, "mlp", tmp_path)
+    for m, d, h in ((1, 3, 2), (7, 16, 9)):
+        arguments = torch.randn(m, d), torch.randn(d, h) / 4, torch.randn(h, d) / 4
+        torch.testing.assert_close(mlp(*arguments), shapescript.load(path, backend="torch").mlp(*arguments))
+
+
+def test_the_spotter_on_iree_after_shape_refinement(tmp_path):
+    path, arguments = tmp_path / "spotter.bc", spotter_arguments(3)
+    assert ssc([str(SPOTTER), "--emit", "stablehlo", "--function", "forward", "-o", str(path)]) == 0
+    refined, _ = xla.specialised(path.read_bytes(), "forward", [x.numpy() for x in arguments])
+    got = compiled_by_iree(refined, "main")(*arguments)
+    torch.testing.assert_close(got, shapescript.load(SPOTTER, backend="torch").forward(*arguments))
 
 
 def test_gpt2_with_its_published_weights():

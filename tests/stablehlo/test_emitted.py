@@ -98,6 +98,14 @@ def test_the_last_result_says_which_check_failed_first(emit):
     assert failure(0, [], 0) == ("DomainError", "model.ss:15:65")
 
 
+def test_generics_can_be_fixed(emit):
+    text = emit(
+        SOURCE.replace("Layer(d)[2]", "Layer(d)[depth]"), *(f"--size={x}" for x in ("...=5", "d=3", "depth=1", "g=2"))
+    )
+    assert signature(text, "layers") == [["5x3xf32", "3x3xf32", "f32", "f32", "f64"], ["5x3xf32", "f32"]]
+    assert signature(text, "twice") == [["4xf32", "i64"], ["?x2xf32", "i32"]]
+
+
 def test_value_checks_can_be_left_out(emit):
     source = "fn f(x: Unit[n]) -> [n] = x * 2"
     assert signature(emit(source), "f")[1] == ["?xf32", "i32"]
@@ -140,6 +148,7 @@ def test_every_refusal_is_reported_and_nothing_is_written(tmp_path, capsys):
     [
         (["--emit", "stablehlo", "--function", "backward"], "has no function `backward`; choose from tokenise"),
         (["--emit", "stablehlo", "--grad"], "cannot be given with --grad"),
+        (["--emit", "stablehlo", "--size", "Width=3"], "no function has the generic size `Width`; they have b"),
         (["--function", "forward"], "--function goes with --emit stablehlo"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from test_docs import ROOT, blocks, save
 
 import shapescript
 from shapescript import CompileError, DomainError, DTypeError, ShapeError
@@ -182,3 +183,12 @@ def test_inside_shard_map():
     mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
     sharded = jax.shard_map(for_jax("mlp"), mesh=mesh, in_specs=(P("data"), P(), P()), out_specs=P("data"))
     assert_close(*(jax.jit(jax.grad(loss(f), 1))(X, UP, DOWN) for f in (sharded, plain_mlp)))
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = list(blocks(ROOT / "docs/deploying.md"))
+    (at,) = (i for i, (_, label, _) in enumerate(found) if label == "net.ss")
+    save(*found[at][1:])
+    exec(found[at + 1][2], variables := {})
+    assert len(variables["x"].addressable_shards) == 4

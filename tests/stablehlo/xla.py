@@ -162,7 +162,8 @@ def _call(function, /, *arguments, **keywords):
     def run(*inputs):
         given = dict(zip(wanted, inputs, strict=True))
         with jax.enable_x64():
-            return for_jax(function)._run(tuple(given.get(i, x) for i, x in enumerate(values)))
+            results = for_jax(function)._run(tuple(given.get(i, x) for i, x in enumerate(values)))
+        return [x for x in results if not isinstance(x, int)]  # The ints are the lengths of lists.
 
     try:
         with _skipping_refusals():
