@@ -318,11 +318,19 @@ class LoopNest:
             # A masked store takes dozens of cycles on AMD's cores without AVX-512.
             code.either(width < side, lambda: rows(code.first_lanes(width, side)), lambda: rows(None))
 
+        # Lines that lie far apart evict each other, so each is used up before the next column of squares.
+        band = max(side, 2 * code.CACHE_LINE // min(map(element_bytes, types.values())))
+
+        def column_of_squares(first: Int, column: Int) -> None:
+            code.repeat(
+                first, self.extents[down].min(first + band), side, lambda row: square(row, column), unroll=False
+            )
+
         code.repeat(
             0,
             self.extents[down],
-            side,
-            lambda row: code.repeat(0, self.extents[across], side, functools.partial(square, row)),
+            band,
+            lambda first: code.repeat(0, self.extents[across], side, functools.partial(column_of_squares, first)),
         )
 
     def reduce_rows(self, loop: int, summed: Sequence[int], point: Point) -> None:
