@@ -239,9 +239,9 @@ _SIZES_ARE_VARIADIC_FROM = {
     "ss.cast": 1,
     "ss.update": 2,
 }
-_VARIADIC = {"ss.map", "ss.gather", "ss.claim", "ss.range_check", "ss.extern"}
+_VARIADIC = {"ss.map", "ss.gather", "ss.claim", "ss.range_check", "ss.extern", "ss.report"}
 # Types refer to a symbol by its name, which is no SSA use, so it too must not be erased.
-_EFFECTS = {"ss.symbol", "ss.claim", "ss.range_check", "ss.store", "ss.extern", "ss.receive"}
+_EFFECTS = {"ss.symbol", "ss.claim", "ss.range_check", "ss.store", "ss.extern", "ss.report", "ss.receive"}
 
 
 class Builder:
@@ -351,6 +351,13 @@ class Builder:
 
     def iota(self, size: Size, axis: int = 0, rank: int = 1) -> Value:
         return self.emit("ss.iota", TensorType.of(DType.I64, [size]), [size]).align([axis], rank)
+
+    def positions(self, shape: Sequence[Size]) -> Value:
+        """A tensor of at least one axis, whose elements hold their own positions in row-major order."""
+        position = self.iota(shape[0], 0, len(shape))
+        for axis, size in enumerate(shape[1:], 1):
+            position = position * size + self.iota(size, axis, len(shape))
+        return position
 
     def indices(self, line: Line, shape: Sequence[Size], value: Callable[[Size], Value] | None = None) -> Value:
         """A line as an index tensor that broadcasts to `shape`. `value` gives each of its sizes."""

@@ -467,8 +467,14 @@ class ExternOp(Variadic, name="extern"):
     callee: ir.StringAttr
 
 
+class ReportOp(Variadic, name="report"):
+    """Shows its operands to the runtime, which prints them or looks for a NaN, as `described` says."""
+
+    described: ir.StringAttr
+
+
 class ReceiveOp(Op, name="receive"):
-    """The next value that the last `ss.extern` returned: its fresh sizes first, then its results."""
+    """The next value that the last `ss.extern` or `ss.report` returned: its fresh sizes first, then its results."""
 
     sizes: Sequence[ext.Operand[ir.IndexType]]
     value: ext.Result[Any]

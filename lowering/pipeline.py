@@ -112,6 +112,7 @@ class Code:
     externs: list[Any]
     choices: list[Any]
     kernels: list[Listed]
+    workloads: list[Any]
 
 
 def generate(module: ir.Module, device: str, cpu: Cpu) -> Code:
@@ -121,4 +122,4 @@ def generate(module: ir.Module, device: str, cpu: Cpu) -> Code:
     with blamed(mlir.function_name(function), f"generate_{device}"):
         host = HostProgram(function, unit, cpu, cuda or CpuBackend(unit, cpu), cuda)
         to_llvm(unit.module, cpu)
-    return Code(unit.module, host.sites, host.externs, host.choices, list(cuda.kernels if cuda else ()))
+    return Code(unit.module, host.sites, host.externs, host.choices, list(cuda.kernels if cuda else ()), host.workloads)

@@ -26,6 +26,7 @@ SERVICES = (
     "exchange",
     "choose",
     "poll",
+    "announce",
 )
 DTYPES = tuple(dtypes.DTYPES)
 HOST_SYMBOL = "ss_host"

@@ -16,7 +16,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shapescript.runtime import errors
-from shapescript.runtime.call import externs, tensors
+from shapescript.runtime.call import externs, printing, tensors
 from shapescript.runtime.call.attributes import attribute
 from shapescript.runtime.call.blocks import join_block, split_block
 from shapescript.runtime.call.checked import CheckedCall
@@ -48,6 +48,7 @@ Variants = Mapping[str, tuple[Callable[..., None] | None, Callable[..., Any]]]
 _device = contextvars.ContextVar("device", default=torch.device("cpu"))  # noqa: B039
 device = _device.get
 at = np.s_
+_steps = contextvars.ContextVar("steps", default="")  # how a message names the loops around the calls under way
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -96,7 +97,7 @@ class _EagerFunction(BaseFunction):
             for i in call.table.changed:  # A gradient may need what a `mut` argument was before it is overwritten.
                 call.leaves[i] = call.leaves[i].clone()
         (check_domains, body), arguments = self._variants[",".join(call.dtypes)], self._arguments(call)
-        token = _device.set(torch.device(call.checker.device or "cpu"))
+        token, outer_steps = _device.set(torch.device(call.checker.device or "cpu")), _steps.set("")
         try:
             if check_domains:
                 check_domains(*arguments)
@@ -106,6 +107,7 @@ class _EagerFunction(BaseFunction):
             raise error.with_traceback(_last_frame(error)) from None
         finally:
             _device.reset(token)
+            _steps.reset(outer_steps)
         fresh = [
             x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in _leaves(outputs)
         ]
@@ -119,6 +121,36 @@ def _last_frame(error: BaseException) -> Any:
     while frames and frames.tb_next:
         frames = frames.tb_next
     return frames
+
+
+def in_steps(function: Callable[..., Any], text: str, *steps: int) -> Callable[..., Any]:
+    """Gives the function for a call inside loops. Its checks add `text`, formatted with `steps`, to their messages."""
+
+    def call(*arguments: Any) -> Any:
+        token = _steps.set(text.format(*steps) + _steps.get())
+        try:
+            return function(*arguments)
+        finally:
+            _steps.reset(token)
+
+    return call
+
+
+def _site(site: Json) -> SiteSpec:
+    return SiteSpec.read(site | {"message": site["message"] + _steps.get().replace("{", "{{").replace("}", "}}")})
+
+
+def _bare(x: Tensor) -> Tensor:
+    """Takes off the wrappers that a `grad` in the program has put on a tensor."""
+    while torch._C._functorch.is_gradtrackingtensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x.detach()
+
+
+def show(described: Json, *values: Any) -> None:
+    with torch._C._DisableFuncTorch():
+        arrays = [tensors.to_array(_bare(x).cpu()) if isinstance(x, Tensor) else x for x in values]
+    printing.show(described, arrays)
 
 
 class Module:
@@ -146,7 +178,7 @@ class Module:
 
     def fail(self, site: Json, *values: int) -> None:
         if self.checks.shapes or site["error"] != "ShapeError":
-            SiteSpec.read(site).fail(values)
+            _site(site).fail(values)
 
     def check_values(self, x: Tensor, low: float, high: float, ends: str, site: Json, *values: int) -> None:
         """Checks that `x` lies in a range. `ends` is `[]`, with a round bracket for each end that is left out."""
@@ -158,7 +190,18 @@ class Module:
             if x.is_cuda:
                 torch._assert_async(holds, f"{site['where']}: {site['message'].format(*values, found='other values')}")
             elif not holds:
-                SiteSpec.read(site).fail(values, (least.item(), greatest.item()))
+                _site(site).fail(values, (least.item(), greatest.item()))
+
+    def check_all(self, holds: Tensor | bool, site: Json, *steps: int) -> None:
+        """Makes an `assert`."""
+        if not isinstance(holds, Tensor):
+            if not holds:
+                _site(site).fail(steps)
+        elif holds.is_cuda:
+            torch._assert_async(holds.all(), f"{site['where']}: {site['message'].format(*'?' * holds.ndim, *steps)}")
+        elif not holds.all():
+            first = int(holds.flatten().to(torch.uint8).argmin())
+            _site(site).fail([*map(int, np.unravel_index(first, tuple(holds.shape))), *steps])
 
     def check_domain(self, *arguments: Any) -> None:
         if self.checks.values:

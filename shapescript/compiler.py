@@ -57,6 +57,8 @@ def _transformed(
     extras: list[TensorType] = []
     if problem := functions.obstacle(module):
         raise NotImplementedError(problem)
+    if any(transform.name != "batch" for transform in transforms):
+        functions.erase_prints(module)
     for name, leaves, given in transforms:
         with blamed(function.name, name):
             passes: dict[str, Callable[..., functions.Transformed]]
@@ -88,7 +90,9 @@ def compile_function(
         code, finish = variants[cpus[0]], library.object_code if as_objects else library.link
         libraries = {cpu: finish(each.module, target.CPUS[cpu]) for cpu, each in variants.items()}
         listed = [CudaKernel(k.triton, {}, k.lines, k.candidate) for k in code.kernels]
-        compiled = Compiled(libraries, code.sites, code.externs, listed, gradient, code.choices)
+        compiled = Compiled(
+            libraries, code.sites, code.externs, listed, gradient, code.choices, workloads=code.workloads
+        )
         kernels = sum(kernel.instead is None for kernel in summarise_kernels(module))
         del module, variants, code
     with contextlib.suppress(AttributeError):  # Only glibc has this, and it would keep all that MLIR and LLVM freed.

@@ -94,6 +94,7 @@ def _fill(
     for name, described in interface["functions"].items():
         provider = functools.partial(provide, name)
         entries = Entries(read_function(described), provider, checks.values, backend == "cuda-interpreter", assembler)
+        entries.sources = interface["sources"]
         vars(module)[name] = NativeFunction(Executable(entries, interface["devices"], f"{name}#{digest}"))
 
 

@@ -140,6 +140,12 @@ def generics_of(function: ir.OpView) -> list[ir.OpView]:
     return list(mlir.body(function).operations)[: len(mlir.body(function).arguments) - 1]
 
 
+def erase_prints(module: ir.Module) -> None:
+    """A derivative runs the function again, after a call that has printed already."""
+    for op in [op for op in mlir.walk(module.operation) if op.operation.name == "ss.report"]:
+        op.erase()
+
+
 def obstacle(module: ir.Module) -> str | None:
     """Says why these passes cannot take a function, if they cannot."""
     (function,) = mlir.functions(module)

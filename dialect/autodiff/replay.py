@@ -196,6 +196,8 @@ class Replay:
         if self.is_forward:
             self.copy(op)
 
+    on_report = on_store
+
     def on_extern(self, op: ir.OpView) -> None:
         """Python runs an extern once. The backward entry asks for the results that it gave then."""
         if self.is_forward:

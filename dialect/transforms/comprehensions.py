@@ -90,7 +90,7 @@ class _Body:
 
     def can_stay(self, op: ir.OpView) -> bool:
         """Whether the host can run it in the loop of checks. A symbol cannot be defined both there and outside."""
-        calls_python = any(inner.name == "ss.extern" for inner in mlir.walk(op))
+        calls_python = any(inner.name in ("ss.extern", "ss.report") for inner in mlir.walk(op))
         return _is_on_scalars(op) and not calls_python and op.name != "ss.symbol"
 
     def can_batch(self, work: Iterable[ir.OpView]) -> bool:

@@ -71,8 +71,10 @@ class CallGraph:
             match statement:
                 case tree.Assign(value=value) | tree.Define(value=value):
                     own = _Extent(_operations(value))
-                case tree.Require(condition=value) | tree.CheckValues(value=value):
+                case tree.Require(condition=value) | tree.CheckValues(value=value) | tree.Assert(condition=value):
                     own = _Extent(1 + _operations(value))
+                case tree.Print():
+                    own = _Extent(1)
                 case tree.Scan(span, callee=callee, arguments=arguments, count=count):
                     if callee.is_random:
                         raise error("E0308", f"`{callee.name}` draws random numbers, so it is not associative", span)

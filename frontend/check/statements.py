@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from shapescript.dialect.sizes import ZERO, Origin, Size, Symbol
 from shapescript.dialect.types import Axis, Kind, ScalarType, TensorType
-from shapescript.frontend.check import assignments, expressions, higher_order
+from shapescript.frontend.check import assignments, debugging, expressions, higher_order
 from shapescript.frontend.check.ranges import Iteration, check_steps
 from shapescript.frontend.diagnostics import Failure, error, limits
 from shapescript.frontend.items import functions
@@ -113,6 +113,10 @@ class StatementChecker:
                     isinstance(source, s.Cast) and source.operator == "as"
                 ):
                     raise error("E0502", "this value is not used", span, help="assign it to a name, or `return` it")
+            case s.Assert():
+                debugging.check_assert(scope, node)
+            case s.Print():
+                debugging.check_print(scope, node)
             case s.Return():
                 self.return_(node)
                 return False

@@ -41,6 +41,12 @@ _WORDING = {
         "an `extern` is Python code",
         "write it in ShapeScript, or compute its result outside and pass that in",
     ),
+    "print": (
+        "E0602",
+        "`{function}` prints, which StableHLO cannot do",
+        "`print` needs Python",
+        "remove it, or return the value and print that outside",
+    ),
     "list": (
         "E0603",
         "the length of the list in {names} is not a constant",

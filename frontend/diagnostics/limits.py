@@ -52,6 +52,7 @@ LIST_LEAVES = Limit(4096, "a value whose lists are built, changed or returned ha
 TYPE_NESTING = Limit(16, "structs, lists and tuples nest at most {} deep")
 DTYPE_VARIABLES = Limit(3, "a function has at most {} dtype variables")
 EXTERN_VALUES = Limit(32, "an `extern` takes at most {} values")
+PRINTED_VALUES = Limit(32, "`print` takes at most {} values")
 INLINED = Limit(20_000, "a function, with its calls inlined, has at most {} operations", "repeat with a `for` loop")
 INLINED_NESTING = Limit(256, "calls, blocks and early exits together nest at most {} deep")
 ERRORS = Limit(1000, "checking stops after {} errors")

@@ -195,3 +195,16 @@ def describe_module(module: Module) -> Json:
 def describe_site(site: tree.Site, bounds: Range | tuple[Size, Size] | None = None) -> Json:
     """Describes a check. Its range is included so that a value just outside it can be shown with enough digits."""
     return site.to_json() | ({"bounds": [bounds.low, bounds.high]} if isinstance(bounds, Range) else {})
+
+
+def describe_print(node: tree.Print) -> Json:
+    """Each value has its kind. A tensor also has its dtype, and the name of each axis or None."""
+
+    def passed(type_: Type) -> Json:
+        if isinstance(type_, TensorType):
+            return {"kind": "tensor", "dtype": str(type_.dtype), "axes": [axis.name for axis in type_.axes]}
+        assert isinstance(type_, ScalarType)
+        return {"kind": str(ScalarType(type_.kind))}
+
+    values = [passed(value.type) for value in node.values]
+    return {"report": "print", "where": str(node.span), "label": node.label, "values": values}

@@ -17,11 +17,12 @@ from shapescript.dialect import mlir
 from shapescript.dialect.attributes import to_attribute
 from shapescript.dialect.autodiff.pullback import pull_back
 from shapescript.dialect.builder import Builder, Operand, Value
-from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol
+from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol, product
 from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
 from shapescript.frontend.builtins.scans import associative_scan
 from shapescript.frontend.emit.exits import flatten_exits, mentions, zeros
-from shapescript.frontend.emit.interface import describe_extern, describe_site
+from shapescript.frontend.emit.interface import describe_extern, describe_print, describe_site
+from shapescript.frontend.emit.steps import with_steps
 from shapescript.frontend.items.functions import Definition, read_schedule
 from shapescript.frontend.source import Span
 from shapescript.frontend.typed import tree
@@ -102,6 +103,8 @@ class InlinedCall:
     seed: Callable[[], Value]
     # This has the number of each call and the counter of each loop on the way here, which random numbers hash.
     path: tuple[int | Size, ...] = ()
+    # This has the counter and the place of each `for` and `while` around, which a failed check names.
+    loops: tuple[tuple[Size, Span], ...] = ()
 
     def fork(self) -> InlinedCall:
         return replace(self, variables=dict(self.variables), sizes=dict(self.sizes))
@@ -277,7 +280,7 @@ class InlinedCall:
                 )
             case tree.Require(condition, site, values):
                 with _location(site.span):
-                    self.g.claim(self.value(condition), [self.value(v) for v in values], describe_site(site))
+                    self.claim(self.value(condition), [self.value(v) for v in values], describe_site(site))
             case tree.CheckValues(site=site, optional=optional):
                 checked = self.value(node.value)
                 with _location(site.span):
@@ -285,6 +288,12 @@ class InlinedCall:
                         self.g.branch(self.value_checks, lambda: self.check_values(checked, node), list)
                     else:
                         self.check_values(checked, node)
+            case tree.Assert(site=site):
+                with _location(site.span):
+                    self.g.branch(self.value_checks, lambda: self.assertTrue(node), list)
+            case tree.Print(span, _, values):
+                with _location(span):
+                    self.g.create("ss.report", [], list(map(self.value, values)), described=describe_print(node))
             case tree.Scan():
                 self.scan(node)
             case tree.Call():
@@ -296,6 +305,20 @@ class InlinedCall:
             case tree.Collect():
                 self.collect(node)
 
+    def claim(self, condition: Value, values: Sequence[Operand], site: dict[str, Any]) -> None:
+        """The least and the greatest value that a site has `found` come first, and are no fields of its message."""
+        site, steps = with_steps(site, len(values) - 2 * ("found" in site), self.loops)
+        self.g.claim(condition, [*values, *steps], site)
+
+    def assert_(self, node: tree.Assert) -> list[Value]:
+        holds, places = self.value(node.condition), list[Value]()
+        if shape := holds.shape:
+            count, axes = product(shape), range(holds.rank)
+            first = self.g.where(holds, count, self.g.positions(shape)).reduce("min", axes).squeeze(axes)
+            holds, places = first >= count, [first // product(shape[i + 1 :]) % shape[i] for i in axes]
+        self.claim(holds, places, describe_site(node.site))
+        return []
+
     def check_values(self, x: Value, node: tree.CheckValues) -> list[Value]:
         wide = DType.F64 if x.dtype.is_float else DType.I64
         least, greatest = (x.reduce(f, range(x.rank)).squeeze(range(x.rank)).to(wide) for f in ("min", "max"))
@@ -306,7 +329,7 @@ class InlinedCall:
             within = (least >= self.size(bounds[0])) & (greatest <= self.size(bounds[1]))
         values: list[Operand] = [least, greatest, *map(self.size, node.values)]
         # The least is above the greatest only if there are no elements.
-        self.g.claim(within | (least > greatest), values, describe_site(node.site, bounds) | {"found": str(wide)})
+        self.claim(within | (least > greatest), values, describe_site(node.site, bounds) | {"found": str(wide)})
         return []
 
     def loop(self, node: tree.For) -> None:
@@ -318,6 +341,7 @@ class InlinedCall:
         def step(counter: Size, values: list[Value]) -> list[Value]:
             frame = self.fork()
             frame.sizes[node.counter], frame.path = counter, (*self.path, counter)
+            frame.loops = self.loops if node.independent else (*self.loops, (counter, node.span))
             frame.unpack(node.carried, values)
             return frame.run(node.body, finish)
 

@@ -15,8 +15,10 @@ from typing import Any
 from shapescript.dialect.recursion import deep_recursion
 from shapescript.dialect.sizes import Dim, Size, Symbol
 from shapescript.dialect.types import DType, Kind, Range, ScalarType
-from shapescript.frontend.emit.interface import describe_extern, describe_module, describe_site
+from shapescript.frontend.emit.interface import describe_extern, describe_module, describe_print, describe_site
+from shapescript.frontend.emit.steps import steps_text, with_steps
 from shapescript.frontend.program import Module
+from shapescript.frontend.source import Span
 from shapescript.frontend.typed import tree
 from shapescript.frontend.typed.types import ListType, symbols_in
 
@@ -91,6 +93,7 @@ class _FunctionWriter:
         self.outputs: list[str] = []
         self.is_random = False
         self.counters: list[str] = []  # These are the counters of the loops around the current line.
+        self.loops: list[tuple[str, Span]] = []  # This has those of them that a failed check names, with their places.
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.indent + text)
@@ -180,6 +183,19 @@ class _FunctionWriter:
         for statement in statements:
             self.statement(statement)
 
+    def site(self, site: dict[str, Any], values: Sequence[str], found: int = 0) -> str:
+        """A check's site and the values for its message. The check itself puts `found` more in front of these."""
+        site, steps = with_steps(site, found + len(values), self.loops)
+        return ", ".join([repr(site), *values, *steps])
+
+    def callee(self, node: tree.Call) -> str:
+        """A function that can fail is told the steps of the loops around its call."""
+        name = self.writer.function(node.callee, node.dtypes)
+        if not self.loops or not self.writer.can_fail(node):
+            return name
+        text, steps = steps_text(self.loops)
+        return f"_ss.in_steps({', '.join([name, repr(text), *steps])})"
+
     def statement(self, node: tree.Statement) -> None:
         match node:
             case tree.Assign(name, value):
@@ -188,39 +204,43 @@ class _FunctionWriter:
                 self.line(f"{self.atom(symbol)} = {_bare(self.expression(value))}")
             case tree.Require(condition, site, values):
                 with self.indented(f"if not {self.expression(condition)}:"):
-                    self.line(f"_module.fail({', '.join([repr(describe_site(site)), *map(self.expression, values)])})")
+                    self.line(f"_module.fail({self.site(describe_site(site), list(map(self.expression, values)))})")
             case tree.CheckValues(value, bounds, site, values, optional):
                 if isinstance(bounds, Range):
                     limits = [repr(bounds.low), repr(bounds.high), repr(bounds.interval[0] + bounds.interval[-1])]
                 else:
                     limits = [*map(self.size, bounds), "'[]'"]
-                arguments = [
-                    self.expression(value),
-                    *limits,
-                    repr(describe_site(site, bounds)),
-                    *map(self.size, values),
-                ]
+                described = self.site(describe_site(site, bounds), list(map(self.size, values)))
+                arguments = [self.expression(value), *limits, described]
                 self.line(f"_module.{'check_domain' if optional else 'check_values'}({', '.join(arguments)})")
-            case tree.Scan(_, (target,), callee, dtypes, arguments, sizes, count=count):
+            case tree.Assert(condition, site):
+                described = self.site(describe_site(site), [], len(getattr(condition.type, "axes", ())))
+                with self.indented("if _module.checks.values:"):
+                    self.line(f"_module.check_all({_bare(self.expression(condition))}, {described})")
+            case tree.Print(_, _, values):
+                self.line(f"_ss.show({', '.join([repr(describe_print(node)), *map(self.expression, values)])})")
+            case tree.Scan(_, (target,), callee, _, arguments, sizes, count=count):
                 given = [*map(self.expression, arguments), *(self.size(sizes[x]) for x in _hidden(callee))]
                 pair = self.names("%pair", "pair")
-                combine = f"{self.writer.function(callee, dtypes)}({', '.join([f'*{pair}', *given[count:]])})"
+                combine = f"{self.callee(node)}({', '.join([f'*{pair}', *given[count:]])})"
                 self.line(f"{self.local(target)} = _ss.scan(lambda *{pair}: {combine}, {', '.join(given[:count])})")
-            case tree.Call(_, targets, callee, dtypes, arguments, sizes, stream, order):
+            case tree.Call(_, targets, callee, _, arguments, sizes, stream, order):
                 hidden = [self.size(sizes[x]) for x in _hidden(callee)]
                 hidden = [self.local("%seed"), *hidden, self.expression(stream)] if callee.is_random else hidden
                 given = [*map(self.expression, arguments), *hidden]
-                name = self.writer.function(callee, dtypes)
-                name = f"_ss.derivatives({name}, {order})" if order else name
+                name = f"_ss.derivatives({self.callee(node)}, {order})" if order else self.callee(node)
                 call = f"{name}({', '.join(map(_bare, given))})"
                 self.line(f"{', '.join(map(self.local, targets))} = {call}")
-            case tree.For(_, counter, count, _, body):
+            case tree.For(span, counter, count, _, body, independent):
                 is_endless = count == tree.ENDLESS and counter.bound is None and not self.is_random
+                is_endless, outer = is_endless and not self.writer.can_fail(node), self.loops
+                self.loops = outer if independent else [*outer, (self.atom(counter), span)]
                 steps = f"for {self.atom(counter)} in range({_bare(self.size(count))}):"
                 self.counters.append(self.atom(counter))
                 with self.indented("while True:" if is_endless else steps):
                     self.block(body)
                 self.counters.pop()
+                self.loops = outer
             case tree.Collect(_, counter, count, body, elements):
                 for name in elements:
                     self.line(f"{self.local(name)} = []")
@@ -309,12 +329,23 @@ class _ModuleWriter:
             if function.module is each
             for dtypes in itertools.product(*function.variables.values())
         ]
+        self._failing: dict[tuple[tree.Callee, tuple[DType, ...]], bool] = {}
         known = set(self.instances)
         for function, dtypes in self.instances:  # The list grows by what it calls in the standard library.
             self.function(function, dtypes)  # It gets its name before any local can take that.
             for called in dict.fromkeys(_calls(function.instance(dtypes).body)):
                 self.instances += [called] * (called not in known)
                 known.add(called)
+
+    def can_fail(self, node: object) -> bool:
+        """Whether a statement has a check in it, or in a function that it calls."""
+        if isinstance(node, tree.Call):
+            if (key := (node.callee, node.dtypes)) not in self._failing:
+                self._failing[key] = any(map(self.can_fail, node.callee.instance(node.dtypes).body))
+            return self._failing[key]
+        if isinstance(node, tree.For | tree.Collect | tree.If):
+            return any(map(self.can_fail, tree.children(node)))
+        return isinstance(node, tree.Require | tree.CheckValues | tree.Assert)
 
     def function(self, function: tree.Callee, dtypes: tuple[DType, ...]) -> str:
         return self.names((function, dtypes), "_".join(["", function.name, *map(str, dtypes)]))

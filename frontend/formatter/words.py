@@ -105,11 +105,11 @@ class Words:
                 self.all[at].is_spaced = self.all[at - 1].kind != "("
                 if self.all[at - 1].kind == ":":
                     self.all[at].cut = CLAUSE
-            case s.While(span):
+            case s.While(span) | s.Assert(span):
                 self.all[self._index(span.start) + 1].is_spaced = True
             case s.Function(schedule=s.Call() as schedule):
                 self._join(self._index(schedule.callee.span.start))
-        if isinstance(node, s.Assign | s.Evaluate | s.Return | s.Break | s.Continue):
+        if isinstance(node, s.Assign | s.Evaluate | s.Return | s.Break | s.Continue | s.Assert | s.Print):
             at = self._index(node.span.start)
             self.all[at].starts_block = self.all[at - 1].kind == ":"
 

@@ -13,7 +13,7 @@ ITEM_KEYWORDS = ("devices", "dim", "dtype", "const", "domain", "struct", "fn", "
 _WORDS = "import return for in if elif else break as to mut true false None inf nan pi"
 KEYWORDS = frozenset((*ITEM_KEYWORDS, *_WORDS.split()))
 # These are keywords only where they begin their statements. Anywhere else they are ordinary names.
-SOFT_KEYWORDS = ("continue", "while")
+SOFT_KEYWORDS = ("assert", "continue", "print", "while")
 # Each of these assigns the result of its operator to the operator's left operand.
 AUGMENTED = tuple(f"{operator}=" for operator in ("+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<<", ">>"))
 

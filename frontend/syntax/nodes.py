@@ -164,6 +164,18 @@ class Evaluate(Node):
 
 
 @dataclass(frozen=True)
+class Assert(Node):
+    condition: Node
+    message: str | None
+
+
+@dataclass(frozen=True)
+class Print(Node):
+    label: str | None
+    values: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class Return(Node):
     value: Node | None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from shapescript.frontend.diagnostics import Diagnostic, Failure, error, limits
 from shapescript.frontend.source import Source, Span
@@ -34,6 +34,36 @@ def _opens_while(p: ExpressionParser, line: LogicalLine) -> bool:
     if p.peek().text != "while" or p.peek(1).kind in (":", "="):
         return False
     return bool(line.block) or p.next_outside_brackets(":") == ":"
+
+
+def _opens_assert(p: ExpressionParser, line: Line, items: Container[str]) -> bool:
+    """Tells an assertion from a statement about a variable or a function called `assert`, which holds no string."""
+    if p.peek().text != "assert":
+        return False
+    if line.tokens[-1].kind == "string" or p.peek(1).kind in ("name", "number", "true", "false", "!", "~"):
+        return True
+    return p.peek(1).kind == "(" and "assert" not in items
+
+
+def _opens_print(p: ExpressionParser, items: Container[str]) -> bool:
+    """The program's own function called `print` could take no string."""
+    return p.peek().text == "print" and p.peek(1).kind == "(" and (p.peek(2).kind == "string" or "print" not in items)
+
+
+def _assertion(p: ExpressionParser, span: Span) -> s.Assert:
+    _, condition = p.take(), p.expression()
+    if not p.accept(","):
+        return s.Assert(span, condition, None)
+    if not p.sees("string"):
+        raise p.unexpected("a message in quotes")
+    return s.Assert(span, condition, p.take().text[1:-1])
+
+
+def _printing(p: ExpressionParser, span: Span) -> s.Print:
+    p.take()
+    label = p.peek(1) if p.peek(1).kind == "string" else None
+    items = p.bracketed("(", lambda: p.take() if p.peek() is label else p.expression())
+    return s.Print(span, label.text[1:-1] if label else None, tuple(x for x in items if isinstance(x, s.Node)))
 
 
 class _StatementParser:
@@ -236,6 +266,10 @@ class _StatementParser:
             statement = s.Break(span)
         elif p.peek().text == "continue" and p.peek(1).kind == "end":
             statement = s.Continue(p.take().span)
+        elif _opens_assert(p, line, self.item_names):
+            statement = _assertion(p, span)
+        elif _opens_print(p, self.item_names):
+            statement = _printing(p, span)
         else:
             target = p.name() if p.peek(1).kind == "=" else p.expressions()
             annotation = p.type() if isinstance(target, s.Name) and p.accept(":") else None

@@ -122,6 +122,11 @@ class Site:
         return {"error": self.error, "where": str(self.span), "message": self.message}
 
 
+def escaped(text: str) -> str:
+    """Makes text safe to stand in a site's message, which is a format string."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 @dataclass(frozen=True)
 class Assign:
     name: str
@@ -152,6 +157,24 @@ class CheckValues:
     site: Site
     values: tuple[Size, ...] = ()
     optional: bool = False  # Whether `value_checks` can turn it off.
+
+
+@dataclass(frozen=True)
+class Assert:
+    """Requires a bool, or every element of a tensor of them, to be true, unless `value_checks` turns it off.
+
+    The message's values are the place of the first element that is false, with one for each axis.
+    """
+
+    condition: Expr
+    site: Site
+
+
+@dataclass(frozen=True)
+class Print:
+    span: Span
+    label: str
+    values: tuple[Expr, ...]  # Each is a tensor or a number.
 
 
 @dataclass(frozen=True)
@@ -230,7 +253,7 @@ class Return:
 
 
 Exit = Break | Continue | Return
-Statement = Assign | Define | Require | CheckValues | Call | For | Collect | If | Exit
+Statement = Assign | Define | Require | CheckValues | Assert | Print | Call | For | Collect | If | Exit
 
 
 def children(node: object) -> Iterator[Expr | Statement]:

@@ -23,6 +23,7 @@ from shapescript.lowering.host.protocols import Backend, Device, RangeCheck
 from shapescript.lowering.kernel.ops import FUSED, PLANS, destinations
 from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.kernel.reading import read_kernel
+from shapescript.lowering.kernel.workload import Workload, plain_workload, workload_of
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel, root_of
 from shapescript.lowering.locations import source_lines
@@ -33,6 +34,7 @@ from shapescript.lowering.native.target import Cpu
 from shapescript.runtime import abi
 
 _QUICK_STEPS = 1 << 16  # A loop on scalars alone looks for a signal only this seldom.
+_CHECK = "it only checks values"
 
 
 def _carried_type(value: ir.Value) -> ir.Type:
@@ -55,12 +57,13 @@ class _Waiting:
     checks: list[RangeCheck] = field(default_factory=list)
     roots: set[ir.Value] = field(default_factory=set)
     releases: list[ir.Value] = field(default_factory=list)
+    location: ir.Location | None = None  # of the last check
 
 
 class HostProgram:
     """Emits the program on construction. `device` is the back end again, if that is one.
 
-    `sites`, `externs` and `choices` describe the numbers that it passes to the runtime.
+    `sites`, `externs`, `choices` and `workloads` describe the numbers that it passes to the runtime.
     """
 
     def __init__(self, function: ir.OpView, unit: Unit, cpu: Cpu, backend: Backend, device: Device | None) -> None:
@@ -70,6 +73,7 @@ class HostProgram:
         self.values: dict[ir.Value, ir.Value] = {}  # each scalar, and the address of each tensor that is no view
         self.sites: list[Any] = []
         self.externs: list[Any] = []
+        self.workloads: list[Any] = []
         self.dtypes = [abi.DTYPES.index(name) for name in from_attribute(function.attributes["ss.dtypes"])]
         body = mlir.body(function)
         self.returned = list(mlir.terminator(body).operands)
@@ -177,6 +181,12 @@ class HostProgram:
     ) -> None:
         self.tell("launch", handle, *self.array(arguments), *(Int(n).ir for n in (tiles, scratch_bytes, work)))
 
+    def announce(self, workload: Workload) -> None:
+        """Tells a profiler what the next launches are for. Without one the service is null, and nothing is computed."""
+        self.workloads.append(workload.described)
+        with code.when(scalars.compare("ne", code.load_slot(self.table, abi.SERVICES.index("announce"), integer()), 0)):
+            self.tell("announce", Int(len(self.workloads) - 1).ir, self.size(workload.flops), self.size(workload.bytes))
+
     def slot(self, value: ir.Value) -> ir.Value:
         return self.bits(self.address(value) if is_tensor(value) else self.value(value))
 
@@ -193,8 +203,11 @@ class HostProgram:
             self.tell("release", address)
 
     def make_checks(self) -> None:
+        location = self.waiting.location
         with self.taking_checks() as checks:
-            if self.device and checks:
+            if self.device and checks and location:
+                with location:
+                    self.announce(plain_workload(_CHECK, self.shapes))
                 self.device.run_checks(self, checks)
 
     def block(self, block: ir.Block) -> list[ir.Value]:
@@ -229,7 +242,7 @@ class HostProgram:
         branch = mlir.new_if(self.value(op.operands[0]), [_carried_type(result) for result in op.results])
         waiting = self.waiting
         for old, new in zip(mlir.blocks(op), mlir.blocks(branch), strict=True):
-            self.waiting = _Waiting(list(waiting.checks), set(waiting.roots), list(waiting.releases))
+            self.waiting = _Waiting(list(waiting.checks), set(waiting.roots), list(waiting.releases), waiting.location)
             with ir.InsertionPoint(new):
                 scf.YieldOp(self.block(old))
         return list(branch.results)
@@ -256,6 +269,7 @@ class HostProgram:
     def on_kernel_fused(self, op: ir.OpView) -> list[ir.Value]:
         kernel = read_kernel(op)
         self.shapes = kernel.shapes  # The back end will ask for sizes in the kernel's own symbols.
+        self.announce(workload_of(kernel))
         for start, result in zip(destinations(op), op.results, strict=True):
             self.values[result] = self.allocate(result) if mlir.defined_by(start, "tensor.empty") else self.value(start)
         with self.taking_checks() as checks:
@@ -290,6 +304,7 @@ class HostProgram:
         site, (condition, *values) = self.site(op), op.operands
         if is_tensor(condition) and self.device:
             self.make_checks()
+            self.announce(plain_workload(_CHECK, self.shapes))
             return self.device.report(self, site, list(map(self.value, op.operands)), list(map(is_tensor, values)))
 
         def fetch(value: ir.Value) -> ir.Value:
@@ -307,6 +322,7 @@ class HostProgram:
         relations = mlir.text(op, "above"), mlir.text(op, "below")
         self.waiting.checks.append(RangeCheck(self.site(op), dtype, relations, address, count, low, high, values))
         self.waiting.roots.add(root_of(tensor))
+        self.waiting.location = op.location
 
     def on_extern(self, op: ir.OpView) -> None:
         """A tensor is passed as its address, then its sizes."""
@@ -322,11 +338,12 @@ class HostProgram:
         return [self.from_bits(self.service("receive", result=integer()), _carried_type(op.result))]
 
     def primitive(self, op: ir.OpView, extents: Sequence[Size], in_place: bool = False) -> list[ir.Value]:
-        buffers = [self.value(value) for value in intrinsics.operands_of(op) if is_tensor(value)] + (
-            [] if in_place else [self.allocate(op.result)]
-        )
+        tensors, name = list(filter(is_tensor, intrinsics.operands_of(op))), str(intrinsics.name_of(op))
+        moved = [*tensors[1:], tensors[-1]] if in_place else [*tensors, op.result]  # A scatter touches only its rows.
+        self.announce(plain_workload(f"`{name}` is a kernel of its own", self.shapes, moved))
+        buffers = [*map(self.value, tensors), *([] if in_place else [self.allocate(op.result)])]
         function = mlir.text(op, "function") if "function" in op.attributes else "add"
-        primitive = Primitive(str(intrinsics.name_of(op)), op.result.type.element_type, function)
+        primitive = Primitive(name, op.result.type.element_type, function)
         self.backend.run_primitive(self, primitive, buffers, extents)
         return [buffers[0 if in_place else -1]]
 

@@ -410,6 +410,11 @@ class _Lowering:
         intrinsics.call("extern", list(map(_whole, operands)), described=op.attributes["callee"])
         return []
 
+    def ss_report(self, op: ir.OpView, *operands: Any) -> list[Any]:
+        """The runtime serves it as it does an extern."""
+        intrinsics.call("extern", list(map(_whole, operands)), described=op.attributes["described"])
+        return []
+
     def ss_store(self, op: ir.OpView, source: Factored, target: Factored) -> list[Any]:
         intrinsics.call("store", [source.refactored(target.axes).tensor, target.tensor])
         return []

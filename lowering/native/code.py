@@ -14,6 +14,7 @@ from shapescript.dialect.scalars import op
 from shapescript.dialect.sizes import Size, Symbol
 from shapescript.dialect.types import DType
 from shapescript.lowering.linalg.shapes import element_bytes
+from shapescript.lowering.locations import symbol_suffix
 
 Value: TypeAlias = ir.Value  # for use where `Int.ir` hides the module
 CACHE_LINE = 64  # bytes
@@ -325,7 +326,7 @@ class Unit:
     def once(self, key: object, stem: str, define: Callable[[str], None]) -> str:
         """The name of the function for `key`, which `define` is asked to make the first time."""
         if key not in self.names:
-            self.names[key] = f"{stem}{len(self.names)}"
+            self.names[key] = f"{stem}{len(self.names)}{symbol_suffix(ir.Location.current)}"
             define(self.names[key])
         return self.names[key]
 

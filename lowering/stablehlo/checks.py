@@ -10,7 +10,7 @@ from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
 from shapescript.lowering.stablehlo.builder import HloBuilder, HloValue
 
-DETAILS = 8  # No message shows more values than this.
+DETAILS = 32  # No message shows more values than this.
 
 
 class Doomed(Exception):
@@ -48,7 +48,8 @@ class Status:
         new = [h.constant(number, DType.I32)]
         if self.state[1:]:
             bits = [x.to(DType.F64).bitcast(DType.I64) if x.dtype.is_float else x.to(DType.I64) for x in values]
-            new.append(h.stack([*bits, *[h.constant(0, DType.I64)] * (DETAILS - len(bits))]))
+            rest = h.zeros(DType.I64, [Size.of(DETAILS - len(bits))])
+            new.append(h.concatenate([h.stack(bits), rest], 0) if bits else rest)
         self.state, self.can_fail = [h.select(keeps, *pair) for pair in zip(self.state, new, strict=True)], True
         if condition.known is not None:
             known = [x.known for x in values]

@@ -70,6 +70,8 @@ def make_pure(module: ir.Module) -> None:
     for op in inside:
         if op.name == "ss.extern":
             raise Inexpressible("extern", position_of(op), [json.loads(mlir.text(op, "callee"))["name"]])
+        if op.name == "ss.report":
+            raise Inexpressible("print", position_of(op))
     stores = [op for op in inside if op.name == "ss.store"]
     results = [*end.operands, *(op.operands[0] for op in stores)]
     types = (ops.from_mlir(value.type) for value in results)

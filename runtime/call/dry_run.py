@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from shapescript.runtime import abi
 from shapescript.runtime.call.entries import Entries, Entry, ExternServer, Variant, results_of
+from shapescript.runtime.call.reports import is_report
 from shapescript.runtime.dtypes import DTYPES
+from shapescript.runtime.errors import Json
 from shapescript.runtime.ssx.compiled import Compiled, CudaKernel, Training
 from shapescript.runtime.ssx.entry_specs import ExternCall
 from shapescript.runtime.ssx.specs import TensorSpec
@@ -110,8 +112,10 @@ class DryEntries(Entries):
     def launcher(self, device: str, code: Compiled, fail: Callable[..., NoReturn]) -> tuple[Any, str | None]:
         return Recorder(self.gpu, code), self.gpu.architecture
 
-    def extern_server(self, device: str, calls: Sequence[ExternCall], launcher: Any) -> ExternServer:
-        return lambda number, values: launcher.call_extern(calls[number])
+    def extern_server(self, device: str, externs: Sequence[Json], launcher: Any) -> ExternServer:
+        """A dry run prints nothing."""
+        calls = {i: ExternCall.read(described) for i, described in enumerate(externs) if not is_report(described)}
+        return lambda number, values: launcher.call_extern(calls[number]) if number in calls else ([], None)
 
     def _entry(self, dtypes: tuple[str, ...], training: Training | None) -> Entry:
         entry = self.get(Variant("dry", dtypes, training))

@@ -10,11 +10,16 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from shapescript.runtime import _core
+from shapescript.runtime.call.reports import ReportServer, is_report
+from shapescript.runtime.errors import Json
+from shapescript.runtime.profiling import perf
+from shapescript.runtime.profiling.observer import EntryObserver
+from shapescript.runtime.profiling.records import EntryName
 from shapescript.runtime.ssx.compiled import Compiled, Training
 from shapescript.runtime.ssx.encoding import encode
 from shapescript.runtime.ssx.entry_specs import BackwardSpec, ExternCall, SiteSpec
@@ -23,7 +28,7 @@ from shapescript.runtime.ssx.specs import FunctionSpec, with_first_axis
 if TYPE_CHECKING:
     from shapescript.runtime.cuda.gpu import Assembler
 
-_CORE_INTERFACE = 2
+_CORE_INTERFACE = 3
 if getattr(_core, "INTERFACE", 1) != _CORE_INTERFACE:
     raise ImportError(f"{_core.__file__} was built from another version of runtime/core; build the core again")
 
@@ -83,6 +88,7 @@ class Entries:
     ) -> None:
         self.spec, self.provider, self._value_checks = spec, provider, value_checks
         self.interpreted, self._assemble = interpreted, assemble
+        self.sources: Mapping[str, str] = {}  # the text of each file, for a profiler
         self._loaded: dict[Variant, Entry | None] = {}
 
     def get(self, variant: Variant) -> Entry | None:
@@ -114,9 +120,17 @@ class Entries:
         kernels = gpu.Kernels(code.kernels, card, self._assemble, self.spec.where)
         return _core.Gpu(card.driver, card.ordinal, kernels, fail), kernels.architecture
 
-    def extern_server(self, device: str, calls: Sequence[ExternCall], launcher: Any) -> ExternServer:
+    def extern_server(self, device: str, externs: Sequence[Json], launcher: Any) -> ExternServer:
         copy = launcher.copy if isinstance(launcher, _core.Gpu) else ctypes.memmove
-        return functools.partial(_serve_extern, calls, device.replace("numpy", "cpu"), copy)
+        calls = {i: ExternCall.read(described) for i, described in enumerate(externs) if not is_report(described)}
+        reports = ReportServer(device, copy)
+
+        def serve(number: int, values: Sequence[int]) -> tuple[list[int], object]:
+            if number in calls:
+                return _serve_extern(calls[number], device.replace("numpy", "cpu"), copy, values)
+            return reports.serve(externs[number], values), None
+
+        return serve
 
     def _signature(self, variant: Variant, backward: BackwardSpec | None) -> list[int]:
         spec, dtypes = self.spec, dict(zip(self.spec.variables, variant.dtypes, strict=True))
@@ -136,10 +150,16 @@ class Entries:
         cpu = next(name for name in supported_cpus() if name in code.libraries)
         fail = functools.partial(_fail, list(map(SiteSpec.read, code.sites)))
         launcher, gpu = self.launcher(variant.device, code, fail)
-        serve = self.extern_server(variant.device, list(map(ExternCall.read, code.externs)), launcher)
+        serve = self.extern_server(variant.device, code.externs, launcher)
         backward = BackwardSpec.read(code.gradient) if code.gradient else None
         signature = self._signature(variant, backward)
-        entry = _core.Entry(code.libraries[cpu], signature, self._value_checks, fail, serve, launcher, variant.device)
+        role = variant.training.role if variant.training else "inference"
+        name = EntryName(self.spec.name, role, variant.device.replace("numpy", "cpu"))
+        observer = EntryObserver(name, self.spec.where, code.workloads, self.sources, isinstance(launcher, _core.Gpu))
+        library, path = code.libraries[cpu], perf.file_for(code.libraries[cpu])
+        entry = _core.Entry(
+            library, signature, self._value_checks, fail, serve, launcher, variant.device, observer, path
+        )
         entry.tune(code.picks_for(gpu or cpu))
         return Entry(entry.run, variant, code, backward, gpu or cpu, entry.tune)
 

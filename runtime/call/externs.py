@@ -123,11 +123,9 @@ def _received(passed: PassedValue, words: Iterator[int], device: str, copy: Copy
     return tensor
 
 
-def call_from_core(
-    calls: Sequence[ExternCall], device: str, copy: Copy, number: int, values: Sequence[int]
-) -> tuple[list[int], object]:
+def call_from_core(call: ExternCall, device: str, copy: Copy, values: Sequence[int]) -> tuple[list[int], object]:
     """Gives what compiled code will receive, and the tensors that must live until its call ends."""
-    call, words = calls[number], iter(values)
+    words = iter(values)
     arguments = [_received(passed, words, device, copy) for passed in call.passed]
     if call.request:
         sizes, results = Tape.current.get().serve(call.extern, call.request, arguments, torch.device(device))

@@ -37,6 +37,8 @@ struct Services {
   int64_t (*choose)(Call*, int64_t choice);
   // Lets Python handle a signal, such as Ctrl-C's. A loop calls it often, and it seldom does anything.
   void (*poll)(Call*);
+  // Says which kernel the launches and the memory that follow are for. It is null unless the call is being profiled.
+  void (*announce)(Call*, int64_t kernel, int64_t flops, int64_t bytes);
 };
 
 using Host = void (*)(Call*, const Services*, const int64_t* settings, const int64_t* leaves);

@@ -47,18 +47,24 @@ Call::~Call() {
 }
 
 void Call::run(Host host, bool value_checks, const std::vector<Tuning>& tunings) {
-  static constexpr Services services = {
-      Service<&Call::allocate>::call, Service<&Call::release>::call,     Service<&Call::result>::call,
-      Service<&Call::give>::call,     Service<&Call::launch>::call,      Service<&Call::read>::call,
-      Service<&Call::fail>::call,     Service<&Call::call_extern>::call, Service<&Call::receive>::call,
-      Service<&Call::offers>::call,   Service<&Call::exchange>::call,    Service<&Call::choose>::call,
-      Service<&Call::poll>::call};
+  static constexpr Services services = {Service<&Call::allocate>::call, Service<&Call::release>::call,
+                                        Service<&Call::result>::call,   Service<&Call::give>::call,
+                                        Service<&Call::launch>::call,   Service<&Call::read>::call,
+                                        Service<&Call::fail>::call,     Service<&Call::call_extern>::call,
+                                        Service<&Call::receive>::call,  Service<&Call::offers>::call,
+                                        Service<&Call::exchange>::call, Service<&Call::choose>::call,
+                                        Service<&Call::poll>::call,     nullptr};
+  static constexpr Services when_profiled = [] {
+    Services all = services;
+    all.announce = Service<&Call::announce>::call;
+    return all;
+  }();
   int64_t* settings = match_.settings();
   settings[kValueChecks] = value_checks;
   settings[kWorkers] = workers_;
   if (const auto* picks = nearest_picks(tunings, settings + kFirstGeneric)) picks_ = *picks;
   if (setjmp(failed_)) std::rethrow_exception(error_);
-  host(this, &services, settings, match_.slots());
+  host(this, tally_ ? &when_profiled : &services, settings, match_.slots());
   if (launcher_) launcher_->settle();
 }
 
@@ -67,6 +73,12 @@ void* Call::allocate(const int64_t* factors, int64_t count) {
   for (int64_t i = 0; i < count; i++) {
     if (factors[i] < 0 || __builtin_mul_overflow(bytes, factors[i], &bytes)) throw std::bad_alloc();
   }
+  void* memory = take_intermediate(bytes);
+  if (tally_) tally_->note_taken(memory, bytes);
+  return memory;
+}
+
+void* Call::take_intermediate(int64_t bytes) {
   if (uses_workspace_) {
     has_allocated_ = true;
     void* memory = workspace::allocate(this, bytes);
@@ -80,6 +92,7 @@ void* Call::allocate(const int64_t* factors, int64_t count) {
 }
 
 void Call::release(void* memory) {
+  if (tally_) tally_->note_freed(memory);
   if (uses_workspace_) return workspace::release(this, memory);
   const auto found = std::find_if(taken_.begin(), taken_.end(),
                                   [&](const Intermediate& x) { return x.memory == memory && !x.is_free; });
@@ -91,25 +104,48 @@ void Call::release(void* memory) {
   }
 }
 
-// Compiled code sees the axes under `...` as one. A result gets them back here.
 void* Call::result(int64_t index, int64_t dtype, const int64_t* shape, int64_t rank) {
+  void* memory = make_whole_result(index, static_cast<DType>(dtype), shape, rank);
+  if (tally_) {
+    uint64_t bytes = kDTypes[dtype].bits / 8;
+    for (int64_t i = 0; i < rank; i++) bytes *= shape[i];
+    tally_->note_taken(memory, bytes);
+  }
+  return memory;
+}
+
+// Compiled code sees the axes under `...` as one. A result gets them back here.
+void* Call::make_whole_result(int64_t index, DType dtype, const int64_t* shape, int64_t rank) {
   const std::vector<int>& block_axes = match_.signature().result_block_axes;
   if (const int axis = static_cast<size_t>(index) < block_axes.size() ? block_axes[index] : -1; axis >= 0) {
     SmallVector<int64_t> whole;
     whole.append(shape, axis);
     if (match_.append_block(whole)) {
       whole.append(shape + axis + 1, rank - axis - 1);
-      return make_result(index, static_cast<DType>(dtype), whole.begin(), whole.size());
+      return make_result(index, dtype, whole.begin(), whole.size());
     }
   }
-  return make_result(index, static_cast<DType>(dtype), shape, rank);
+  return make_result(index, dtype, shape, rank);
 }
 
 void Call::launch(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes,
                   int64_t work) {
   if (tiles <= 0) return;
-  if (launcher_) return launch_on_device(kernel, arguments, count, tiles, scratch_bytes);
-  expect_work(work);
+  if (tally_) before_launch();
+  if (!launcher_) expect_work(work);
+  const double start = tally_ ? Tally::now() : 0;
+  if (launcher_) {
+    launch_on_device(kernel, arguments, count, tiles, scratch_bytes);
+  } else {
+    launch_on_cpu(kernel, arguments, tiles, scratch_bytes, work);
+  }
+  if (tally_) {
+    tally_->note_launch(Tally::now() - start);
+    after_launch();
+  }
+}
+
+void Call::launch_on_cpu(int64_t kernel, const int64_t* arguments, int64_t tiles, int64_t scratch_bytes, int64_t work) {
   const int threads = tiles > 1 && static_cast<uint64_t>(work) >= kWorthThreads ? workers_ : 1;
   const int64_t share[] = {scratch_bytes / kCacheLine + 2, kCacheLine, threads};
   char* scratch = scratch_bytes ? static_cast<char*>(allocate(share, 3)) : nullptr;

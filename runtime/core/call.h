@@ -8,6 +8,7 @@
 
 #include "launcher.h"
 #include "signature.h"
+#include "tally.h"
 #include "tuning.h"
 
 namespace ss {
@@ -46,8 +47,12 @@ class Call {
   virtual void call_extern(int64_t callee, const int64_t* values, int64_t count);
   virtual int64_t receive() { return 0; }
   virtual void poll() {}
+  // These two stand around each launch of a call that has a tally.
+  virtual void before_launch() {}
+  virtual void after_launch() {}
 
   Launcher* const launcher_;
+  Tally* tally_ = nullptr;  // A subclass sets it before `run`, to have the call profiled.
 
  private:
   // Compiled code cannot be unwound through, so a service that throws keeps its exception and jumps back to `run`.
@@ -70,7 +75,11 @@ class Call {
   int64_t offers(int64_t kernel);
   void* exchange();
   int64_t choose(int64_t choice);
+  void announce(int64_t kernel, int64_t flops, int64_t bytes) { tally_->announce(kernel, flops, bytes); }
 
+  void* take_intermediate(int64_t bytes);
+  void* make_whole_result(int64_t index, DType dtype, const int64_t* shape, int64_t rank);
+  void launch_on_cpu(int64_t kernel, const int64_t* arguments, int64_t tiles, int64_t scratch_bytes, int64_t work);
   void launch_on_device(int64_t kernel, const int64_t* arguments, int64_t count, int64_t tiles, int64_t scratch_bytes);
 
   Match& match_;

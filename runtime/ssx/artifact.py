@@ -58,6 +58,7 @@ def write(artifact: Artifact, path: Path) -> None:
             "gradient": code.gradient,
             "choices": code.choices,
             "tunings": code.tunings,
+            "workloads": code.workloads,
         }
         for (name, dtypes, device), code in artifact.code.items()
     ]
@@ -120,6 +121,7 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Artifact:
             entry["gradient"],
             entry.get("choices", []),
             entry.get("tunings", []),
+            entry.get("workloads", []),
         )
         for entry in manifest["code"]
     }

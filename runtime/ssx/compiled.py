@@ -36,6 +36,8 @@ class Compiled:
     choices: list[Json] = field(default_factory=list)
     # What tuning has found on an `architecture`, for generic `sizes`: the candidate that each choice `picks`.
     tunings: list[Json] = field(default_factory=list)
+    # For each kernel that the host program announces to a profiler: its source `places`, and its `reason` to end.
+    workloads: list[Json] = field(default_factory=list)
 
     def picks_for(self, architecture: str) -> list[tuple[list[int], list[int]]]:
         """The sizes and the picks of each tuning that was made on an architecture."""

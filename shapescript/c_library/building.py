@@ -16,6 +16,8 @@ from shapescript.frontend.program import Module
 from shapescript.lowering.native import target
 from shapescript.runtime.atomic import write_whole
 from shapescript.runtime.call.attributes import attribute_kind
+from shapescript.runtime.call.reports import is_report
+from shapescript.runtime.errors import Json
 from shapescript.runtime.ssx.entry_specs import ExternCall
 from shapescript.runtime.ssx.specs import read_function
 from shapescript.runtime.values import StructFactory
@@ -28,6 +30,12 @@ class CLibrary(NamedTuple):
     left_out: dict[str, str]  # why it lacks each of the others
 
 
+def _why_python(described: Json) -> str:
+    if is_report(described):
+        return f"its `print` at {Path(described['where']).name} needs Python"
+    return f"it calls the Python function `{ExternCall.read(described).extern.path}`"
+
+
 def build(
     module: Module,
     targets: ahead_of_time.Targets,
@@ -38,11 +46,7 @@ def build(
     """Writes `libNAME.so` and `NAME.h`. The CPUs of `targets` must be of one architecture."""
     interface, source = describe_module(module), Path(module.source.path)
     built = ahead_of_time.compile_module(module, targets, show, as_objects=True)
-    left_out = {
-        name: f"it calls the Python function `{ExternCall.read(code.externs[0]).extern.path}`"
-        for (name, _, _), code in built.code.items()
-        if code.externs
-    }
+    left_out = {name: _why_python(code.externs[0]) for (name, _, _), code in built.code.items() if code.externs}
     functions = {name: read_function(f) for name, f in interface["functions"].items() if name not in left_out}
     structs = {
         name: StructFactory(value) for name, value in interface["values"].items() if attribute_kind(value) == "struct"

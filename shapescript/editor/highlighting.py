@@ -16,7 +16,7 @@ from shapescript.frontend.syntax.lexer import KEYWORDS
 
 CONSTANTS = ("None", "false", "inf", "nan", "pi", "true")
 TYPES = (*DTYPES, *RANGES, "Index", "int", "float")
-FUNCTIONS = ("cdiv", "range", *USAGES, *(name for name in BUILTINS if name.isidentifier()))
+FUNCTIONS = ("cdiv", "print", "range", *USAGES, *(name for name in BUILTINS if name.isidentifier()))
 _NAME = r"[^\W\d][\w\u0300-\u036f]*"
 
 
@@ -46,8 +46,9 @@ class ShapeScriptLexer(RegexLexer):
             (r"\d[\d_]*", Number.Integer),
             (words(CONSTANTS, suffix=r"\b"), Keyword.Constant),
             (words(sorted(KEYWORDS), suffix=r"\b"), Keyword),
-            # These two are names unless they stand as their statements do.
+            # These are names unless they stand as their statements do.
             (r"while\b(?! *[:=])(?=[^#\n]*:)|continue(?= *(#|$))", _soft_keyword),
+            (r"assert(?= +[\w(!~-])(?! +as\b| +-=)", _soft_keyword),
             (words(TYPES, suffix=r"\b"), Keyword.Type),
             (r"(?<=: )size\b", Keyword.Type),
             # A builtin's name is free for a variable, so it is one only where it is called.

@@ -325,3 +325,16 @@ def calling(p):
     types = p.write(f"{', '.join(names)} = {call}" if names else call)
     for name, result in zip(names, callee.results, strict=True):
         p.declare(name, types.get(name), result.exact)
+
+
+@template(1, STATEMENTS)
+def inspecting(p):
+    """The backends must agree on which element fails first, and in which step. What is printed is not compared."""
+    x = p.pick(FLOAT, INT, exact=True)
+    p.write(
+        p.one(
+            f'assert {x} < {p.one(3, 99, 99, 99)}, "{x} is {{large}}"',
+            f"assert {p.one(*p.numbers)} < 99",
+            f'print("{x}", {x})',
+        )
+    )

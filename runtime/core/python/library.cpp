@@ -10,22 +10,23 @@
 
 namespace ss {
 
-Library::Library(const char* bytes, size_t size) : file_(memfd_create("shapescript", MFD_CLOEXEC)) {
-  std::string problem;
-  if (file_ < 0 || write(file_, bytes, size) != static_cast<ssize_t>(size)) {
-    problem = std::strerror(errno);
-  } else if (!(handle_ = dlopen(("/proc/self/fd/" + std::to_string(file_)).c_str(), RTLD_NOW | RTLD_LOCAL))) {
-    problem = dlerror();
+Library::Library(const char* bytes, size_t size, const std::string& path) {
+  std::string problem, name = path;
+  if (path.empty()) {
+    file_ = memfd_create("shapescript", MFD_CLOEXEC);
+    if (file_ < 0 || write(file_, bytes, size) != static_cast<ssize_t>(size)) problem = std::strerror(errno);
+    name = "/proc/self/fd/" + std::to_string(file_);
   }
+  if (problem.empty() && !(handle_ = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL))) problem = dlerror();
   if (!handle_) {
-    close(file_);
+    if (file_ >= 0) close(file_);
     throw std::runtime_error("cannot load compiled code: " + problem);
   }
 }
 
 Library::~Library() {
   dlclose(handle_);
-  close(file_);
+  if (file_ >= 0) close(file_);
 }
 
 void* Library::symbol(const char* name) const {

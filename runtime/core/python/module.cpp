@@ -12,14 +12,18 @@
 namespace ss {
 namespace {
 
+bool is_profiling = false;  // Whether a `shapescript.profile` is open. The GIL guards it.
+
 // A compiled function, with the checks on its arguments.
 class Entry {
  public:
   // `launcher` is None for CPU kernels, a `Gpu`, an `Interpreter` or a `Recorder`. `device` is PyTorch's name for one,
-  // "numpy", or "dry" for a `Recorder`.
+  // "numpy", or "dry" for a `Recorder`. `observe()` gives the observer of a call that is profiled. `path` is empty, or
+  // names a file with the library in it.
   Entry(const nb::bytes& library, const std::vector<int64_t>& signature, bool value_checks, nb::object fail,
-        nb::object call_extern, nb::object launcher, const std::string& device)
-      : library_(library.c_str(), library.size()),
+        nb::object call_extern, nb::object launcher, const std::string& device, nb::object observe,
+        const std::string& path)
+      : library_(library.c_str(), library.size(), path),
         host_(reinterpret_cast<Host>(library_.symbol("ss_host"))),
         signature_(signature.data()),
         environment_{device == "numpy" ? numpy_tensors()
@@ -27,6 +31,7 @@ class Entry {
                                        : torch_tensors(device),
                      nullptr, nullptr, std::move(fail), std::move(call_extern)},
         launcher_(std::move(launcher)),
+        observe_(std::move(observe)),
         value_checks_(value_checks) {
     if (nb::isinstance<PythonGpu>(launcher_)) {
       PythonGpu* gpu = nb::cast<PythonGpu*>(launcher_);
@@ -44,6 +49,9 @@ class Entry {
     if (match.has_mutable() && !match.overlaps().empty()) return nb::not_implemented();
     Driver::raise_failed_check();
     if (match.has_mutable()) note_writes(leaves, match);  // This comes first, as a call that fails may write a part.
+    if (is_profiling || environment_.tensors->is_profiled()) {
+      return PythonCall(match, environment_).observed(observe_(), host_, value_checks_, tunings_);
+    }
     return PythonCall(match, environment_)(host_, value_checks_, tunings_);
   }
 
@@ -99,7 +107,7 @@ class Entry {
   Host host_;
   Signature signature_;
   Environment environment_;
-  nb::object launcher_;
+  nb::object launcher_, observe_;
   std::unique_ptr<Launcher> wrapper_;
   std::vector<Tuning> tunings_;
   bool value_checks_;
@@ -121,12 +129,12 @@ auto dtypes() {
 
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Functions live in imported modules until the process ends.
-  module.attr("INTERFACE") = 2;
+  module.attr("INTERFACE") = 3;
   nb::class_<Entry>(module, "Entry")
       .def(nb::init<const nb::bytes&, const std::vector<int64_t>&, bool, nb::object, nb::object, nb::object,
-                    const std::string&>(),
+                    const std::string&, nb::object, const std::string&>(),
            nb::arg("library"), nb::arg("signature"), nb::arg("value_checks"), nb::arg("fail"), nb::arg("call_extern"),
-           nb::arg("launcher").none(), nb::arg("device"))
+           nb::arg("launcher").none(), nb::arg("device"), nb::arg("observe"), nb::arg("path"))
       .def("run", &Entry::run)
       .def("tune", &Entry::tune);
   nb::class_<Driver>(module, "Driver")
@@ -140,6 +148,7 @@ NB_MODULE(_core, module) {
         self.copy(into, address, bytes, self.stream());
       });
   module.def("synchronize", [] { Driver::synchronize(PythonGpu::without_gil); });
+  module.def("set_profiling", [](bool is_on) { is_profiling = is_on; });
   module.def("supported_cpus", &supported_cpus);
   module.def("overlaps", &overlaps);
   module.def("dtypes", &dtypes);

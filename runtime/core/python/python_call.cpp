@@ -41,6 +41,34 @@ nb::object PythonCall::operator()(Host host, bool value_checks, const std::vecto
   return tuple;
 }
 
+nb::object PythonCall::observed(nb::object observer, Host host, bool value_checks, const std::vector<Tuning>& tunings) {
+  if (nb::cast<bool>(observer.attr("sees_launches"))) launch_observer_ = observer;
+  Tally tally;
+  tally_ = &tally;
+  const double start = Tally::now();
+  nb::object results = (*this)(host, value_checks, tunings);
+  const double seconds = Tally::now() - start;
+  tally_ = nullptr;
+  nb::list rows;
+  nb::dict held;
+  for (const auto& [kernel, x] : tally.rows) rows.append(nb::make_tuple(kernel, x.calls, x.seconds, x.flops, x.bytes));
+  for (const auto& [kernel, bytes] : tally.held_at_peak) held[nb::cast(kernel)] = bytes;
+  observer.attr("finish")(seconds, rows, held);
+  return results;
+}
+
+void PythonCall::before_launch() {
+  if (!launch_observer_) return;
+  hold_gil();
+  launch_observer_.attr("before_launch")(tally_->current());
+}
+
+void PythonCall::after_launch() {
+  if (!launch_observer_) return;
+  hold_gil();
+  launch_observer_.attr("after_launch")();
+}
+
 void PythonCall::hold_gil() {
   if (released_) PyEval_RestoreThread(released_);
   released_ = nullptr;

@@ -22,6 +22,8 @@ class PythonCall final : public Call {
 
   // Gives a single result, or a tuple of any other number of them.
   nb::object operator()(Host host, bool value_checks, const std::vector<Tuning>& tunings);
+  // The same, for a call that is profiled. `observer` is a `CallObserver` of `profiling/observer.py`.
+  nb::object observed(nb::object observer, Host host, bool value_checks, const std::vector<Tuning>& tunings);
 
  private:
   void* make_result(int64_t index, DType dtype, const int64_t* shape, int64_t rank) override;
@@ -34,11 +36,14 @@ class PythonCall final : public Call {
   void call_extern(int64_t callee, const int64_t* values, int64_t count) override;
   int64_t receive() override;
   void poll() override;
+  void before_launch() override;
+  void after_launch() override;
 
   void hold_gil();
   void set_result(int64_t index, nb::object value);
 
   const Environment& environment_;
+  nb::object launch_observer_;  // The observer, if it wants to hear of each launch.
   PyThreadState* released_ = nullptr;
   uint64_t work_with_gil_ = 0;
   int64_t next_poll_ = 0;           // in milliseconds

@@ -22,6 +22,8 @@ class Tensors {
   virtual nb::object empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const = 0;
   virtual int threads() const = 0;
   virtual bool is_grad_enabled() const { return false; }
+  // Whether `torch.profiler` is recording.
+  virtual bool is_profiled() const { return false; }
   virtual bool requires_grad(PyObject*) const { return false; }
   // Tells autograd that these tensors are about to change.
   virtual void note_writes(const nb::list&) const {}

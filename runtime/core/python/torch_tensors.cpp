@@ -38,6 +38,7 @@ class Torch final : public Tensors {
   nb::object empty(DType dtype, const int64_t* shape, int64_t rank, void** data) const override;
   int threads() const override;
   bool is_grad_enabled() const override;
+  bool is_profiled() const override { return PyDict_GetItem(profiler_globals_.ptr(), profiler_flag_.ptr()) == Py_True; }
   bool requires_grad(PyObject* tensor) const override;
   void note_writes(const nb::list& tensors) const override { increment_version_(tensors); }
 
@@ -46,6 +47,7 @@ class Torch final : public Tensors {
   int gpu_;  // -1 for the CPU
   nb::object tensor_type_, parameter_type_, is_neg_, untyped_storage_, nbytes_, storage_offset_, requires_grad_;
   nb::object increment_version_, is_grad_enabled_, get_num_threads_, empty_, device_, keywords_, dtypes_[kDTypeCount];
+  nb::object profiler_globals_, profiler_flag_;
 };
 
 Torch::Torch(const std::string& device) {
@@ -63,6 +65,8 @@ Torch::Torch(const std::string& device) {
   requires_grad_ = checked(PyUnicode_InternFromString("requires_grad"));
   increment_version_ = torch.attr("autograd").attr("graph").attr("increment_version");
   is_grad_enabled_ = torch.attr("is_grad_enabled");
+  profiler_globals_ = torch.attr("autograd").attr("profiler").attr("__dict__");
+  profiler_flag_ = checked(PyUnicode_InternFromString("_is_profiler_enabled"));
   get_num_threads_ = torch.attr("get_num_threads");
   empty_ = torch.attr("empty_strided");
   device_ = torch.attr("device")(device.c_str());
