@@ -79,6 +79,7 @@ bench: $(INSTALLED)
 	$(BIN)/python bench/tools.py
 	$(BIN)/python bench/c_call.py
 	$(BIN)/python bench/pretrained.py
+	$(BIN)/python bench/profiler.py build/profile.html
 
 gpu-bundle: $(INSTALLED)
 	rm -rf build/gpu-bundle

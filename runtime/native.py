@@ -68,6 +68,6 @@ class NativeFunction(BaseFunction):
             return list(dynamo.call(self._executable.key, *leaves))
         if wants_arrays(leaves[i] for i in self._executable.tables.of(leaves).tensors):
             return self._executable.run(leaves)[0]
-        from shapescript.runtime.pytorch import routing
+        from shapescript.runtime.pytorch import routing, tracing
 
-        return routing.route(self._executable, leaves, is_watched=True)
+        return routing.route(self._executable, leaves, is_watched=bool(tracing.is_watched(or_debugged=False)))

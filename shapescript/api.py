@@ -15,6 +15,7 @@ from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
     from shapescript.importer.exported import ImportedModel
+    from shapescript.runtime.profiling.profile import Profile
 
 _BACKENDS = ("native", "torch", "cuda-interpreter")
 
@@ -31,11 +32,13 @@ def load(
     checks: str | None = None,
     value_checks: str | None = None,
     backend: str = "native",
+    nan_checks: bool = False,
 ) -> ModuleType:
     """Opens a `.ss` file, whose functions compile at their first call, or a `.ssx` file from `ssc`.
 
     `define` overrides dims and dtypes. `checks` and `value_checks` are "always", "debug" or "off";
-    left out, they are "always" and "debug", or what a `.ssx` was built with.
+    left out, they are "always" and "debug", or what a `.ssx` was built with. With `nan_checks`, a call raises
+    `FloatingPointError` at the first operation that makes a NaN.
     """
     from shapescript import modules
 
@@ -45,12 +48,11 @@ def load(
     module.__file__ = str(file)
     if file.suffix != ".ssx":
         return modules.fill_from_source(
-            module, file, define, Checks(checks or "always", value_checks or "debug"), backend
+            module, file, define, Checks(checks or "always", value_checks or "debug"), backend, nan_checks=nan_checks
         )
-    if define or backend == "torch":
-        raise ValueError(
-            f"{file} is already compiled, so {'`define`' if define else 'the torch backend'} needs its `.ss` file"
-        )
+    if define or nan_checks or backend == "torch":
+        option = "`define`" if define else "`nan_checks`" if nan_checks else "the torch backend"
+        raise ValueError(f"{file} is already compiled, so {option} needs its `.ss` file")
     return modules.fill_from_artifact(module, file, checks, value_checks, backend)
 
 
@@ -62,6 +64,7 @@ def compile(
     checks: str = "always",
     value_checks: str = "debug",
     backend: str = "native",
+    nan_checks: bool = False,
 ) -> ModuleType:
     """Like `load`, for the text of a file called `name`.ss in the current folder."""
     from shapescript import modules
@@ -71,7 +74,12 @@ def compile(
     if not isinstance(source, str):
         raise TypeError(f"`compile` takes source text, not {type(source).__name__}; `load` takes a path")
     return modules.fill_from_source(
-        ModuleType(name), Source(f"{name}.ss", source), define, Checks(checks, value_checks), backend
+        ModuleType(name),
+        Source(f"{name}.ss", source),
+        define,
+        Checks(checks, value_checks),
+        backend,
+        nan_checks=nan_checks,
     )
 
 
@@ -126,6 +134,16 @@ def synchronize() -> None:
     from shapescript.runtime import _core
 
     _core.synchronize()
+
+
+def profile(repeats: int = 1) -> Profile:
+    """In `with shapescript.profile() as p:`, records the kernels of every call. Afterwards `print(p)` lists them.
+
+    If the block makes the same calls `repeats` times, the figures are for one time.
+    """
+    from shapescript.runtime.profiling.profile import Profile
+
+    return Profile(repeats)
 
 
 def manual_seed(seed: int) -> None:

@@ -12,6 +12,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops
 from shapescript.dialect.autodiff import entries, functions
+from shapescript.dialect.autodiff.nan_tracing import trace_nans
 from shapescript.dialect.context import session
 from shapescript.dialect.text import printer
 from shapescript.dialect.types import DTYPES, DType, TensorType
@@ -32,12 +33,25 @@ Instance = tuple[Definition, Sequence[str], Training | None]
 
 
 def _built(
-    function: Definition, dtypes: Sequence[str], training: Training | None, device: str
+    function: Definition, dtypes: Sequence[str], training: Training | None, device: str, nan_checks: bool = False
 ) -> tuple[ir.Module, Json]:
     """The function in the `ss` dialect, or one of its entries for training. Also gives `Compiled.gradient`."""
     types = tuple(DTYPES[name] for name in dtypes)
     with blamed(function.name, "to_ss"):
-        module = to_ss.build(function, types, "_".join([function.name, *dtypes]), is_for_gpu=device == "cuda")
+        module = to_ss.build(function, types, "_".join([function.name, *dtypes]), device == "cuda", nan_checks)
+    result_count = len(mlir.yielded(mlir.body(mlir.functions(module)[0])))
+    module, gradient = _entry(function, types, module, training)
+    if nan_checks:
+        role, transforms = (training.role, training.transforms) if training else ("inference", ())
+        is_backward = role == "backward" or any(transform.name == "vjp" for transform in transforms)
+        with blamed(function.name, "trace_nans"):
+            module = trace_nans(module, is_backward, result_count if role == "forward" else None)
+    return module, gradient
+
+
+def _entry(
+    function: Definition, types: tuple[DType, ...], module: ir.Module, training: Training | None
+) -> tuple[ir.Module, Json]:
     if training is None:
         return module, {}
     if training.transforms:
@@ -77,14 +91,15 @@ def compile_function(
     training: Training | None = None,
     is_tunable: bool = False,
     as_objects: bool = False,
+    nan_checks: bool = False,
 ) -> tuple[Compiled, int]:
     """Also gives the number of kernels in the usual plan. CUDA kernels are still only source.
 
     Code that `is_tunable` holds every candidate, and asks the runtime which to take. With `as_objects`, its
-    `libraries` are object files, which a C library can link.
+    `libraries` are object files, which a C library can link. Code with `nan_checks` finds the op that makes the first NaN.
     """
     with session():
-        module, gradient = _built(function, dtypes, training, device)
+        module, gradient = _built(function, dtypes, training, device, nan_checks)
         module = pipeline.lower(module, device, is_tunable=is_tunable)
         variants = {cpu: pipeline.generate(module, device, target.CPUS[cpu]) for cpu in cpus}
         code, finish = variants[cpus[0]], library.object_code if as_objects else library.link

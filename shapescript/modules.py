@@ -131,6 +131,7 @@ def fill_from_source(
     checks: Checks,
     backend: str,
     is_tunable: bool = False,
+    nan_checks: bool = False,
 ) -> ModuleType:
     """Checks a `.ss` file now. Each function is compiled, or found in the cache, at its first call."""
     from shapescript import cache, sources, tunings
@@ -138,9 +139,12 @@ def fill_from_source(
     define = dict(define or {})
     interface, checked = sources.open_program(source, define)
     overrides = {key: str(value) for key, value in define.items()}
-    digest = _digest(interface, overrides, vars(checks), backend)
-    reopen = functools.partial(_reopen, fill_from_source, module.__name__, source, define, checks, backend)
+    digest = _digest(interface, overrides, vars(checks), backend, *["nan_checks"] * nan_checks)
+    settings = checks, backend, *[False, True] * nan_checks
+    reopen = functools.partial(_reopen, fill_from_source, module.__name__, source, define, *settings)
     if backend == "torch":
+        if nan_checks:
+            raise ValueError("`nan_checks` watches compiled code, so it does not work with the torch backend")
         from shapescript.frontend.emit import to_torch
 
         namespace: dict[str, Any] = {}
@@ -149,19 +153,25 @@ def fill_from_source(
         _keep_source(module, interface, checked, checks)
         return _make_picklable(module, interface, reopen, digest)
 
-    def provide(name: str, dtypes: tuple[str, ...], device: str, training: Training | None) -> Compiled:
+    def provide(
+        name: str, dtypes: tuple[str, ...], device: str, training: Training | None, nan_checks: bool = nan_checks
+    ) -> Compiled:
         @_needing_the_compiler()
         def build() -> Compiled:
             from shapescript.compiler import compile_function
 
-            return compile_function(checked().functions[name], dtypes, device, [cpu], training, has_choices)[0]
+            function = checked().functions[name]
+            return compile_function(function, dtypes, device, [cpu], training, has_choices, nan_checks=nan_checks)[0]
 
         cpu, key = supported_cpus()[0], (entry_name(name, training), dtypes, device)
-        has_choices = bool(found := tunings.find(interface, key)) or is_tunable
-        inputs = [interface["sources"], overrides, cpu, training and vars(training), has_choices]
+        found = [] if nan_checks else tunings.find(interface, key)  # The checks change what is fused.
+        has_choices = bool(found) or is_tunable
+        inputs = [interface["sources"], overrides, cpu, training and vars(training), has_choices, nan_checks]
         return tunings.attached(cache.remember(inputs, key, build), found)
 
     _fill(module, interface, provide, checks, backend, digest, assemble)
+    for name in () if nan_checks else interface["functions"]:
+        vars(module)[name]._executable.entries.nan_provider = functools.partial(provide, name, nan_checks=True)
     _keep_source(module, interface, checked, checks)
     return _make_picklable(module, interface, reopen, digest)
 

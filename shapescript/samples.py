@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from shapescript.dialect.sizes import Size, Symbol
@@ -13,10 +13,10 @@ from shapescript.frontend.items.functions import Definition
 from shapescript.frontend.program import DefineError, parse_dtype
 from shapescript.frontend.typed import types
 
-_READERS: dict[Kind, Callable[[str], object]] = {
-    Kind.BOOL: lambda text: bool(["false", "true"].index(text)),
-    Kind.INT: int,
-    Kind.FLOAT: float,
+_READERS: dict[str, Callable[[str], object]] = {
+    "bool": lambda text: bool(["false", "true"].index(text)),
+    "int": int,
+    "float": float,
 }
 
 
@@ -67,6 +67,26 @@ def _value(make: Callable[[TensorType], Any], type_: types.Type) -> Any:
     return tuple(map(value, type_.members))
 
 
+def read_sizes(
+    function: str, generics: Sequence[str], scalars: Collection[str], settings: Mapping[str, str]
+) -> dict[str, int]:
+    """Gives each generic size. `settings` must have them all, and nothing else but scalar parameters."""
+    if unknown := settings.keys() - {*generics, *scalars}:
+        raise DefineError(f"`{function}` has no size `{unknown.pop()}`; it has {', '.join(generics) or 'none'}")
+    if missing := [name for name in generics if not settings.get(name, "1" * (name == BLOCK.name)).isdecimal()]:
+        raise DefineError(
+            f"`{function}` needs a whole number for each size, like {' '.join(f'{name}=256' for name in missing)}"
+        )
+    return {name: int(settings.get(name, 1)) for name in generics}
+
+
+def read_scalar(name: str, kind: str, text: str) -> object:
+    try:
+        return _READERS[kind](text)
+    except ValueError:
+        raise DefineError(f"`{name}` is `{kind}`, so it cannot be {text!r}") from None
+
+
 def sample_arguments(
     function: Definition, settings: Mapping[str, str], make: Callable[[TensorType], Any], dtypes: Sequence[str] = ()
 ) -> list[Any]:
@@ -75,24 +95,13 @@ def sample_arguments(
     `make` gives a tensor of a type whose sizes are all known.
     """
     signature = function.signature(tuple(DTYPES[name] for name in dtypes)) if dtypes else function.signature()
-    scalars = {
-        p.name: p.type.kind for p in signature.parameters if isinstance(p.type, ScalarType) and p.type.size is None
-    }
-    generics = [symbol.name for symbol in signature.generics]
-    if unknown := settings.keys() - {*generics, *scalars}:
-        raise DefineError(f"`{function.name}` has no size `{unknown.pop()}`; it has {', '.join(generics) or 'none'}")
-    if missing := [name for name in generics if not settings.get(name, "1" * (name == BLOCK.name)).isdecimal()]:
-        raise DefineError(
-            f"`{function.name}` needs a whole number for each size, like {' '.join(f'{name}=256' for name in missing)}"
-        )
-    sizes: dict[Symbol, Size] = {symbol: Size.of(int(settings.get(symbol.name, 1))) for symbol in signature.generics}
+    scalars = [p.name for p in signature.parameters if isinstance(p.type, ScalarType) and p.type.size is None]
+    numbers = read_sizes(function.name, [symbol.name for symbol in signature.generics], scalars, settings)
+    sizes: dict[Symbol, Size] = {symbol: Size.of(numbers[symbol.name]) for symbol in signature.generics}
 
     def argument(name: str, type_: types.Type, default: object) -> Any:
         if name in scalars and name in settings:
-            try:
-                return _READERS[scalars[name]](settings[name])
-            except ValueError:
-                raise DefineError(f"`{name}` is `{type_}`, so it cannot be {settings[name]!r}") from None
+            return read_scalar(name, str(type_), settings[name])
         return (
             default
             if name in scalars and default is not None

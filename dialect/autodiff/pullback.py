@@ -21,7 +21,7 @@ from shapescript.dialect.autodiff import activity
 from shapescript.dialect.autodiff.activity import Leaf
 from shapescript.dialect.autodiff.adjoints import Adjoints
 from shapescript.dialect.autodiff.chains import mark_chains
-from shapescript.dialect.autodiff.marks import HAS_PULLBACK
+from shapescript.dialect.autodiff.marks import HAS_PULLBACK, IN_GRADIENT
 from shapescript.dialect.autodiff.replay import TRACE, Replay
 from shapescript.dialect.autodiff.sweep import sweep
 from shapescript.dialect.builder import Builder, Value
@@ -73,7 +73,12 @@ def pull_back(
     backward.values.pop(mlir.body(function).arguments[0], None)  # The optional checks have been made.
     needed = activity.needed(trace, [leaf.number for leaf in leaves], [x for x, _ in seeds], inputs=block.arguments)
     adjoints = Adjoints(backward, needed)
+    around = trace.operation.block
+    earlier = {op.operation for op in around.operations} if g.marks_gradients else set()
     sweep(block, adjoints, seeds)
+    for op in around.operations if g.marks_gradients else ():
+        for inner in () if op.operation in earlier else mlir.walk(op):
+            inner.attributes[IN_GRADIENT] = ir.UnitAttr.get()
     gradients = [
         rounded_at_once(adjoints[node], x.dtype) if activity.is_differentiable(node) else _zero_like(x)
         for node, x in zip(block.arguments, inputs, strict=True)

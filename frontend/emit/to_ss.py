@@ -470,9 +470,11 @@ class InlinedCall:
         self.variables["%result"] = receive(self.type(signature.result))
 
 
-def build(function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu: bool = False) -> ir.Module:
+def build(
+    function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu: bool = False, marks_gradients: bool = False
+) -> ir.Module:
     """Builds a module with one function, which takes its arguments as a call from Python passes them."""
-    g, signature, module = Builder(is_for_gpu), function.signature(dtypes), ir.Module.create()
+    g, signature, module = Builder(is_for_gpu, marks_gradients), function.signature(dtypes), ir.Module.create()
     slots, own = list[Size](), sum(_leaf_count(p.type) for p in signature.parameters)
 
     def seed() -> Value:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from shapescript.runtime import _core
+from shapescript.runtime.call.nans import detects_anomalies
 from shapescript.runtime.call.reports import ReportServer, is_report
 from shapescript.runtime.errors import Json
 from shapescript.runtime.profiling import perf
@@ -56,6 +57,7 @@ class Variant(NamedTuple):
     device: str  # PyTorch's name for one, or "numpy"
     dtypes: tuple[str, ...]
     training: Training | None = None
+    nan_checks: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +91,8 @@ class Entries:
         self.spec, self.provider, self._value_checks = spec, provider, value_checks
         self.interpreted, self._assemble = interpreted, assemble
         self.sources: Mapping[str, str] = {}  # the text of each file, for a profiler
+        # Gives code that finds the first NaN. Only a `.ss` file has this.
+        self.nan_provider: Provider | None = None
         self._loaded: dict[Variant, Entry | None] = {}
 
     def get(self, variant: Variant) -> Entry | None:
@@ -98,6 +102,10 @@ class Entries:
                 if variant not in self._loaded:
                     self._loaded[variant] = self._load(variant)
         return self._loaded[variant]
+
+    def wants_nan_checks(self) -> bool:
+        """Whether a call that is made now should take the code of `nan_provider`, in the place of its usual code."""
+        return detects_anomalies() and self.nan_provider is not None
 
     def loaded(self) -> list[Entry]:
         return [entry for entry in self._loaded.values() if entry]
@@ -144,7 +152,8 @@ class Entries:
         return encode(written, spec.generics, dtypes, spec.results)
 
     def _load(self, variant: Variant) -> Entry | None:
-        code = self.provider(variant.dtypes, self.target(variant.device), variant.training)
+        provider = self.nan_provider if variant.nan_checks and self.nan_provider else self.provider
+        code = provider(variant.dtypes, self.target(variant.device), variant.training)
         if code is None:
             return None
         cpu = next(name for name in supported_cpus() if name in code.libraries)

@@ -55,20 +55,21 @@ class Executable:
         `training` names a forward entry, whose residuals follow the results. A file that was built without one runs
         its entry for inference instead, so that only a backward pass complains.
         """
-        for entry in self._ready.get(training, ()):
+        nan_checks = self.entries.wants_nan_checks()
+        for entry in () if nan_checks else self._ready.get(training, ()):
             if (returned := entry.run(leaves)) is not NotImplemented:
                 return results_of(returned), entry, leaves
-        return self._convert_and_run(leaves, training)
+        return self._convert_and_run(leaves, training, nan_checks)
 
     def _convert_and_run(
-        self, given: tuple[Any, ...], training: Training | None
+        self, given: tuple[Any, ...], training: Training | None, nan_checks: bool
     ) -> tuple[Sequence[Any], Entry, Sequence[Any]]:
         call = self.check(given)
-        variant, leaves = Variant(self.device_of(call), call.dtypes, training), call.leaves
+        variant, leaves = Variant(self.device_of(call), call.dtypes, training, nan_checks), call.leaves
         entry = self.entries.get(variant) or self.entries.get(variant._replace(training=None))
         assert entry is not None
         ready = self._ready.setdefault(training, [])
-        if entry not in ready and self._can_skip_python(call):
+        if not nan_checks and entry not in ready and self._can_skip_python(call):
             ready.insert(0, entry)
             if training is None:
                 self.inference_runs.insert(0, entry.run)

@@ -14,6 +14,7 @@ import numpy as np
 from shapescript.runtime import bfloat16
 from shapescript.runtime.abi import as_float
 from shapescript.runtime.call import printing
+from shapescript.runtime.call.nans import NanLog
 from shapescript.runtime.dtypes import DTYPES
 from shapescript.runtime.errors import Json
 
@@ -27,7 +28,7 @@ class ReportServer:
     """`copy` is like `memmove`, within the memory of `device`."""
 
     def __init__(self, device: str, copy: Callable[[int, int, int], object]) -> None:
-        self._device, self._copy = device, copy
+        self._device, self._copy, self._nans = device, copy, NanLog()
 
     def _received(self, passed: Json, words: Iterator[int]) -> Any:
         """Gives a number, or a copy of a tensor as an array, with bf16 widened."""
@@ -49,5 +50,11 @@ class ReportServer:
     def serve(self, described: Json, values: Sequence[int]) -> list[int]:
         """Gives the numbers that compiled code will receive."""
         words = iter(values)
-        printing.show(described, [self._received(passed, words) for passed in described["values"]])
+        received = (self._received(passed, words) for passed in described["values"])  # Each is copied only if need be.
+        if described["report"] == "nan":
+            return [self._nans.note(described, received)]
+        if described["report"] == "verdict":
+            self._nans.judge(described, int(next(received)))
+        else:
+            printing.show(described, list(received))
         return []

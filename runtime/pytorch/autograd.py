@@ -77,7 +77,8 @@ class Recording:
     ) -> list[Tensor | None]:
         name, where = self.function.name, self.function.where
         training = Training(self._wanted, tuple(i for i, d in enumerate(given) if d is not None))
-        entry = self._executable.entries.get(self._variant._replace(training=training))
+        entries = self._executable.entries
+        entry = entries.get(self._variant._replace(training=training, nan_checks=entries.wants_nan_checks()))
         if entry is None or entry.backward is None:
             raise_at(ArtifactError, where, f"`{name}` was built without its backward code; build it with `ssc --grad`")
         rest = iter((*inputs, *residuals))

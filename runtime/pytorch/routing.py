@@ -26,7 +26,7 @@ def route(executable: Executable, leaves: tuple[Any, ...], is_watched: bool) -> 
     if is_watched and torch._C._are_functorch_transforms_active():
         # The arguments are constants to the transform, which would wrap the results before they are written.
         with temporarily_clear_interpreter_stack():
-            return route(executable, leaves, bool(tracing.is_watched()))
+            return route(executable, leaves, bool(tracing.is_watched(or_debugged=False)))
     for i in table.changed:
         aliasing.check_untracked(table.slots[i], leaves[i])
     tracks = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in found.values())

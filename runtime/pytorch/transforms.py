@@ -59,7 +59,8 @@ class Derived:
     def entry(self) -> Entry:
         training = Training((), transforms=self.transforms) if self.transforms else None
         try:
-            entry = self.executable.entries.get(self.variant._replace(training=training))
+            entries = self.executable.entries
+            entry = entries.get(self.variant._replace(training=training, nan_checks=entries.wants_nan_checks()))
         except NotImplementedError as error:
             refuse(self.executable.spec, str(error))
         if entry is None:

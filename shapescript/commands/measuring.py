@@ -1,4 +1,4 @@
-"""The commands that make up a call from sizes: `bench`, `launches` and `tune`."""
+"""The commands that make up a call from sizes: `bench`, `profile`, `launches` and `tune`."""
 
 from __future__ import annotations
 
@@ -15,15 +15,18 @@ from shapescript.commands import terminal
 from shapescript.commands.options import UsageError, checked, write_output
 from shapescript.flags import add_defines, definition
 from shapescript.frontend.diagnostics import count
-from shapescript.runtime.errors import CHECK_ERRORS, Json
+from shapescript.runtime.dtypes import DTYPES
+from shapescript.runtime.errors import CHECK_ERRORS, ArtifactError, Json
 from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
     from shapescript.frontend.items.functions import Definition
     from shapescript.frontend.program import Module
     from shapescript.runtime.call.dry_run import Launch
+    from shapescript.runtime.profiling.profile import Profile
 
 _FAILURES = (*CHECK_ERRORS.values(), ImportError, MemoryError)
+_PROFILED_SECONDS, _MOST_REPEATS = 0.5, 100  # `profile` averages over as many calls as these allow.
 
 
 def add_call(parser: argparse.ArgumentParser) -> None:
@@ -56,16 +59,29 @@ def _loaded(options: argparse.Namespace, backend: str = "native", is_tunable: bo
     return getattr(module, options.function)
 
 
+def _arguments(options: argparse.Namespace, ours: Any, function: Definition, dtypes: tuple[str, ...]) -> list[Any]:
+    from shapescript import samples
+    from shapescript.commands.inputs import arguments_for
+
+    sample = functools.partial(samples.sample_arguments, function, make=samples.random_tensor, dtypes=dtypes)
+    return arguments_for(ours._spec, dict(options.sizes), options.inputs, sample)
+
+
+def _failure(options: argparse.Namespace, error: Exception) -> UsageError:
+    inputs = f"the inputs in {options.inputs}" if options.inputs else "random inputs of these sizes"
+    return UsageError(f"the call fails on {inputs}: {error}")
+
+
 def bench(options: argparse.Namespace) -> int:
     _, function, dtypes = _chosen(options)
     import copy
 
     import torch
 
-    from shapescript import samples, timing
+    from shapescript import timing
 
-    arguments = samples.sample_arguments(function, dict(options.sizes), samples.random_tensor, dtypes)
     ours, eager = _loaded(options), _loaded(options, "torch")
+    arguments = _arguments(options, ours, function, dtypes)
 
     def result(call: Any) -> Any:
         with torch.random.fork_rng(devices=[]):  # Both calls draw the same random numbers.
@@ -76,12 +92,86 @@ def bench(options: argparse.Namespace) -> int:
             terminal.say("error", "the results differ from eager PyTorch's by more than rounding, so nothing was timed")
             return 1
     except _FAILURES as error:
-        raise UsageError(f"the call fails on random inputs of these sizes: {error}") from None
+        raise _failure(options, error) from None
     compiled, baseline = timing.compare_speed([lambda: ours(*arguments), eager._unchecked(arguments)])
     print(
         f"ShapeScript {timing.show_time(compiled)}, eager PyTorch {timing.show_time(baseline)}: {baseline / compiled:.2f}x"
     )
     return 0
+
+
+def _stored_call(options: argparse.Namespace) -> tuple[Any, list[Any]]:
+    """Gives the function of a `.ssx` file that the command names, and its arguments."""
+    from shapescript.api import load
+    from shapescript.commands.inputs import arguments_for, sample_from_spec
+    from shapescript.runtime.native import NativeFunction
+
+    functions = {name: x for name, x in vars(load(options.file)).items() if isinstance(x, NativeFunction)}
+    if options.function not in functions:
+        raise UsageError(
+            f"{options.file} has no function `{options.function}`; it has {', '.join(functions) or 'none'}"
+        )
+    ours, dtypes = functions[options.function], dict(options.define)
+    for name, dtype in dtypes.items():
+        if name not in ours._spec.variables or dtype not in DTYPES:
+            raise UsageError(f"{options.file} is already compiled, so `-D` can only choose a dtype variable's dtype")
+    sample = functools.partial(sample_from_spec, ours._spec, dtypes)
+    return ours, arguments_for(ours._spec, dict(options.sizes), options.inputs, sample)
+
+
+def _profiled(options: argparse.Namespace) -> Profile:
+    """The first call compiles, and the second tells how many to average over."""
+    import contextlib
+    import sys
+    import time
+
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    from shapescript import api, tuner
+
+    if options.file.endswith(".ssx"):
+        ours, arguments = _stored_call(options)
+    else:
+        _, function, dtypes = _chosen(options)
+        arguments = _arguments(options, ours := _loaded(options), function, dtypes)
+    device = options.device or ("cuda" if "cuda" in ours._devices and torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("PyTorch finds no GPU to profile on; `shapescript doctor` says more")
+    step = tuner.step_of(ours, tree_map_only(torch.Tensor, lambda x: x.to(device), arguments), options.grad)
+    with contextlib.redirect_stdout(sys.stderr):  # What the program prints must not spoil the JSON.
+        step()
+        api.synchronize()
+        start = time.perf_counter()
+        step()
+        api.synchronize()
+        repeats = min(max(int(_PROFILED_SECONDS / (time.perf_counter() - start)), 1), _MOST_REPEATS)
+        with api.profile(repeats) as recorded:
+            for _ in range(repeats):
+                step()
+    return recorded
+
+
+def profile(options: argparse.Namespace) -> None:
+    import json
+
+    if options.html and options.html.is_dir():
+        raise UsageError(f"the output {options.html} is a folder")
+    if options.html and options.html.suffix in (".ss", ".ssx", ".safetensors"):
+        raise UsageError(f"the page would take the place of {options.html}; give it a name that ends in .html")
+    try:
+        recorded = _profiled(options)
+    except ArtifactError as error:
+        raise UsageError(str(error)) from None
+    except _FAILURES as error:
+        raise _failure(options, error) from None
+    found = recorded.to_json()
+    if options.grad and not any(x["pass"] == "backward" for x in found["functions"]):
+        raise UsageError(f"`{options.function}` has no gradient: no float that it gives depends on one that it takes")
+    if options.html:
+        options.html.parent.mkdir(parents=True, exist_ok=True)
+        recorded.write_html(options.html)
+    write_output(f"{json.dumps(found, indent=2) if options.format == 'json' else recorded}\n", None)
 
 
 def _launch_to_json(launch: Launch) -> Json:

@@ -187,7 +187,20 @@ def shapescript(arguments: Sequence[str] | None = None) -> int:
         "-o", dest="output", metavar="OUT.ss", type=Path, help="by default, FILE with the suffix .ss"
     )
     about_bench = "time a function on random inputs, against eager PyTorch"
-    measuring.add_call(command(measuring.bench, about_bench, "model.ss forward b=256"))
+    bench = command(measuring.bench, about_bench, "model.ss forward b=256")
+    profile = command(
+        measuring.profile,
+        "show where a function's time and memory go, by source line",
+        "model.ss forward b=256",
+        "model.ss forward --inputs batch.safetensors --grad --html profile.html",
+    )
+    for each in (bench, profile):
+        measuring.add_call(each)
+        each.add_argument("--inputs", type=Path, metavar="FILE", help="safetensors with arguments, under their names")
+    profile.add_argument("--grad", action="store_true", help="for a forward and a backward pass")
+    profile.add_argument("--device", choices=program.DEVICES, help="by default, a GPU if there is one")
+    profile.add_argument("--format", choices=("text", "json"), default="text", help="`json` is for tools")
+    profile.add_argument("--html", type=Path, metavar="OUT", help="also write a page with the source and a roofline")
     launches = command(
         measuring.launches,
         "list the CUDA kernels that one call would launch; it needs no GPU",

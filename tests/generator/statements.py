@@ -331,10 +331,5 @@ def calling(p):
 def inspecting(p):
     """The backends must agree on which element fails first, and in which step. What is printed is not compared."""
     x = p.pick(FLOAT, INT, exact=True)
-    p.write(
-        p.one(
-            f'assert {x} < {p.one(3, 99, 99, 99)}, "{x} is {{large}}"',
-            f"assert {p.one(*p.numbers)} < 99",
-            f'print("{x}", {x})',
-        )
-    )
+    p.write(f'print("{x}", {x})')
+    p.write(p.one(f'assert {x} < {p.one(3, 99, 99, 99)}, "{x} is {{large}}"', f"assert {p.one(*p.numbers)} < 99"))
