@@ -148,7 +148,7 @@ def _bare(x: Tensor) -> Tensor:
 
 
 def show(described: Json, *values: Any) -> None:
-    with torch._C._DisableFuncTorch():
+    with torch._C._DisableFuncTorch():  # type: ignore[no-untyped-call]
         arrays = [tensors.to_array(_bare(x).cpu()) if isinstance(x, Tensor) else x for x in values]
     printing.show(described, arrays)
 

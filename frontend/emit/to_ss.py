@@ -290,7 +290,7 @@ class InlinedCall:
                         self.check_values(checked, node)
             case tree.Assert(site=site):
                 with _location(site.span):
-                    self.g.branch(self.value_checks, lambda: self.assertTrue(node), list)
+                    self.g.branch(self.value_checks, lambda: self.check_all(node), list)
             case tree.Print(span, _, values):
                 with _location(span):
                     self.g.create("ss.report", [], list(map(self.value, values)), described=describe_print(node))
@@ -310,7 +310,7 @@ class InlinedCall:
         site, steps = with_steps(site, len(values) - 2 * ("found" in site), self.loops)
         self.g.claim(condition, [*values, *steps], site)
 
-    def assert_(self, node: tree.Assert) -> list[Value]:
+    def check_all(self, node: tree.Assert) -> list[Value]:
         holds, places = self.value(node.condition), list[Value]()
         if shape := holds.shape:
             count, axes = product(shape), range(holds.rank)

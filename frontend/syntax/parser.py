@@ -36,7 +36,7 @@ def _opens_while(p: ExpressionParser, line: LogicalLine) -> bool:
     return bool(line.block) or p.next_outside_brackets(":") == ":"
 
 
-def _opens_assert(p: ExpressionParser, line: Line, items: Container[str]) -> bool:
+def _opens_assert(p: ExpressionParser, line: LogicalLine, items: Container[str]) -> bool:
     """Tells an assertion from a statement about a variable or a function called `assert`, which holds no string."""
     if p.peek().text != "assert":
         return False

@@ -58,7 +58,7 @@ def _sources(profile: Json, sources: Mapping[str, str]) -> tuple[list[Element], 
     for x in profile["lines"]:
         files.setdefault(x["file"], {})[x["line"]] = x["seconds"]
     times = [x["seconds"] for x in profile["lines"]]
-    total, most, shown, anchors = sum(times) or 1, max(times, default=0) or 1, [], {}
+    total, most, shown, anchors = sum(times) or 1, max(times, default=0) or 1, list[Element](), dict[str, str]()
     for i, path in enumerate(sorted(files.keys() & sources.keys(), key=lambda path: -sum(files[path].values()))):
         rows = _source_rows(sources[path], files[path], f"file{i}-", total, most)
         shown += [element("h3", PurePath(path).name, title=path), element("table", *rows, class_="source")]

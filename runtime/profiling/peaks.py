@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from shapescript.runtime.call.libraries import has_torch
 
 _ROUNDS = 5
 _READ_ELEMENTS = 1 << 26  # As f32 this is 256 MiB, which is more than a cache holds.
@@ -46,9 +45,7 @@ def _measured(device: str, threads: int) -> Peaks:
 
 
 def peaks_of(device: str) -> Peaks:
-    if not has_torch():
+    if (torch := sys.modules.get("torch")) is None:
         return _measured(device, 0)
-    import torch
-
     with torch.autocast(torch.device(device).type, enabled=False):
         return _measured(device, torch.get_num_threads())

@@ -42,7 +42,7 @@ def show_function(named: Json) -> str:
 
 def show_origin(kernel: Json) -> str:
     """A kernel's lines, and those of the PyTorch model that it came from."""
-    return show_lines(kernel["lines"]) + f", from {show_lines(kernel['python_lines'])}" * bool(kernel["python_lines"])
+    return ", from ".join(show_lines(lines) for lines in (kernel["lines"], kernel["python_lines"]) if lines)
 
 
 def figures(kernel: Json, peaks: Json) -> list[str]:
@@ -67,7 +67,7 @@ def table_of(profile: Json) -> str:
     if not profile["functions"]:
         return NOTHING
     has_several = len(profile["functions"]) > 1
-    rows = [(*HEADS, "lines", "ends because")]
+    rows: list[tuple[str, ...]] = [(*HEADS, "lines", "ends because")]
     for kernel in profile["kernels"]:
         origin = f"{show_function(kernel)} " * has_several + show_origin(kernel)
         rows.append((*figures(kernel, profile["peaks"]), origin, kernel["reason"]))

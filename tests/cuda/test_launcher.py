@@ -15,6 +15,7 @@ from shapescript.runtime import _core
 from shapescript.runtime.abi import ARCHITECTURES
 from shapescript.runtime.call import entries
 from shapescript.runtime.cuda import architectures, gpu
+from shapescript.runtime.profiling import observer
 from shapescript.runtime.ssx import artifact
 
 SOURCE = """
@@ -287,3 +288,29 @@ def test_inductor_keeps_no_operator_in_a_cuda_graph(model):
     shapescript.compile("fn bump(mut x: [n]):\n    x = x + 1")
     for name in ("call", "forward", "backward", "call_in_place_0"):
         assert is_cudagraph_unsafe_fx_node(torch.fx.Graph().call_function(getattr(torch.ops.shapescript, name).default))
+
+
+def test_a_profile_puts_events_around_launches_and_waits_only_at_its_end(model, driver, monkeypatch):
+    """Each event here reads the number of launches so far as its time, in milliseconds."""
+    waits = []
+
+    def record_event(device):
+        event = SimpleNamespace(time=len(driver.launches), query=lambda: False, synchronize=lambda: waits.append(1))
+        event.elapsed_time = lambda end: end.time - event.time
+        return event
+
+    monkeypatch.setattr(observer, "record_event", record_event)
+    with shapescript.profile() as p:
+        for _ in range(2):
+            model.pick(TABLE, IDS)
+        assert not waits and not {"cuStreamSynchronize", "cuCtxSynchronize"} & set(driver.calls)
+    assert sum(kernel["calls"] for kernel in p.kernels) == len(driver.launches)
+    assert sum(kernel["seconds"] for kernel in p.kernels) == p.seconds == len(driver.launches) / 1000
+
+
+def test_an_assert_does_not_wait(driver):
+    f = shapescript.compile('fn f(x: [n]) -> [n]:\n    assert x < 3, "too large"\n    return x + 1').f
+    f(TABLE)
+    assert "cuStreamSynchronize" not in driver.calls
+    with pytest.raises(shapescript.DomainError, match=r"model.ss:2:5: too large, at \[n=3\]"):
+        shapescript.synchronize()
