@@ -76,6 +76,7 @@ bench: $(INSTALLED)
 	$(BIN)/python bench/costs.py
 	$(BIN)/python bench/training.py
 	$(BIN)/python bench/gpt_step.py
+	$(BIN)/python bench/layers.py
 	$(BIN)/python bench/tools.py
 	$(BIN)/python bench/c_call.py
 	$(BIN)/python bench/pretrained.py

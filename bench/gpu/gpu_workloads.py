@@ -82,6 +82,18 @@ ALL = WORKLOADS | {
     "long_argmax": Workload(KINDS, "winner", lambda x: x.argmax(1), lambda: [randn(1, 1 << 24)]),
     "rotated": Workload(KINDS, "rotated", lambda x: x.roll(-1), lambda: [randn(1 << 24)]),
     "checked": Workload(KINDS, "checked", lambda x: x.sqrt(), lambda: [rand(1 << 24)]),
+    "convolution": Workload(
+        KINDS,
+        "convolved",
+        lambda x, k: F.conv2d(x, k, padding=1).relu(),
+        lambda: [randn(32, 64, 56, 56), randn(128, 64, 3, 3) / 24],
+    ),
+    "i8_weights": Workload(
+        KINDS,
+        "quantised",
+        lambda x, w, scale: F.linear(x, w.float()) * scale,
+        lambda: [randn(1, 768), torch.randint(-127, 128, (50257, 768), dtype=torch.int8), rand(50257)],
+    ),
     "gpt2_token": Workload(GPT2, "advance", gpt2_token, gpt2_arguments),
     "train_lookup": Workload(
         TRAINING,

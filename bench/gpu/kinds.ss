@@ -15,3 +15,7 @@ fn rotated(x: [n]) -> [n] = [x[(i + 1) % n] for i in n]
 fn checked(x: [n]) -> [n] = sqrt(x as Unit[n])
 
 fn half_product(a: bf16[m k], b: bf16[k n]) -> bf16[m n] = a @ b
+
+fn convolved(x: [b 64 h w], weight: [128 64 3 3]) -> [b 128 h w] = conv(x, weight, over=(h, w), padding=1) |> relu
+
+fn quantised(x: [m k], weight: i8[n k], scale: [n]) -> [m n] = einsum(x, (weight to f32) * scale: m k, n k -> m n)
