@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 CORE := $(shell find runtime/core -type f)
 MLIR_LIBS = $$($(BIN)/python -c 'import torch_mlir._mlir_libs as libs; print(*libs.__path__)')
 
-.PHONY: install demo demo-c test test-c test-arm test-stablehlo test-models test-ptx test-long fuzz lint bench gpu-bundle clean
+.PHONY: install demo demo-c test test-c test-arm test-stablehlo test-models test-operators test-ptx test-long fuzz lint bench gpu-bundle clean
 
 install: $(INSTALLED)
 
@@ -32,9 +32,13 @@ demo-c: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto
 
-# Downloads the published weights, about 1.2 GB.
+# Downloads the published weights, about 1.8 GB.
 test-models: $(INSTALLED)
-	$(BIN)/pytest -q tests/models/published.py
+	$(BIN)/pytest -q tests/models/published.py tests/importer/published.py
+
+# Runs PyTorch's samples of every operator through torch.compile, and writes docs/operators.md. SAMPLES limits each to so many.
+test-operators: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m operator_samples $(SAMPLES:%=--samples %) --table docs/operators.md
 
 # Runs the compiled PTX on the CPU, where `make test` runs the kernels' source.
 test-ptx: ARCH ?= sm_90

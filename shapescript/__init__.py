@@ -14,7 +14,6 @@ if importlib.util.find_spec("shapescript.runtime._core") is None:
 
 from shapescript.api import (
     compile,
-    from_torch,
     init_weights,
     install,
     load,
@@ -27,6 +26,7 @@ from shapescript.api import (
     to_jax,
 )
 from shapescript.frontend.diagnostics import CompileError
+from shapescript.importer import from_torch
 from shapescript.importer.errors import FallbackWarning, UnsupportedError
 from shapescript.runtime.errors import ArtifactError, DeviceError, DomainError, DTypeError, ShapeError
 

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 from shapescript.runtime.settings import Checks
 
 if TYPE_CHECKING:
-    from shapescript.importer.exported import ImportedModel
     from shapescript.runtime.profiling.profile import Profile
 
 _BACKENDS = ("native", "torch", "cuda-interpreter")
@@ -112,18 +111,6 @@ def install(checks: str = "always", value_checks: str = "debug", backend: str = 
     _check_backend(backend)
     importer = _Importer(Checks(checks, value_checks), backend)
     sys.meta_path[:] = [*(finder for finder in sys.meta_path if not isinstance(finder, _Importer)), importer]
-
-
-def from_torch(
-    model: Any, args: Sequence[Any] = (), dynamic_shapes: Any = None, *, kwargs: Mapping[str, Any] | None = None
-) -> ImportedModel:
-    """Writes a `torch.nn.Module` as ShapeScript. The result is called as the model is, and has `source` and `save`.
-
-    `args`, `kwargs` and `dynamic_shapes` are an example call and its sizes that vary, as `torch.export` takes them.
-    """
-    from shapescript.importer.exported import import_module
-
-    return import_module(model, args, dynamic_shapes, kwargs)
 
 
 def synchronize() -> None:

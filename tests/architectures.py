@@ -10,7 +10,7 @@ def _ids(b, n):
     return torch.randint(3, 50, (b, n))
 
 
-def _padded(b, n):
+def padded(b, n):
     mask = torch.ones(b, n, dtype=torch.long)
     mask[0, -2:] = 0
     return {"input_ids": _ids(b, n), "attention_mask": mask}
@@ -18,7 +18,7 @@ def _padded(b, n):
 
 # Each name has what makes the model, and what makes its keyword arguments.
 ARCHITECTURES = {
-    "bert": (lambda: t.BertModel(t.BertConfig(vocab_size=50, max_position_embeddings=40, **_SIZES)), _padded),
+    "bert": (lambda: t.BertModel(t.BertConfig(vocab_size=50, max_position_embeddings=40, **_SIZES)), padded),
     "gpt2": (
         lambda: t.GPT2LMHeadModel(
             t.GPT2Config(vocab_size=50, n_positions=40, n_embd=16, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2)
@@ -33,7 +33,7 @@ ARCHITECTURES = {
         lambda: t.T5ForConditionalGeneration(
             t.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
         ),
-        lambda b, n: _padded(b, n) | {"decoder_input_ids": _ids(b, n - 2), "use_cache": False},
+        lambda b, n: padded(b, n) | {"decoder_input_ids": _ids(b, n - 2), "use_cache": False},
     ),
     "whisper": (
         lambda: t.WhisperForConditionalGeneration(

@@ -187,5 +187,5 @@ def _unless_complex(decompose: Callable[..., Any]) -> Callable[..., Any]:
 def table() -> Table:
     """PyTorch's decompositions to Core ATen, and its others for the long tail."""
     found = {op: _unless_complex(f) for op, f in decomposition_table.items() if _is_worth_decomposing(op)}
-    found |= dict(core_aten_decompositions().items()) | _OWN
+    found |= dict(core_aten_decompositions()) | _OWN
     return {op: function for op, function in found.items() if not find_rule(op)}

@@ -211,7 +211,7 @@ class _Rewriter:
         return fx.GraphModule(self.source, self.graph)
 
 
-def _restrided(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def _restrided(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """Autograd must not take the result for a view, which could not be changed in place."""
     return x.permute(order).detach()
 

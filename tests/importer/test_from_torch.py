@@ -133,7 +133,7 @@ def test_a_models_names_cannot_become_code():
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
-            self.parts = nn.ParameterDict({key: torch.randn(2) for key in ("a-b", "a_b", "in", "x: [2] # fn")})
+            self.parts = nn.ParameterDict({key: torch.randn(2) for key in ("a-b", "a_b", "to", "x: [2] # fn")})
 
         def forward(self, softmax):
             return sum(self.parts.values()) + softmax

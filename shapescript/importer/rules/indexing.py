@@ -66,7 +66,7 @@ def index(step: Step, x: Term, indices: Indices) -> Term:
 
 @rule("gather")
 def gather(step: Step, x: Term, dim: int, ids: Term, *_: Any) -> Term:
-    (x, axis), (ids, _) = with_axis(x, dim), with_axis(ids, dim)
+    (x, axis), ids = with_axis(x, dim), with_axis(ids, dim)[0]
     for i, size in enumerate(ids.shape):
         x = x if i == axis else narrow(x, i, 0, size)
     return along("take_along", x, [axis], f", {_checked(ids, x.shape[axis])}")
