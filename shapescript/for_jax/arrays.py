@@ -16,7 +16,7 @@ from shapescript.runtime.call import arrays
 from shapescript.runtime.call.checker import Checker
 from shapescript.runtime.call.libraries import is_tensor
 from shapescript.runtime.call.slots import Slot
-from shapescript.runtime.errors import DomainError, DTypeError
+from shapescript.runtime.errors import DomainError, DTypeError, ShapeError
 from shapescript.runtime.ssx.specs import TensorSpec
 
 _KINDS = {"bool": Kind.BOOL, "int": Kind.INT, "size": Kind.INT, "float": Kind.FLOAT}
@@ -44,6 +44,12 @@ class StandInChecker(Checker):
         return sys.modules[__name__]
 
 
+def as_declared(slot: Slot, leaf: Any) -> Any:
+    """As everywhere in JAX, a Python number can stand for an array of rank 0."""
+    is_number = type(leaf) in (bool, int, float)
+    return np.asarray(leaf) if is_number and isinstance(slot.spec, TensorSpec) and not slot.spec.axes else leaf
+
+
 def stand_in(slot: Slot, leaf: Any) -> Any:
     """For a JAX array, which may be traced, a NumPy array or a Python number of its type, with no memory."""
     if is_tensor(leaf):
@@ -52,6 +58,10 @@ def stand_in(slot: Slot, leaf: Any) -> Any:
         return leaf
     if jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
         slot.fail(DTypeError, f"should be {slot.spec.text}, got an array of {leaf.dtype}")
+    if any(map(jax.export.is_symbolic_dim, leaf.shape)):
+        slot.fail(
+            ShapeError, f"has the symbolic shape {leaf.shape}; `ssc --emit stablehlo` gives a function for all sizes"
+        )
     if isinstance(slot.spec, TensorSpec):
         return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
     if leaf.ndim:

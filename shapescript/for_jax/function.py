@@ -22,7 +22,6 @@ from shapescript.frontend.program import Module
 from shapescript.lowering.errors import Inexpressible
 from shapescript.lowering.stablehlo import entry
 from shapescript.lowering.stablehlo.entry import HloArgument, HloOptions
-from shapescript.runtime.call.blocks import join_block, split_block
 from shapescript.runtime.call.checker import Checker
 from shapescript.runtime.call.defaults import fill_defaults
 from shapescript.runtime.call.function import BaseFunction
@@ -108,6 +107,7 @@ class JaxFunction(BaseFunction):
 
     def _check(self, slots: Sequence[Slot], leaves: list[Any]) -> tuple[Checker, list[Any], dict[str, Slot]]:
         """Also gives the checked leaves, and the sizes that are left to run time because JAX is tracing them."""
+        leaves[: len(slots)] = map(arrays.as_declared, slots, leaves)
         stand_ins = [arrays.stand_in(slot, leaf) for slot, leaf in zip(slots, leaves, strict=False)]
         self._fill_defaults(slots, leaves, stand_ins)
         shaped = [slot.spec for slot in slots if slot.number is None or isinstance(slot.spec, TensorSpec)]
@@ -126,9 +126,7 @@ class JaxFunction(BaseFunction):
         checker = arrays.StandInChecker(["cpu"], has_values=False)
         return checker, checker.check(slots, stand_ins, self._spec.generics), traced
 
-    def _program(
-        self, slots: Sequence[Slot], operands: Sequence[Any], checker: Checker, traced: dict[str, Slot]
-    ) -> SizedProgram:
+    def _program(self, slots: Sequence[Slot], checker: Checker, traced: dict[str, Slot]) -> SizedProgram:
         spec = self._spec
         dtypes = tuple(DTYPES[checker.dtypes.get(name, "f32")] for name in spec.variables)
         values = tuple(None if name in traced else checker.sizes[name] for name in spec.generics)
@@ -148,11 +146,11 @@ class JaxFunction(BaseFunction):
                         raise Inexpressible("traced", error.where, names) from None
                     raise
 
-        def argument(slot: Slot, operand: Any) -> HloArgument:
+        def argument(slot: Slot) -> HloArgument:
             assert slot.number is not None
             subject = f"{slot.subject.before}`{slot.path}`{slot.subject.after}"
             if isinstance(slot.spec, TensorSpec):
-                shape = map(Size.of, operand.shape[: len(slot.spec.axes)])  # A seed's words are one more axis.
+                shape = [Size.of(axis.evaluate(checker.sizes) or 0) for axis in slot.spec.axes]
                 type_ = TensorType.of(DTYPES[checker.dtype(slot.spec)], shape)
                 return HloArgument(slot.number, type_, "", slot.subject.where, subject)
             size = Size.of(symbols[slot.spec.axes[0].symbols[0]]) if slot.spec.axes else None
@@ -161,7 +159,7 @@ class JaxFunction(BaseFunction):
 
         known = {symbols[name]: value for name, value in zip(spec.generics, values, strict=True) if value is not None}
         options = HloOptions(self._value_checks, known, is_for_host=True, sites=self._sites)
-        program = SizedProgram(spec.name, module, list(map(argument, slots, operands)), options, reporting)
+        program = SizedProgram(spec.name, module, list(map(argument, slots)), options, reporting)
         return self._programs.setdefault((dtypes, values), program)
 
     def _run(self, leaves: tuple[Any, ...]) -> Sequence[Any]:
@@ -171,21 +169,22 @@ class JaxFunction(BaseFunction):
         operands = []
         for slot, leaf, value in zip(declared, given, checked, strict=False):
             if isinstance(slot.spec, TensorSpec):
-                operands.append(join_block(slot.spec, arrays.tensor_operand(slot, leaf, checker.dtype(slot.spec))))
+                operands.append(arrays.tensor_operand(slot, leaf, checker.dtype(slot.spec)))
             elif slot.number is not None:
                 operands.append(arrays.number_operand(leaf, value, arrays.number_type(slot.spec.kind).dtype))
         if self._takes_key:
             operands.append(arrays.seed_operand(table.slots[-1], given[-1]))
         slots = [slot for slot in table.slots if slot.number is not None]
-        program = self._program(slots, operands, checker, traced)
+        program = self._program(slots, checker, traced)
         function = program.lowered[0]
         if (failure := function.failure) and (failure.is_first or any(isinstance(x, jax.core.Tracer) for x in given)):
             SiteSpec.read(self._sites[failure.number - 1]).fail(failure.values)
         specs = [*self._spec.results, *(table.slots[i].spec for i in table.changed)]
-        *results, number, words = sharding.run(program, [slot.spec for slot in slots], operands, specs)
+        block = checker.block or ()
+        *results, number, words = sharding.run(program, [slot.spec for slot in slots], operands, specs, block)
         if function.can_fail:
             _report(self._sites, number, words)
-        made = (split_block(spec, x, checker.block) for spec, x in zip(specs, results, strict=True))
+        made = iter(results)
         # The new value of a `mut` argument has the lengths of its lists among its leaves.
         places = {p.where for p in self._changed}
         changed = [i for i, slot in enumerate(table.slots) if slot.subject.where in places]

@@ -129,7 +129,7 @@ def test_a_mut_argument_is_returned_and_a_traced_size_needs_no_new_compilation()
 
 def test_a_size_that_gives_a_shape_must_be_static():
     assert jax.jit(for_jax("counted"), static_argnums=0)(3).tolist() == [0, 1, 2]
-    assert for_jax("spread")(jnp.float32(2), jnp.int32(3)) == 6
+    assert for_jax("spread")(2.0, jnp.int32(3)) == 6
     for name, arguments in [("counted", (3,)), ("spread", (X[0, 0], 3))]:
         with pytest.raises(CompileError, match=r"(?s)E0601.*the value of `n`.*static_argnums"):
             jax.jit(for_jax(name))(*arguments)
@@ -162,6 +162,8 @@ def test_wrong_uses():
         shapescript.to_jax(MODULE)
     with pytest.raises(DTypeError, match="argument `x` of `peak` should be a JAX or a NumPy array, got a PyTorch"):
         for_jax("peak")(torch.ones(2))
+    with pytest.raises(ShapeError, match="argument `x` of `peak` has the symbolic shape"):
+        jax.eval_shape(for_jax("peak"), jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), X.dtype))
     with pytest.raises(DomainError, match="argument `ids` of `look_up` holds values that do not fit in i32"):
         for_jax("look_up")(X, np.int64([2**32]))
 
@@ -177,6 +179,13 @@ def test_sharded_arguments_are_never_gathered(kind):
     got = step(*arguments)
     assert_close(got, jax.jit(jax.grad(loss(plain_mlp), (0, 1)))(X, UP, DOWN))
     assert [x.addressable_shards[0].data.shape for x in got] == [(4, 4), (4, 3)]
+
+
+def test_explicit_sharding_passes_through_any_number_of_axes():
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Explicit,))
+    got = jax.jit(for_jax("mlp"))(jax.device_put(X.reshape(2, 4, 4), NamedSharding(mesh, P(None, "data"))), UP, DOWN)
+    assert got.sharding.spec == P(None, "data", None)
+    assert_close(np.reshape(np.asarray(got), X.shape), X + np.tanh(X @ UP) @ DOWN)
 
 
 def test_inside_shard_map():
