@@ -154,7 +154,7 @@ class _Parser:
         self.g.symbols |= {Symbol(own): op.results[0] for own in symbol.values()}
 
     def plain(self, name: str, symbol: dict[str, str]) -> ir.OpView:
-        function = {"function": self.expect(r"\w+", "a function")} if name in ("ss.map", "ss.reduce") else {}
+        function = {"function": match[1]} if (match := self.accept(rf"(?!{_VALUE})[a-z]\w*")) else {}
         operands: list[Any] = self.operands()
         attributes, types = self.attributes(), [*[ir.IndexType.get()] * len(symbol), *self.result_types()]
         if name in ops.END_IN_SHAPE:
