@@ -48,7 +48,8 @@ def test_the_programs_check(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/tutorial.md", "docs/language.md", "docs/library.md", "docs/training.md"]
+    "name",
+    ["README.md", "docs/tutorial.md", "docs/language.md", "docs/library.md", "docs/training.md", "docs/importing.md"],
 )
 def test_the_python_runs(name):
     page, variables = ROOT / name, {}
