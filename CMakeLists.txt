@@ -19,9 +19,11 @@ nanobind_add_module(_core NOMINSIZE
   runtime/core/python/library.cpp
   runtime/core/python/module.cpp
   runtime/core/python/numpy_tensors.cpp
+  runtime/core/python/peaks.cpp
   runtime/core/python/python_call.cpp
   runtime/core/python/torch_tensors.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra)
+set_source_files_properties(runtime/core/python/peaks.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 
 install(TARGETS _core LIBRARY DESTINATION shapescript/runtime)

@@ -261,8 +261,7 @@ class Builder:
     @property
     def position(self) -> str:
         """The `file:line:column` of the ops that are being emitted."""
-        location = ir.FileLineColLoc(mlir.current_location())
-        return f"{location.filename}:{location.start_line}:{location.start_col}"
+        return "{}:{}:{}".format(*mlir.positions(mlir.current_location())[0])
 
     def wrap(self, value: ir.Value) -> Value:
         return Value(self, value, ops.from_mlir(value.type))

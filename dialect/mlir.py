@@ -137,6 +137,15 @@ def current_location() -> ir.Location:
     return location
 
 
+def positions(location: ir.Location) -> list[tuple[str, int, int]]:
+    """The file, the line and the column of an op, and then those of each call that it was inlined through."""
+    if isinstance(location, ir.CallSiteLoc):
+        return [*positions(location.callee), *positions(location.caller)]
+    if isinstance(location, ir.FileLineColLoc):
+        return [(location.filename, location.start_line, location.start_col)]
+    return []
+
+
 def element_type(dtype: DType) -> ir.Type:
     """Integers are signless, as `arith` wants: the choice of op carries the sign."""
     if dtype.is_float:

@@ -6,14 +6,25 @@ import re
 
 from torch_mlir import ir
 
+from shapescript.dialect import mlir
+
 _MOST_NAMED = 8  # lines in the name of one function
 
 
-def source_places(location: object) -> list[tuple[str, int]]:
-    """Gives the file's path and the line's number once for each line that a location mentions."""
+def _chains(location: object) -> list[list[tuple[str, int, int]]]:
     if isinstance(location, ir.FusedLoc):
-        return list(dict.fromkeys(place for inner in location.locations for place in source_places(inner)))
-    return [(location.filename, location.start_line)] if isinstance(location, ir.FileLineColLoc) else []
+        return [chain for inner in location.locations for chain in _chains(inner)]
+    return [mlir.positions(location)] if isinstance(location, ir.Location) else []
+
+
+def source_places(location: object) -> list[tuple[str, int]]:
+    """Gives the file's path and the line's number once for each line that a location mentions, but for its callers."""
+    return list(dict.fromkeys(place[:2] for chain in _chains(location) for place in chain[:1]))
+
+
+def caller_places(location: object) -> list[tuple[str, int]]:
+    """The same for the calls through which those lines were reached."""
+    return list(dict.fromkeys(place[:2] for chain in _chains(location) for place in chain[1:]))
 
 
 def source_lines(location: object) -> list[str]:

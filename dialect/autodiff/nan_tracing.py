@@ -140,6 +140,7 @@ class _Tracer(Replay):
         described = {
             "report": "nan",
             "where": g.position,
+            "callers": ["{}:{}:{}".format(*position) for position in mlir.positions(op.location)[1:]],
             "words": words,
             "axes": [name or (None if axis.size == 1 else "") for name, axis in zip(names, axes, strict=True)],
             "follows": list(map(list, follows.values())),

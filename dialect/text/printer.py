@@ -66,8 +66,8 @@ class _Printer:
         return "\n".join([*self.lines, "}"])
 
     def line(self, depth: int, op: ir.OpView, *parts: str) -> None:
-        text, at = "  " * depth + " ".join(filter(None, parts)), op.location
-        if isinstance(at, ir.FileLineColLoc) and (new := (at.filename, at.start_line, at.start_col)) != self.position:
+        text, at = "  " * depth + " ".join(filter(None, parts)), mlir.positions(op.location)
+        if at and (new := at[0]) != self.position:
             file = f"{json.dumps(new[0], ensure_ascii=False)}:" * (new[0] != self.position[0])
             text, self.position = f"{text}  // {file}{new[1]}:{new[2]}", new
         self.lines.append(text)

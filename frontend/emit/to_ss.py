@@ -105,6 +105,11 @@ class InlinedCall:
     path: tuple[int | Size, ...] = ()
     # This has the counter and the place of each `for` and `while` around, which a failed check names.
     loops: tuple[tuple[Size, Span], ...] = ()
+    caller: ir.Location | None = None  # This is where the call is written, unless it comes from Python.
+
+    def location(self, span: Span) -> ir.Location:
+        """The callers go with an op's place, so that a profile and a NaN's error can name them."""
+        return ir.Location.callsite(_location(span), [self.caller]) if self.caller else _location(span)
 
     def fork(self) -> InlinedCall:
         return replace(self, variables=dict(self.variables), sizes=dict(self.sizes))
@@ -168,7 +173,7 @@ class InlinedCall:
             is_before = self.g.value(position) < middle
             return self.g.branch(is_before, lambda: choose(low, middle), lambda: choose(middle, high))
 
-        with _location(span):
+        with self.location(span):
             return self.unflatten(iter(choose(0, len(items))), type_)
 
     def with_element(self, expr: tree.WithElement) -> Item:
@@ -183,7 +188,7 @@ class InlinedCall:
             leaves = self.g.branch(is_here, lambda: self.flatten(new, type_), lambda: self.flatten(old, type_))
             return self.unflatten(iter(leaves), type_)
 
-        with _location(expr.span):
+        with self.location(expr.span):
             return Elements(either(i, self.member(items, i)) for i in range(len(expr.type.members)))
 
     def flatten(self, item: Item, type_: Type) -> list[Value]:
@@ -237,7 +242,7 @@ class InlinedCall:
         if not isinstance(expr.type, Leaf):  # Only an annotation applies to a whole struct, and it changes nothing.
             return self.evaluate(expr.operands[0])
         operands = [self.value(operand) for operand in expr.operands]
-        with _location(expr.span):
+        with self.location(expr.span):
             result = expr.operation.expand(
                 self.g, *operands, **{key: self.option(v) for key, v in expr.options.items()}
             )
@@ -261,7 +266,7 @@ class InlinedCall:
 
     def branch(self, node: tree.If, rest: tuple[tree.Statement, ...], finish: Finish) -> list[Value]:
         condition = self.value(node.condition)
-        with _location(node.condition.span):
+        with self.location(node.condition.span):
             return self.g.branch(
                 condition,
                 lambda: self.fork().run(node.then + rest, finish),
@@ -279,20 +284,20 @@ class InlinedCall:
                     self.g.symbol(symbol.name, value.ir) if value.type.size is None else value.type.size
                 )
             case tree.Require(condition, site, values):
-                with _location(site.span):
+                with self.location(site.span):
                     self.claim(self.value(condition), [self.value(v) for v in values], describe_site(site))
             case tree.CheckValues(site=site, optional=optional):
                 checked = self.value(node.value)
-                with _location(site.span):
+                with self.location(site.span):
                     if optional:
                         self.g.branch(self.value_checks, lambda: self.check_values(checked, node), list)
                     else:
                         self.check_values(checked, node)
             case tree.Assert(site=site):
-                with _location(site.span):
+                with self.location(site.span):
                     self.g.branch(self.value_checks, lambda: self.check_all(node), list)
             case tree.Print(span, _, values):
-                with _location(span):
+                with self.location(span):
                     self.g.create("ss.report", [], list(map(self.value, values)), described=describe_print(node))
             case tree.Scan():
                 self.scan(node)
@@ -345,7 +350,7 @@ class InlinedCall:
             frame.unpack(node.carried, values)
             return frame.run(node.body, finish)
 
-        with _location(node.span):
+        with self.location(node.span):
             count, start = self.size(node.count), finish(self, None)
             if count.literal is not None and self.unrolls(node, count.literal):
                 for i in range(count.literal):
@@ -381,8 +386,10 @@ class InlinedCall:
     def call(self, node: tree.Call) -> None:
         arguments = [self.evaluate(argument) for argument in node.arguments]
         sizes = {symbol: self.size(size) for symbol, size in node.sizes.items()}
-        callee = replace(self, variables={}, sizes=sizes, path=(*self.path, node.stream.number))
-        with _location(node.span):
+        callee = replace(
+            self, variables={}, sizes=sizes, path=(*self.path, node.stream.number), caller=self.location(node.span)
+        )
+        with self.location(node.span):
             if node.order:
                 results: list[Item] = [list(callee.differentiate(node, arguments, node.order))]
             else:
@@ -413,7 +420,7 @@ class InlinedCall:
 
             def step(which: int, i: Size, filled: list[Value]) -> list[Value]:
                 pair = [x.narrow(0, i, ONE).squeeze([0]) for x in (*earlier, *later)]
-                frame = replace(self, variables={}, sizes=dict(sizes))
+                frame = replace(self, variables={}, sizes=dict(sizes), caller=self.location(node.span))
                 total = list(_leaves(frame.enter(node.callee, node.dtypes, [*pair, *others])[0]))[which]
                 row = total.align(range(1, total.rank + 1), total.rank + 1).cast([ONE, *filled[0].shape[1:]])
                 return [filled[0].update(row, [i, *[ZERO] * total.rank], [1] * row.rank)]
@@ -425,7 +432,7 @@ class InlinedCall:
                 for k, x in enumerate(starts)
             ]
 
-        with _location(node.span):
+        with self.location(node.span):
             alike = [x.cast([sequences[0].shape[0], *x.shape[1:]]) for x in sequences]
             self.variables[node.targets[0]] = associative_scan(self.g, alike, combine)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_mlir import ir
@@ -15,8 +15,9 @@ from shapescript.lowering.kernel.ops import REASON
 from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.shapes import Shapes, element_bytes, root_of
-from shapescript.lowering.locations import source_places
+from shapescript.lowering.locations import caller_places, source_places
 
+_Place = tuple[str, int]
 _NO_ARITHMETIC = (
     "arith.constant",
     "arith.extf",
@@ -29,16 +30,26 @@ _NO_ARITHMETIC = (
 
 
 class Workload(NamedTuple):
-    """`described` has the kernel's `reason` to end, and its `places`: each a file, a line and a share of the work."""
+    """`described` has the kernel's `reason` to end, its `places` and their `callers`.
+
+    Each of those is a file, a line, and the share of the kernel's work that is done there, or in calls from there.
+    """
 
     described: dict[str, Any]
     flops: Size = ZERO
     bytes: Size = ZERO  # It counts each tensor that is read or written once, and no intermediate of the kernel.
 
 
-def _described(weights: Mapping[tuple[str, int], float], reason: str) -> dict[str, Any]:
-    total = sum(weights.values())
-    return {"places": [[*place, round(x / total, 4)] for place, x in weights.items()], "reason": reason}
+def _described(parts: Sequence[tuple[ir.Location, int]], reason: str) -> dict[str, Any]:
+    """Each part comes with an estimate of its work, which its lines share equally."""
+    own, inside, total = defaultdict[_Place, float](float), defaultdict[_Place, float](float), sum(x for _, x in parts)
+    for location, amount in parts:
+        for place in (places := source_places(location)):
+            own[place] += amount / len(places) / total
+        for place in caller_places(location):
+            inside[place] += amount / total
+    listed = ([[*place, round(share, 4)] for place, share in shares.items()] for shares in (own, inside))
+    return dict(zip(("places", "callers"), listed, strict=True)) | {"reason": reason}
 
 
 def _flops(op: Generic) -> Size:
@@ -61,15 +72,12 @@ def _bytes(kernel: Kernel) -> Size:
 
 
 def workload_of(kernel: Kernel) -> Workload:
-    weights = Counter[tuple[str, int]]()
-    for op in kernel.ops:
-        places = source_places(op.op.location)
-        weights.update(dict.fromkeys(places, 1 + abs(sizes.estimate(work(op))) // max(len(places), 1)))
-    described = _described(weights, mlir.text(kernel.op, REASON))
+    parts = [(op.op.location, 1 + abs(sizes.estimate(work(op)))) for op in kernel.ops]
+    described = _described(parts, mlir.text(kernel.op, REASON))
     return Workload(described, sum(map(_flops, kernel.ops), ZERO), _bytes(kernel))
 
 
 def plain_workload(reason: str, shapes: Shapes, tensors: Sequence[ir.Value] = ()) -> Workload:
     """That of a primitive or a check at the current location, which goes once through each of `tensors`."""
     moved = (sizes.product(shapes.of(x)) * element_bytes(x.type.element_type) for x in tensors)
-    return Workload(_described(dict.fromkeys(source_places(ir.Location.current), 1), reason), ZERO, sum(moved, ZERO))
+    return Workload(_described([(mlir.current_location(), 1)], reason), ZERO, sum(moved, ZERO))

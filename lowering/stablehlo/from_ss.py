@@ -25,8 +25,7 @@ _MOST_UNROLLED = 1024  # steps of a loop over a list
 
 def position_of(op: ir.OpView) -> str:
     """The `file:line:column` of an op."""
-    location = ir.FileLineColLoc(op.location)
-    return f"{location.filename}:{location.start_line}:{location.start_col}"
+    return "{}:{}:{}".format(*mlir.positions(op.location)[0])
 
 
 def _has_checks(op: ir.OpView) -> bool:

@@ -44,15 +44,20 @@ def _ranges(operand: Any, follows: Sequence[int], is_new: Any) -> tuple[Any, Any
     return at_new(np.fmin.reduce(np.asarray(operand), summed)), at_new(np.fmax.reduce(np.asarray(operand), summed))
 
 
+def _line(where: str) -> str:
+    return PurePath(where.rpartition(":")[0]).name
+
+
 def _message(event: _Event, position: int) -> str:
     described, at = event.described, int(np.searchsorted(event.positions, position))
     ranges = ((low[at], high[at]) for low, high in event.ranges)
     operands = (str(low) if low == high else f"values in [{low!s}, {high!s}]" for low, high in ranges)
     index = zip(described["axes"], np.unravel_index(position, event.shape), strict=True)
     places = [f"{name}={i}" if name else str(i) for name, i in index if name is not None]
-    lines = (PurePath(where.rpartition(":")[0]).name for where in described["loops"])
+    lines = map(_line, described["loops"])
     parts = [f"the first NaN is made by {described['words']} of {' and '.join(operands)}"]
     parts += [f"at [{', '.join(places)}]"] * bool(places)
+    parts += [f"called at {_line(where)}" for where in described["callers"]]
     parts += reversed([f"in step {step} of the loop at {line}" for step, line in zip(event.steps, lines, strict=True)])
     return ", ".join(parts + ["in the backward pass"] * described["is_backward"])
 

@@ -90,7 +90,9 @@ class EntryObserver:
 
         def named(number: int, described: Json) -> KernelName:
             places = tuple(Place(*place) for place in described["places"] or own)
-            return KernelName(self.name, number, places, python_lines(places, lines), described["reason"])
+            callers = tuple(Place(*place) for place in described.get("callers", ()))
+            origins = python_lines((*places, *callers), lines)
+            return KernelName(self.name, number, places, callers, origins, described["reason"])
 
         listed = [{"places": own, "reason": _OLD_FILE}, *self._workloads]
         return {number: named(number, described) for number, described in enumerate(listed, -1)}

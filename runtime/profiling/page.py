@@ -14,7 +14,7 @@ from shapescript.runtime.profiling.markup import element
 from shapescript.runtime.profiling.roofline import roofline
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_WHOLE_FILE, _CONTEXT = 80, 3  # A longer file shows only so many lines around those that take time.
+_WHOLE_FILE, _CONTEXT = 40, 3  # A longer file shows only so many lines around those that take time.
 _MOST_HOLDERS = 12
 _DARKEST = 0.7  # the opacity of the slowest line's shade
 
@@ -36,30 +36,33 @@ def _linked(words: str, lines: Sequence[str], anchors: Mapping[str, str]) -> Ele
     return element("a", words, href=f"#{target}") if target else words
 
 
-def _source_rows(text: str, seconds: Mapping[int, float], prefix: str, total: float, most: float) -> Iterator[Element]:
+def _source_rows(text: str, times: Mapping[int, Json], prefix: str, total: float, most: float) -> Iterator[Element]:
     lines, is_cut = text.rstrip("\n").split("\n"), False
-    near = {line + step for line in seconds for step in range(-_CONTEXT, _CONTEXT + 1)}
+    near = {line + step for line in times for step in range(-_CONTEXT, _CONTEXT + 1)}
+    yield element("tr", *(element("th", x, class_="figure") for x in ("time", "share", "in calls", "")), element("th"))
     for number, line in enumerate(lines, 1):
         if len(lines) > _WHOLE_FILE and number not in near:
             if not is_cut:
-                yield element("tr", element("td", colspan=2), element("td", "⋮", class_="figure"), element("td"))
+                yield element("tr", element("td", colspan=3), element("td", "⋮", class_="figure"), element("td"))
             is_cut = True
             continue
-        own, is_cut = seconds.get(number), False
-        figures = ("", "") if own is None else (table.show_seconds(own), f"{own / total:.1%}")
-        shade = f"--share: {_DARKEST * math.sqrt((own or 0) / most):.3f}"
-        cells = (element("td", x, class_="figure") for x in (*figures, str(number)))
+        own, inside = (times.get(number, {}).get(key, 0) for key in ("seconds", "seconds_in_calls"))
+        figures = [table.show_seconds(own), f"{own / total:.1%}"] if own else ["", ""]
+        figures += [f"{inside / total:.1%}" if inside else "", str(number)]
+        shade, is_cut = f"--share: {_DARKEST * math.sqrt((own + inside) / most):.3f}", False
+        cells = (element("td", x, class_="figure") for x in figures)
         yield element("tr", *cells, element("td", line, style=shade), id=f"{prefix}{number}")
 
 
 def _sources(profile: Json, sources: Mapping[str, str]) -> tuple[list[Element], dict[str, str]]:
     """Gives each file that has taken time, and the anchor of each `file:line` there."""
-    files: dict[str, dict[int, float]] = {}
-    for x in profile["lines"]:
-        files.setdefault(x["file"], {})[x["line"]] = x["seconds"]
-    times = [x["seconds"] for x in profile["lines"]]
-    total, most, shown, anchors = sum(times) or 1, max(times, default=0) or 1, list[Element](), dict[str, str]()
-    for i, path in enumerate(sorted(files.keys() & sources.keys(), key=lambda path: -sum(files[path].values()))):
+    files: dict[str, dict[int, Json]] = {}
+    for x in sorted(profile["lines"], key=lambda x: -x["seconds"] - x["seconds_in_calls"]):
+        files.setdefault(x["file"], {})[x["line"]] = x
+    total = sum(x["seconds"] for x in profile["lines"]) or 1
+    most = max((x["seconds"] + x["seconds_in_calls"] for x in profile["lines"]), default=0) or 1
+    shown, anchors = list[Element](), dict[str, str]()
+    for i, path in enumerate(path for path in files if path in sources):
         rows = _source_rows(sources[path], files[path], f"file{i}-", total, most)
         shown += [element("h3", PurePath(path).name, title=path), element("table", *rows, class_="source")]
         anchors |= {f"{PurePath(path).name}:{line}": f"file{i}-{line}" for line in files[path]}
@@ -74,6 +77,7 @@ def _sections(profile: Json, sources: Mapping[str, str]) -> list[Element]:
             *table.figures(x, profile["peaks"]),
             table.show_function(x),
             _linked(table.show_origin(x), x["lines"], anchors),
+            _linked(table.show_lines(x["callers"]), x["callers"], anchors),
             x["reason"],
         ]
         for number, x in numbered
@@ -105,7 +109,12 @@ def _sections(profile: Json, sources: Mapping[str, str]) -> list[Element]:
             class_="beside",
         ),
         element("h2", "Kernels"),
-        _listing(["", *table.HEADS, "function", "lines", "ends because"], 1 + len(table.HEADS), kernels, "kernel"),
+        _listing(
+            ["", *table.HEADS, "function", "lines", "called at", "ends because"],
+            1 + len(table.HEADS),
+            kernels,
+            "kernel",
+        ),
         element("h2", "Source"),
         element(
             "p", "A kernel's time is shared among its lines by the compiler's estimate of their work.", class_="note"

@@ -52,6 +52,7 @@ class Profile:
     def _kernel_to_json(self, name: KernelName, record: KernelRecord, total: float) -> Json:
         return _entry_to_json(name.entry) | {
             "lines": name.lines,
+            "callers": list(dict.fromkeys(map(str, name.callers))),
             "python_lines": list(name.python_lines),
             "calls": self._count(record.calls),
             "seconds": record.seconds / self._repeats,
@@ -72,11 +73,12 @@ class Profile:
 
     def _lines(self) -> list[Json]:
         """A kernel's time is shared among its lines by the compiler's estimate of their work."""
-        seconds = defaultdict[tuple[str, int], float](float)
+        lines = defaultdict[tuple[str, int], dict[str, float]](lambda: {"seconds": 0.0, "seconds_in_calls": 0.0})
         for name, record in self._records.kernels.items():
-            for place in name.places:
-                seconds[place.path, place.line] += record.seconds * place.share / self._repeats
-        return [{"file": path, "line": line, "seconds": x} for (path, line), x in sorted(seconds.items())]
+            for key, places in (("seconds", name.places), ("seconds_in_calls", name.callers)):
+                for place in places:
+                    lines[place.path, place.line][key] += record.seconds * place.share / self._repeats
+        return [{"file": path, "line": line, **times} for (path, line), times in sorted(lines.items())]
 
     def to_json(self) -> Json:
         """The first use measures each device's peaks, which takes a moment."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
-_PYTHON_LINE = re.compile(r"#.*?([^\s#]+\.py:\d+)")
+_PYTHON_LINE = re.compile(r"[\w.-]+\.py:\d+")
 
 
 class Place(NamedTuple):
@@ -34,6 +34,7 @@ class KernelName(NamedTuple):
     entry: EntryName
     number: int
     places: tuple[Place, ...]
+    callers: tuple[Place, ...]  # the calls through which its lines were reached
     python_lines: tuple[str, ...]
     reason: str
 
@@ -51,7 +52,7 @@ class KernelName(NamedTuple):
 def python_lines(places: tuple[Place, ...], lines: Mapping[str, list[str]]) -> tuple[str, ...]:
     """A model that came from PyTorch has a comment on each line, with the `file.py:line` that it was made from."""
     texts = (text for place in places for text in lines.get(place.path, [])[place.line - 1 : place.line])
-    return tuple(dict.fromkeys(found[1] for text in texts if (found := _PYTHON_LINE.search(text))))
+    return tuple(dict.fromkeys(found for text in texts for found in _PYTHON_LINE.findall(text.partition("#")[2])))
 
 
 @dataclass

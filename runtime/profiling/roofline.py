@@ -57,11 +57,14 @@ def roofline(kernels: Sequence[tuple[int, Json]], peaks: Json) -> Element:
     first = max(across.ticks[0], up.ticks[0] / peaks["gbps"])  # where the slope of the memory's peak enters the plot
     roof = f"M{across.at(first)} {up.at(first * peaks['gbps'])}L{across.at(ridge)} {up.at(top)}H{_RIGHT}"
     plot.append(element("path", d=roof, class_="roof"))
-    plot.append(text(f"{top:,.0f} GFLOP/s and {peaks['gbps']:,.0f} GB/s", _RIGHT - 4, up.at(top) - 7, "end"))
+    plot.append(text(f"The peaks are {top:,.0f} GFLOP/s and {peaks['gbps']:,.0f} GB/s", _LEFT + 6, _TOP + 16, "start"))
+    numbered, numbers = list[tuple[float, float]](), list[Element]()
     for number, kernel, ratio in points:
         x, y, radius = across.at(ratio), up.at(kernel["gflops"]), round(3 + 15 * math.sqrt(kernel["share"]), 1)
         title = element("title", f"{number}. {show_origin(kernel)}: {kernel['share']:.1%} of the time")
         plot.append(element("a", element("circle", title, cx=x, cy=y, r=radius), href=f"#kernel{number}"))
-        if number <= _MOST_NUMBERED and radius > 6:
-            plot.append(text(str(number), x, y + 4, class_="number"))
+        if number <= _MOST_NUMBERED and radius > 6 and all(math.dist((x, y), other) > 12 for other in numbered):
+            numbered.append((x, y))
+            numbers.append(text(str(number), x, y + 4, class_="number"))
+    plot.extend(numbers)  # They lie above all the circles.
     return plot

@@ -67,10 +67,10 @@ def table_of(profile: Json) -> str:
     if not profile["functions"]:
         return NOTHING
     has_several = len(profile["functions"]) > 1
-    rows: list[tuple[str, ...]] = [(*HEADS, "lines", "ends because")]
+    rows: list[tuple[str, ...]] = [(*HEADS, "lines", "called at", "ends because")]
     for kernel in profile["kernels"]:
         origin = f"{show_function(kernel)} " * has_several + show_origin(kernel)
-        rows.append((*figures(kernel, profile["peaks"]), origin, kernel["reason"]))
+        rows.append((*figures(kernel, profile["peaks"]), origin, show_lines(kernel["callers"]), kernel["reason"]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = [
         "  ".join(

@@ -76,7 +76,9 @@ def test_in_a_gradient(model):
     wanted = f"model.ss:12:45: {MADE} `sqrt` of -4.0, at [n=1]"
     assert message(model.guarded(x).backward) == f"{wanted}, in the backward pass"
     found = message(model.slope, torch.tensor([1.0, 0]))
-    assert found == f"model.ss:12:45: {MADE} `div` of 0.0 and 0.0, at [n=1], in the backward pass"
+    assert (
+        found == f"model.ss:12:45: {MADE} `div` of 0.0 and 0.0, at [n=1], called at model.ss:15, in the backward pass"
+    )
 
 
 def test_under_detect_anomaly_a_gradient_names_the_forward_step():

@@ -69,6 +69,18 @@ def test_each_kernel_has_its_lines_its_calls_and_its_work(path, kind):
     assert "model.ss:6, from net.py:7" in str(p)
 
 
+def test_a_library_s_lines_name_their_callers():
+    text = "from std.nn import Linear, linear\nfn f(x: [b 4], p: Linear(4, 4)) -> [b 4]:\n    return linear(x, p)  # a.py:3"
+    with shapescript.profile() as p:
+        shapescript.compile(text).f(torch.ones(2, 4), {"weight": torch.eye(4), "bias": torch.ones(4)})
+    (kernel,), lines = p.kernels, {x["file"]: x for x in p.to_json()["lines"]}
+    assert kernel["lines"][0].startswith("nn.ss:")
+    assert (kernel["callers"], kernel["python_lines"]) == (["model.ss:3"], ["a.py:3"])
+    assert (
+        lines["model.ss"]["seconds_in_calls"] == pytest.approx(kernel["seconds"]) and not lines["model.ss"]["seconds"]
+    )
+
+
 def test_memory_that_was_released_is_not_at_the_peak():
     f = shapescript.compile("fn f(x: [n]) -> [n]:\n    for t in 9:\n        x = cumsum(x)\n    return x * 2").f
     with shapescript.profile() as p:
@@ -166,5 +178,5 @@ def test_a_file_of_an_earlier_release_is_one_row(capsys):
 
 
 def test_the_peaks_are_measured(monkeypatch):
-    monkeypatch.setattr(peaks, "_READ_ELEMENTS", 1 << 16)
-    assert all(1e6 < rate < 1e15 for rate in peaks._measured.__wrapped__("cpu", 1))
+    monkeypatch.setattr(peaks, "_READ_BYTES", 4 << 20)
+    assert all(1e6 < rate < 1e15 for rate in peaks._cpu_peaks.__wrapped__(2))

@@ -7,6 +7,7 @@
 
 #include "../cpus.h"
 #include "library.h"
+#include "peaks.h"
 #include "python_call.h"
 
 namespace ss {
@@ -149,6 +150,8 @@ NB_MODULE(_core, module) {
       });
   module.def("synchronize", [] { Driver::synchronize(PythonGpu::without_gil); });
   module.def("set_profiling", [](bool is_on) { is_profiling = is_on; });
+  module.def("multiply_and_add", &multiply_and_add);
+  module.def("read_through", &read_through);
   module.def("supported_cpus", &supported_cpus);
   module.def("overlaps", &overlaps);
   module.def("dtypes", &dtypes);
