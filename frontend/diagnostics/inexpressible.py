@@ -27,7 +27,7 @@ _WORDING = {
         "E0601",
         "in `{function}`, this makes a tensor whose size depends on values, and has no upper bound",
         f"{_FIXED_SHAPES}, or to be at most such a shape; a gradient keeps a tensor for each step of a loop",
-        "bound it with `min`, or write a `while` loop as a `for` loop over a size, with a `break`",
+        "bound it with `min`, or write the loop as a `for` loop over a size, with a `break`",
     ),
     "traced": (
         "E0601",

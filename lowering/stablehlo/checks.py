@@ -6,11 +6,12 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shapescript.dialect.ops import MAX_OPERANDS
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
 from shapescript.lowering.stablehlo.builder import HloBuilder, HloValue
 
-DETAILS = 32  # No message shows more values than this.
+DETAILS = MAX_OPERANDS  # No message shows more values than an `ss.claim` can have.
 
 
 class Doomed(Exception):

@@ -136,10 +136,15 @@ def test_every_refusal_is_reported_and_nothing_is_written(tmp_path, capsys):
     path.write_text(
         'extern fn soft(x: [n]) -> [n] = "torch.tanh"\nfn f(x: [n]) -> [n] = soft(x)\n'
         "fn g(x: [n]) -> [?k] = x[x > 0]\nfn fine(x: [n]) -> [] = mean(x[x > 0])\n"
+        "fn loud(x: [n]):\n    print(x)\n"
     )
     assert ssc([str(path), "--emit", "stablehlo", "-o", str(tmp_path / "model.bc")]) == 1
     printed = capsys.readouterr().err
-    assert re.findall(r"error\[(\w+)\].*\n.*model.ss:(\d+)", printed) == [("E0602", "2"), ("E0601", "3")]
+    assert re.findall(r"error\[(\w+)\].*\n.*model.ss:(\d+)", printed) == [
+        ("E0602", "2"),
+        ("E0601", "3"),
+        ("E0602", "6"),
+    ]
     assert "nonzero(mask, size=K)" in printed and not (tmp_path / "model.bc").exists()
 
 

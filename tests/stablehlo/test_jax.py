@@ -114,6 +114,16 @@ def test_a_failed_value_check_is_raised_under_every_transformation():
     assert_close(gradient(X, jnp.array([1, 1]))[1], 4 * X[1])
 
 
+def test_a_failed_assert_names_its_place_and_its_step():
+    source = "fn f(x: [a b]) -> [a b]:\n    for t in 9:\n        assert x > t\n    return x"
+    function, messages = shapescript.compile(source).f, set()
+    for f in (function, shapescript.to_jax(function)):
+        with pytest.raises(DomainError) as failure:
+            f(np.float32([[7, 8, 9], [6, 5, 4]]))
+        messages.add(str(failure.value))
+    assert len(messages) == 1 and "4" in messages.pop()
+
+
 def test_a_mut_argument_is_returned_and_a_traced_size_needs_no_new_compilation():
     remember, history, means = jax.jit(for_jax("remember")), jnp.full(3, jnp.nan, jnp.float32), []
     for seen, x in enumerate([2.0, 4.0, 9.0]):

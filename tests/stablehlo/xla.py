@@ -34,7 +34,7 @@ def to_numpy(x):
 
 
 def to_torch(x):
-    x = np.array(x)
+    x = np.asarray(x).copy()
     return torch.from_numpy(x.astype(np.float32)).bfloat16() if x.dtype == jnp.bfloat16 else torch.from_numpy(x)
 
 
