@@ -7,7 +7,7 @@ broadcast against it, with the whole piece of the result in registers, while the
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch_mlir import ir
@@ -118,6 +118,18 @@ class Panels(Routine):
         even = next((rows for rows in range(most, 3, -1) if self.shape.row_multiple % rows == 0), None)
         return even or min(most, self.rows.known or most)
 
+    def rows_in_pieces(self, height: int) -> Int:
+        """The rows that go `height` at a time. The others go one by one, which wastes most of the registers.
+
+        So if three or more would be left, a last piece overhangs, and does the last row again for each missing one.
+        """
+        if self.shape.row_multiple % height == 0:
+            return self.rows
+        rest = self.rows % height
+        if self.left_row.known == 1:  # Adjacent rows are read from the first one's address, so none may be missing.
+            return self.rows - rest
+        return self.rows - rest * (Int(1) - (rest // 3).min(1))
+
     def sweep(self, first: Int, depth: Int, registers: int, mask: ir.Value | None, column: Int) -> None:
         """Multiplies all rows by one panel, of which only the columns in `mask` may exist."""
         source = self.right_at(first, column)
@@ -131,39 +143,41 @@ class Panels(Routine):
             panel, stride = code.choose(
                 pays, lambda: self.pack(first, depth, column, registers, None), [source, self.right_step.ir]
             )
-        whole = self.rows if self.shape.row_multiple % height == 0 else self.rows - self.rows % height
+        whole = self.rows_in_pieces(height)
         fetches = self.may_be_far and registers == self.widest and 1 in (self.right_column.known, self.right_step.known)
-        fetcher = _Fetcher(self, first, depth, column, whole // height) if fetches else None
+        fetcher = _Fetcher(self, first, depth, column, (whole + (height - 1)) // height) if fetches else None
 
         def piece(rows: int, fetcher: _Fetcher | None, row: Int) -> None:
             totals: Values = [mlir.constant(0, self.vector)] * (rows * registers)
+            is_full = whole is self.rows
+            own = [row + i if is_full or not i else (row + i).min(self.rows - 1) for i in range(rows)]
             if self.copies_bands:
                 factors = self.band_of_factors(first, depth, row, rows, _BAND - _BAND % height)
             else:
-                factors = self.factors(first, depth, row, rows)
+                factors = self.factors(first, depth, own)
             accumulate = partial(self.accumulate, *factors, panel, Int(stride))
             if fetcher:
                 totals = fetcher.fold(row // height, totals, accumulate)
             else:
                 totals = accumulate(Int(0), self.steps(depth), totals)
-            places = [(row + i, column + j * self.lanes) for i in range(rows) for j in range(registers)]
-            self.write(first, totals, places, mask)
+            places = [(at, column + j * self.lanes) for at in own for j in range(registers)]
+            self.write(first, totals[::-1], places[::-1], mask)  # The last row is written after those that overhang.
 
         code.repeat(0, whole, height, partial(piece, height, fetcher), unroll=False)
         if whole is not self.rows:
             code.repeat(whole, self.rows, 1, partial(piece, 1, None), unroll=False)
 
-    def factors(self, first: Int, depth: Int, row: Int, rows: int) -> tuple[Values, Int]:
+    def factors(self, first: Int, depth: Int, rows: Sequence[Int]) -> tuple[Values, Int]:
         """Where each row starts, and its stride. Narrow rows are copied, so that they can be broadcast from memory."""
         if self.shape.left == self.shape.result:
-            return [self.left_at(row + i, first) for i in range(rows)], self.left_step
-        copies = [code.advance(self.rows_copy, i * STEPS, self.shape.result) for i in range(rows)]
+            return [self.left_at(row, first) for row in rows], self.left_step
+        copies = [code.advance(self.rows_copy, i * STEPS, self.shape.result) for i in range(len(rows))]
 
         def copy(step: Int) -> None:
             k = step * self.terms
             count = (depth - k).min(self.lanes * self.terms)
-            for i, start in enumerate(copies):
-                line = self.along_sum(self.left_at(row + i, first + k), self.left_step, self.shape.left, count)
+            for row, start in zip(rows, copies, strict=True):
+                line = self.along_sum(self.left_at(row, first + k), self.left_step, self.shape.left, count)
                 code.store(line, code.advance(start, step, self.shape.result))
 
         code.repeat(0, self.steps(depth), self.lanes, copy, unroll=False)

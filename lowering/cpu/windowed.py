@@ -135,10 +135,10 @@ class WindowedPanels(Panels):
     def result_row_at(self, row: Int) -> Int:
         return self.row_nest.offsets(row, [self.output])[0]
 
-    def factors(self, first: Int, depth: Int, row: Int, rows: int) -> tuple[Values, Int]:
+    def factors(self, first: Int, depth: Int, rows: Sequence[Int]) -> tuple[Values, Int]:
         if self.sides.left_is_strided:
-            return super().factors(first, depth, row, rows)
-        return [self.left_at(row + i, Int(0)) for i in range(rows)], Int(0)
+            return super().factors(first, depth, rows)
+        return [self.left_at(row, Int(0)) for row in rows], Int(0)
 
     def factor(self, start: ir.Value, k: Int, stride: Int) -> ir.Value:
         if self.sides.left_is_strided:
