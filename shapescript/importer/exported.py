@@ -156,8 +156,8 @@ def _write(program: ExportedProgram, dims: Mapping[str, int], dynamic_shapes: An
     functions.write_main(hierarchy.group_calls(nodes, hierarchy.ModuleCall((), "")), inputs, results)
     if functions.problems:
         raise UnsupportedError(functions.problems)
-    items = "\n".join(generalising.generalise(whole_header, draft.items, draft.wanted, dims).values())
-    used = set(re.findall(r"(?<![\w.])\w+\b(?!:)", items))
+    items = "\n".join(generalising.generalise(whole_header, draft.items, draft.wanted, dims, draft.comments).values())
+    used = set(re.findall(r"(?<![\w.])\w+\b(?!:)", re.sub("#.*", "", items)))
     imports = ", ".join(name for name in _LIBRARY if name in used)
     text = f"from std.nn import {imports}\n\n" * bool(imports) + f"{header}\n{items}"
     return format_source(Source("model.ss", text)), root.value()

@@ -15,7 +15,7 @@ from shapescript.frontend import program
 from shapescript.frontend.source import Source, Span
 from shapescript.frontend.syntax import nodes as s
 from shapescript.frontend.typed.types import TupleType, Type
-from shapescript.importer import spelling
+from shapescript.importer import printing, spelling
 
 _FUNCTION = re.compile(r"fn \w+\((?P<parameters>.*)\) -> (?P<result>.*?)(?P<body>(?::\n| = ).*)", re.DOTALL)
 _GENERICS = "chwkdefgjlrstuv"
@@ -84,7 +84,11 @@ def _renumbered(items: dict[str, str], wanted: Callable[[str], str], taken: Coll
 
 
 def generalise(
-    header: str, items: Mapping[str, str], wanted: Mapping[str, str], dims: Collection[str]
+    header: str,
+    items: Mapping[str, str],
+    wanted: Mapping[str, str],
+    dims: Collection[str],
+    comments: Mapping[str, Sequence[str]],
 ) -> dict[str, str]:
     """`wanted` has the name that each item would have had, were it the only one of its class."""
     size = re.compile(rf"(?<![\w.])(?<!e-)({'|'.join([r'[0-9]+', *dims])})(?![\w.])")
@@ -99,4 +103,5 @@ def generalise(
                 groups.setdefault((wanted[name], *pieces[::2]), {})[name] = pieces
         for group in groups.values():
             items = (len(group) > 1 and _merged(header, items, group)) or items
-    return _renumbered(items, wanted.__getitem__, re.findall(r"\w+", header))
+    renamed = zip(items, _renumbered(items, wanted.__getitem__, re.findall(r"\w+", header)).items(), strict=True)
+    return {new: printing.commented(text, comments.get(old, ())) for old, (new, text) in renamed}

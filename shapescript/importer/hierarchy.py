@@ -21,7 +21,7 @@ from shapescript.importer.spelling import Unsupported
 from shapescript.importer.structs import Part, Path, snake_case
 from shapescript.importer.symbols import Symbols
 from shapescript.importer.terms import Body, Term
-from shapescript.importer.translation import conform, describe, translate, value_of, written_type
+from shapescript.importer.translation import conform, describe, origin_of, translate, value_of, written_type
 
 Source = fx.Node | Path  # a value that the graph computes, or a part of the weights
 _FEWEST_NODES = 4  # A module with no weights and fewer nodes, such as an activation, gets no function.
@@ -95,6 +95,7 @@ class Hierarchy:
             if written.sizes:
                 self.problems.append(f"the size `{written.sizes[0]}` cannot be read from the shape of an input")
             self.symbols.draft.declare("fn", "forward", written.text, is_main=True)
+            self.symbols.draft.comments["forward"] = written.comments
 
     def write_callee(self, call: ModuleCall) -> _Callee | None:
         known, own = set(self.symbols.known), dict.fromkeys(call.nodes())
@@ -114,6 +115,7 @@ class Hierarchy:
             else call.kind.rpartition(".")[2]
         )
         name = self.symbols.draft.declare("fn", snake_case(name), written.text)
+        self.symbols.draft.comments.setdefault(name, written.comments)
         return _Callee(call, name, [function.sources[term] for term in written.parameters], written.sizes, results)
 
 
@@ -180,11 +182,14 @@ class _Function:
     def write_node(self, node: fx.Node) -> None:
         if node.target is operator.getitem and node.args[0] not in self.terms:
             return  # Its operator has been reported.
+        self.body.origin = origin_of(node)
         try:
             made = self.call_layer(node) or translate(self.symbols, self.body, node, self.term)
         except Unsupported as problem:
             self.shared.problems.append(describe(node, problem))
             return
+        finally:
+            self.body.origin = None
         self.terms[node] = made
 
     def call_layer(self, node: fx.Node) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from shapescript.dialect.types import Axis, TensorType
@@ -25,6 +26,24 @@ class Written:
     text: str
     sizes: list[str]
     parameters: list[Term]
+    # For each line of the text, a comment that names its Python lines for a profiler, or nothing. These stay apart
+    # until the file is complete, so that they do not make equal functions differ.
+    comments: list[str]
+
+
+def commented(text: str, comments: Sequence[str]) -> str:
+    return "\n".join(map("".join, itertools.zip_longest(text.split("\n"), comments, fillvalue="")))
+
+
+def _comment(body: Body, terms: Iterable[Term], own_lines: Container[str]) -> str:
+    """Names the origins of some terms, and of those that are nested in them because they have no line of their own."""
+    pending = list(terms)
+    for term in pending:
+        pending += (x for name in _references(term) if name not in own_lines and (x := body.terms[name]) not in pending)
+    origins = dict.fromkeys(
+        x.origin for x in reversed(pending) if x.origin and x.text and not isinstance(x.syntax, s.Field)
+    )
+    return f"  # {', '.join(origins)}" if origins else ""
 
 
 def _level(node: s.Node | None) -> int:
@@ -125,7 +144,7 @@ def write_function(body: Body, results: Sequence[Term], kept: Iterable[Term] = (
         return REFERENCE.sub(lambda found: names[found[0]], text)
 
     signature = [f"{name(term, term.role or 'x')}: {body.parameters[term]}" for term in parameters]
-    lines = []
+    lines, comments = list[str](), list[str]()
     for own, text in texts.items():
         term, value = body.terms[own], spelt(text)
         updates_read = REFERENCE.findall("\n".join(term.statements))
@@ -139,7 +158,9 @@ def write_function(body: Body, results: Sequence[Term], kept: Iterable[Term] = (
             targets = [name(x, x.role or "x") if uses[x.name] else "_" for x in term.members]
         else:
             targets = [name(term, term.role or next(heirs if term.is_tensor else iter(()), "x"))]
-        lines += [f"{', '.join(targets)} = {value}"] * (targets != [value]) + list(map(spelt, term.statements))
+        written = [f"{', '.join(targets)} = {value}"] * (targets != [value]) + list(map(spelt, term.statements))
+        lines += written
+        comments += [_comment(body, [term], texts)] * sum(line.count("\n") + 1 for line in written)
         for each in ended:
             alive.pop(each.name, None)
 
@@ -150,7 +171,8 @@ def write_function(body: Body, results: Sequence[Term], kept: Iterable[Term] = (
     words = set(re.findall(r"\w+", "\n".join([*signature, result, *lines, spelt(returned)])))
     sizes = [symbol for symbol in body.symbols if symbol in words - read and not body.is_fresh(symbol)]
     head = f"({', '.join([*signature, *(f'{size}: size' for size in sizes)])}) -> {result}"
+    comments.append(_comment(body, (term for term in results if term.name not in texts), texts))
     if not lines and len(head + returned) < _LONGEST_LINE:
-        return Written(f"{head} = {spelt(returned)}\n", sizes, parameters)
+        return Written(f"{head} = {spelt(returned)}\n", sizes, parameters, comments)
     block = "".join(f"    {line}\n" for line in [*lines, f"return {spelt(returned)}"])
-    return Written(f"{head}:\n{block}", sizes, parameters)
+    return Written(f"{head}:\n{block}", sizes, parameters, ["", *comments])

@@ -24,7 +24,7 @@ from shapescript.importer import layouts, printing
 from shapescript.importer.spelling import Unsupported
 from shapescript.importer.symbols import Symbols, expression, memory_order
 from shapescript.importer.terms import Body, Draft, Term
-from shapescript.importer.translation import describe, translate, value_of, written_type
+from shapescript.importer.translation import describe, origin_of, translate, value_of, written_type
 
 _log = logging.getLogger("shapescript.importer")
 _MOST_TERMS = 4000  # This keeps a function well within the language's limit on its operations.
@@ -125,6 +125,7 @@ class _Rewriter:
             if device is None or device.type not in ("cpu", "cuda"):
                 raise Unsupported("it gives no tensor on a CPU or a CUDA device")
             segment = self.open_segment(device)
+        segment.body.origin = origin_of(node)
         segment.terms[node] = translate(self.symbols, segment.body, node, lambda source: self.term(segment, source))
         self.homes[node] = segment
 
@@ -203,7 +204,10 @@ class _Rewriter:
                 arguments = [segment.arguments[parameter]() for parameter in written.parameters]
                 segment.call.args = (*arguments, *map(self.size, written.sizes))
             calls[segment.call] = self.draft.declare("fn", "graph", written.text), len(segment.results)
-        source = "\n".join(self.draft.items.values())
+            self.draft.comments.setdefault(calls[segment.call][0], written.comments)
+        source = "\n".join(
+            printing.commented(x, self.draft.comments.get(name, ())) for name, x in self.draft.items.items()
+        )
         _log.debug("%s", source)
         module = api.compile(source, "graph", backend=backend)
         for call, (name, count) in calls.items():

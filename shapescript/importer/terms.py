@@ -46,6 +46,7 @@ class Draft:
         self.items: dict[str, str] = {}
         self.symbols: set[str] = set()  # the names of sizes and loops' variables, which nothing else may take
         self.wanted: dict[str, str] = {}  # for each item, the name that was asked for
+        self.comments: dict[str, list[str]] = {}  # for each function, one for each of its lines
         self._names: dict[tuple[str, str], str] = {}
         found = (self.module.lookup_size(node.name) for node in self.module.nodes if isinstance(node, s.Binding))
         self.dims = {dim.constant: dim for dim in found if isinstance(dim, Size)}
@@ -99,6 +100,7 @@ class Term:
     is_pinned: bool = False  # It gives a size its name, so it stays where it is even if nothing uses it.
     constant: float | None = None  # the value of all its elements
     layout: Any = None  # If it only rearranges another term, `layouts.py` notes how.
+    origin: str | None = None  # the `file.py:line` that it was written for
 
     def __format__(self, spec: str) -> str:
         return self.name
@@ -133,13 +135,14 @@ class Body:
         self.terms: dict[str, Term] = {}
         self.parameters: dict[Term, str] = {}  # each with its type as it is written
         self.symbols: dict[str, Symbol] = {}
+        self.origin: str | None = None  # This is the Python line that new terms come from.
         self._scope = Scope(draft.checked(self._placeholder), {}, {}, expressions.check)
 
     def _placeholder(self) -> Any:
         return self.draft.module.lookup(s.Name(self.draft.module.nodes[-1].span, "_draft"))
 
     def _add(self, type_: Type, text: str = "", syntax: s.Node | None = None) -> Term:
-        term = Term(self, f"_{len(self.terms)}", type_, text, syntax)
+        term = Term(self, f"_{len(self.terms)}", type_, text, syntax, origin=self.origin)
         self.terms[term.name], self._scope.locals[term.name] = term, type_
         return term
 

@@ -27,10 +27,21 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def _own_frames(node: fx.Node) -> list[tuple[str, str, str]]:
+    """The file, the line and the text of each call that led to a node. PyTorch's own are left out if there are others."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)] or frames
+
+
+def origin_of(node: fx.Node) -> str | None:
+    """The `file.py:line` that a node comes from, with no character that could end a comment."""
+    named = (re.sub(r"[^\w.-]", "_", os.path.basename(path)) + f":{line}" for path, line, _ in _own_frames(node)[-1:])
+    return next((origin for origin in named if ".py:" in origin), None)
+
+
 def describe(node: fx.Node, problem: object) -> str:
     """Names a node's operator and the Python line that it comes from, which is the last outside PyTorch itself."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)] or frames
+    own = _own_frames(node)
     name = (
         node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", node.name)
     )

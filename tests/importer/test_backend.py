@@ -148,3 +148,11 @@ def test_strict_makes_that_an_error():
 def test_an_unknown_option_is_refused():
     with pytest.raises(BackendCompilerFailed, match="has no option 'frozen'"):
         compiled(torch.sin, frozen=True)(torch.randn(5))
+
+
+def test_torch_profiler_shows_the_python_line():
+    fast = compiled(own := lambda x: x.sin() + 1)
+    fast(torch.ones(3))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as traced:
+        fast(torch.ones(3))
+    assert any(f"(from test_backend.py:{own.__code__.co_firstlineno})" in event.name for event in traced.events())

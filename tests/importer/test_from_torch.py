@@ -1,5 +1,8 @@
 """`from_torch` and `shapescript import`: the source, its weights, and what is refused."""
 
+import linecache
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -72,7 +75,15 @@ def net():
 
 
 def test_the_source_has_a_struct_and_a_function_for_each_class(net):
-    assert net[1].source == SOURCE
+    assert re.sub(r"  # .*", "", net[1].source) == SOURCE
+
+
+def test_a_profile_names_the_python_lines(net):
+    with shapescript.profile() as p:
+        net[1](ids(2, 5), 2)
+    lines = {line for kernel in p.kernels for line in kernel["python_lines"]}
+    texts = [linecache.getline(__file__, int(line.removeprefix("test_from_torch.py:"))) for line in lines]
+    assert any("softmax" in text for text in texts) and any("self.mix(" in text for text in texts)
 
 
 def test_it_is_called_as_the_model_is_and_trains_its_weights(net):
