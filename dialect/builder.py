@@ -247,8 +247,8 @@ _EFFECTS = {"ss.symbol", "ss.claim", "ss.range_check", "ss.store", "ss.extern", 
 class Builder:
     """Emits ops at the current insertion point and location."""
 
-    def __init__(self, is_for_gpu: bool = False, marks_gradients: bool = False) -> None:
-        self.is_for_gpu, self.marks_gradients = is_for_gpu, marks_gradients
+    def __init__(self, is_for_gpu: bool = False, is_for_nan_checks: bool = False) -> None:
+        self.is_for_gpu, self.is_for_nan_checks = is_for_gpu, is_for_nan_checks
         self.symbols: dict[Symbol, ir.Value] = {}
 
     @staticmethod

@@ -49,7 +49,15 @@ def test_the_programs_check(page):
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", "docs/tutorial.md", "docs/language.md", "docs/library.md", "docs/training.md", "docs/importing.md"],
+    [
+        "README.md",
+        "docs/tutorial.md",
+        "docs/language.md",
+        "docs/library.md",
+        "docs/training.md",
+        "docs/debugging.md",
+        "docs/importing.md",
+    ],
 )
 def test_the_python_runs(name):
     page, variables = ROOT / name, {}

@@ -14,7 +14,7 @@ from shapescript.dialect.builder import Builder
 from shapescript.dialect.transforms.pruning import prune
 
 HAS_PULLBACK = "ss.has_pullback"  # marks a function whose loops may stack residuals that nothing reads
-IN_GRADIENT = "in_gradient"  # marks the ops that a `grad` has added, if the builder `marks_gradients`
+IN_GRADIENT = "in_gradient"  # marks the ops that a `grad` has added, if the builder `is_for_nan_checks`
 
 
 def erase_marks(module: ir.Module) -> None:

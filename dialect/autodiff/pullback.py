@@ -74,9 +74,9 @@ def pull_back(
     needed = activity.needed(trace, [leaf.number for leaf in leaves], [x for x, _ in seeds], inputs=block.arguments)
     adjoints = Adjoints(backward, needed)
     around = trace.operation.block
-    earlier = {op.operation for op in around.operations} if g.marks_gradients else set()
+    earlier = {op.operation for op in around.operations} if g.is_for_nan_checks else set()
     sweep(block, adjoints, seeds)
-    for op in around.operations if g.marks_gradients else ():
+    for op in around.operations if g.is_for_nan_checks else ():
         for inner in () if op.operation in earlier else mlir.walk(op):
             inner.attributes[IN_GRADIENT] = ir.UnitAttr.get()
     gradients = [

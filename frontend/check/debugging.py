@@ -19,7 +19,8 @@ def check_assert(scope: Scope, node: s.Assert) -> None:
     condition = expect_kind(expressions.check(scope, node.condition), "`assert`", Kind.BOOL)
     message = tree.escaped(node.message or f"`{_on_one_line(node.condition)}` is false")
     if isinstance(condition.type, TensorType) and condition.type.rank:
-        places = (f"{axis.name}={{{i}}}" if axis.name else f"{{{i}}}" for i, axis in enumerate(condition.type.axes))
+        names = ("..." if axis.is_block else axis.name for axis in condition.type.axes)
+        places = (f"{name}={{{i}}}" if name else f"{{{i}}}" for i, name in enumerate(names))
         message += f", at [{', '.join(places)}]"
     scope.emit(tree.Assert(condition, tree.Site("DomainError", node.span, message)))
 

@@ -202,7 +202,8 @@ def describe_print(node: tree.Print) -> Json:
 
     def passed(type_: Type) -> Json:
         if isinstance(type_, TensorType):
-            return {"kind": "tensor", "dtype": str(type_.dtype), "axes": [axis.name for axis in type_.axes]}
+            names = ["..." if axis.is_block else axis.name for axis in type_.axes]
+            return {"kind": "tensor", "dtype": str(type_.dtype), "axes": names}
         assert isinstance(type_, ScalarType)
         return {"kind": str(ScalarType(type_.kind))}
 

@@ -18,7 +18,7 @@ from shapescript.dialect.attributes import to_attribute
 from shapescript.dialect.autodiff.pullback import pull_back
 from shapescript.dialect.builder import Builder, Operand, Value
 from shapescript.dialect.sizes import ONE, ZERO, Origin, Size, Symbol, product
-from shapescript.dialect.types import DType, Kind, Range, ScalarType, TensorType
+from shapescript.dialect.types import Axis, DType, Kind, Range, ScalarType, TensorType
 from shapescript.frontend.builtins.scans import associative_scan
 from shapescript.frontend.emit.exits import flatten_exits, mentions, zeros
 from shapescript.frontend.emit.interface import describe_extern, describe_print, describe_site
@@ -246,6 +246,10 @@ class InlinedCall:
             result = expr.operation.expand(
                 self.g, *operands, **{key: self.option(v) for key, v in expr.options.items()}
             )
+            if self.g.is_for_nan_checks and isinstance(expr.type, TensorType):
+                # Later ops take their axes' names from this value, and an error should use those of the source.
+                axes = (Axis(size, axis.name) for size, axis in zip(result.shape, expr.type.axes, strict=True))
+                result = replace(result, type=TensorType(result.dtype, tuple(axes)))
             # A fresh size is not known until the `Define` that follows.
             return (
                 result
@@ -478,10 +482,14 @@ class InlinedCall:
 
 
 def build(
-    function: Definition, dtypes: tuple[DType, ...], name: str, is_for_gpu: bool = False, marks_gradients: bool = False
+    function: Definition,
+    dtypes: tuple[DType, ...],
+    name: str,
+    is_for_gpu: bool = False,
+    is_for_nan_checks: bool = False,
 ) -> ir.Module:
     """Builds a module with one function, which takes its arguments as a call from Python passes them."""
-    g, signature, module = Builder(is_for_gpu, marks_gradients), function.signature(dtypes), ir.Module.create()
+    g, signature, module = Builder(is_for_gpu, is_for_nan_checks), function.signature(dtypes), ir.Module.create()
     slots, own = list[Size](), sum(_leaf_count(p.type) for p in signature.parameters)
 
     def seed() -> Value:

@@ -20,5 +20,6 @@ def _shown(described: Json, value: Any) -> str:
 
 def show(described: Json, values: Sequence[Any]) -> None:
     """`values` are numbers and NumPy arrays. NumPy's print options apply, so a large tensor is shown in part."""
-    shown = ", ".join(map(_shown, described["values"], values))
+    parts = list(map(_shown, described["values"], values))
+    shown = ("\n" if any("\n" in part for part in parts) else ", ").join(parts)
     print(": ".join(filter(None, [described["label"], shown])), flush=True)

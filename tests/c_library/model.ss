@@ -30,3 +30,6 @@ fn padded(flat: [a*b], rows: [a b], more: size) -> [] = sum(cumsum(ones([more]))
 
 fn last_error(mut class: [n], new: [n], context: float):
     class = class + new * context
+
+fn noisy(x: [n]):
+    print("x", x)

@@ -186,6 +186,7 @@ def test_the_header(library):
     assert "model_scaled(ss_context* context, const DLTensor* x, const model_Net* net, DLTensor** result);" in text
     assert "model_last_error(ss_context* context_, DLTensor* class_, const DLTensor* new_, double context);" in text
     assert "`negated` is not here, because it calls the Python function `operator.neg`." in text
+    assert "`noisy` is not here, because its `print` at model.ss:" in text
     symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", "--just-symbols", library.path], text=True)
     assert sorted(symbols.split()) == sorted(library.declarations.exported)
 

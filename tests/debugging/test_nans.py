@@ -36,6 +36,8 @@ fn lengths(x: [steps d]) -> []:
 
 fn scatter(mut into: [n], ids: i64[k], x: [k], scale: float):
     into[ids] = cumsum(x) * (scale / scale)
+
+fn pairs(x: [n]) -> [n n] = sqrt(einsum(x, x: i, j -> i j))
 """
 MADE = "the first NaN is made by"
 
@@ -105,6 +107,10 @@ def test_a_sum_shows_the_range_of_its_terms(model):
     a = torch.tensor([[1, 2], [torch.inf, -torch.inf]])
     wanted = f"{MADE} a sum of products of values in [-inf, inf] and 1.0, at [m=1, n=0]"
     assert message(pickle.loads(pickle.dumps(model.product)), a, torch.ones(2, 3)).endswith(wanted)
+
+
+def test_axes_of_one_size_have_the_source_s_names(model):
+    assert message(model.pairs, torch.tensor([1.0, -1])).endswith("`sqrt` of -1.0, at [i=0, j=1]")
 
 
 def test_a_mut_argument_a_scan_and_a_number(model):
