@@ -129,7 +129,7 @@ def page(outcomes, count):
     """The page of the docs that lists every outcome."""
 
     def named(outcome):
-        return sorted(name for name, (own, _) in outcomes.items() if own == outcome)
+        return sorted(name for name, (own, *_) in outcomes.items() if own == outcome)
 
     def listed(outcome):
         return textwrap.fill(" ".join(f"`{name}`" for name in named(outcome)), 120) or "None."
@@ -137,15 +137,19 @@ def page(outcomes, count):
     def left(name):
         return ", ".join(dict.fromkeys(re.findall(r"^(`[^`]+`)", outcomes[name][1], re.MULTILINE)))
 
+    uncompiled = sum(backend == "torch" for *_, backend in outcomes.values())
+    caveat = f"""
+For {uncompiled} of these {len(outcomes)} operators, the source was run by the `"torch"` backend, which tests the importer but not the kernels.
+"""
     rows = "\n".join(f"| `{name}` | {left(name)} |" for name in named(FALLS_BACK))
     return f"""# PyTorch's operators
 
-`make test-operators` writes this page. It runs {count or "all"} of the samples that PyTorch {torch.__version__} has for each of its
-operators (`OpInfo`) through [`torch.compile`](importing.md) on a CPU, and compares the values and the gradients with
+`make test-operators` writes this page. This time it ran {f"up to {count}" if count else "all"} of the samples that PyTorch {torch.__version__} has for each of its
+operators (`OpInfo`) through [`torch.compile`](importing.md) on a CPU, and compared the values and the gradients with
 eager PyTorch's. The samples are in `float32`, or in `int64` where an operator takes no floats. For random and
 uninitialised results, only the shapes and dtypes are compared. Floats agree to a relative 1e-4, or to 1e-5 of the largest; failing that, they
 are at most 4 times as far from the `float64` result as eager's are.
-
+{caveat * bool(uncompiled)}
 | Outcome | Operators |
 |---|--:|
 | Right, and all in ShapeScript | {len(named(PASSES))} |
@@ -190,16 +194,15 @@ def main():
     outcomes = {name: rest for name, *rest in map(json.loads, lines)}
     for name in options.names or [name for name, op in operators().items() if dtype_for(op)]:
         if name not in outcomes:
-            outcomes[name] = check(
-                name, options.samples, getattr(torch, options.dtype), options.backend, options.dynamic
-            )
+            settings = options.samples, getattr(torch, options.dtype), options.backend, options.dynamic
+            outcomes[name] = *check(name, *settings), options.backend
             print(name, *(text[:300] for text in outcomes[name]), flush=True)
             if options.log:
                 with options.log.open("a") as log:
                     print(json.dumps([name, *outcomes[name]]), file=log)
     if options.table:
         options.table.write_text(page(outcomes, options.samples))
-    return any(outcome == FAILS for outcome, _ in outcomes.values())
+    return any(outcome == FAILS for outcome, *_ in outcomes.values())
 
 
 if __name__ == "__main__":

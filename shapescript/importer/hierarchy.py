@@ -21,7 +21,7 @@ from shapescript.importer.spelling import Unsupported
 from shapescript.importer.structs import Part, Path, snake_case
 from shapescript.importer.symbols import Symbols
 from shapescript.importer.terms import Body, Term
-from shapescript.importer.translation import conform, describe, origin_of, translate, value_of, written_type
+from shapescript.importer.translation import conform, describe, origin_of, translate, translate_number, value_of, written_type
 
 Source = fx.Node | Path  # a value that the graph computes, or a part of the weights
 _FEWEST_NODES = 4  # A module with no weights and fewer nodes, such as an activation, gets no function.
@@ -132,7 +132,9 @@ class _Function:
         if source in self.terms:
             return self.terms[source]
         own = self.call.path
-        if isinstance(source, fx.Node):
+        if isinstance(source, fx.Node) and isinstance(value_of(source), torch.SymInt | torch.SymFloat | torch.SymBool):
+            term = translate_number(self.symbols, self.body, source, self.term)
+        elif isinstance(source, fx.Node):
             written = written_type(self.symbols, self.body, value_of(source))
             term = self.body.parameter({"bool": "mask", "i64[": "ids"}.get(written[:4], "x"), written)
         elif source != own and source[: len(own)] == own:

@@ -40,6 +40,8 @@ def number(value: float) -> str:
 
 
 def size(value: Size | int) -> str:
+    if not isinstance(value, Size | int):
+        raise Unsupported("a size is taken from a tensor's data")
     return Size.of(value).format(lambda atom: atom.name)
 
 

@@ -53,6 +53,19 @@ def memory_order(tensor: torch.Tensor) -> list[int] | None:
     return [next(rest) if i in long else i for i in range(len(shape))]
 
 
+def _as_fraction(expr: Any) -> tuple[Any, Any] | None:
+    """A float such as `n / 2` or `n * 1.5` as the quotient of two sizes, where rounding cannot tell them apart."""
+    match type(expr).__name__, expr.args:
+        case "IntTrueDiv", (above, below) if above.is_nonnegative:
+            return above, below
+        case "ToFloat", (whole,) if whole.is_nonnegative:
+            return whole, sympy.Integer(1)
+        case "Mul", (scale, rest) if scale.is_Float and scale > 0 and type(rest).__name__ == "ToFloat":
+            above, below = float(scale).as_integer_ratio()
+            return (rest.args[0] * above, sympy.Integer(below)) if below <= 1024 else None
+    return None
+
+
 class Symbols:
     """Names the sizes of one graph. A name stands for a symbol, or for a whole expression if its parts are unknown."""
 
@@ -83,6 +96,9 @@ class Symbols:
         if expr.free_symbols <= self.known or expr not in self.known:
             if kind in _FUNCTIONS:
                 return functools.reduce(_FUNCTIONS[kind], (self._convert(body, part) for part in expr.args))
+            if kind in ("TruncToInt", "FloorToInt", "CeilToInt") and (found := _as_fraction(expr.args[0])):
+                above, below = (self._convert(body, part) for part in found)
+                return sizes.cdiv(above, below) if kind == "CeilToInt" else above // below
             if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
                 return sizes.product([self._convert(body, expr.args[0])] * int(expr.args[1]))
         if expr not in self.known:

@@ -20,6 +20,19 @@ from shapescript.importer.symbols import Symbols, expression
 from shapescript.importer.terms import Body, Term
 
 _FRAME = re.compile(r'File "(.*)", line (\d+).*\n *(.*)')
+_ON_NUMBERS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "truediv": "{} / {}",
+    "pow": "({} * 1.0) ** {}",
+    "neg": "-{}",
+    "sym_float": "{} * 1.0",
+    "sym_max": "maximum({}, {})",
+    "sym_min": "minimum({}, {})",
+    "_sym_sqrt": "sqrt({})",
+    "_sym_log2": "log2({})",
+}
 
 
 def value_of(node: fx.Node) -> Any:
@@ -42,9 +55,9 @@ def origin_of(node: fx.Node) -> str | None:
 def describe(node: fx.Node, problem: object) -> str:
     """Names a node's operator and the Python line that it comes from, which is the last outside PyTorch itself."""
     own = _own_frames(node)
-    name = (
-        node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", node.name)
-    )
+    # An operator that writes in place has been wrapped in one that copies first.
+    target = node.args[0] if "auto_functionalized" in str(node.target) else node.target
+    name = target if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", node.name)
     place = f" at {own[-1][0]}:{own[-1][1]} (`{own[-1][2]}`)" if own else ""
     return f"`{name}`{place}: {problem}"
 
@@ -89,17 +102,30 @@ def arguments_of(node: fx.Node) -> list[Any]:
     return [*node.args, *(node.kwargs.get(p.name, p.default_value) for p in rest)]
 
 
+def _argument(symbols: Symbols, body: Body, source: fx.Node, term_of: Callable[[fx.Node], Any]) -> Any:
+    """A node's value as a rule takes it."""
+    value = value_of(source)
+    if isinstance(value, torch.SymInt) and (
+        (expr := expression(value)) in symbols.known or expr.free_symbols <= symbols.known
+    ):
+        size = symbols.size(body, value)
+        return size if size.constant is None else size.constant
+    return value if isinstance(value, int | float) else term_of(source)
+
+
+def translate_number(symbols: Symbols, body: Body, node: fx.Node, term_of: Callable[[fx.Node], Any]) -> Term:
+    """Writes Python's arithmetic on numbers that are no sizes, such as `1 / math.sqrt(n)`."""
+    if (template := _ON_NUMBERS.get(getattr(node.target, "__name__", ""))) is None:
+        raise Unsupported(f"it takes a number from `{getattr(node.target, '__name__', node.name)}`")
+    operands: Any = fx.node.map_arg(node.args, lambda source: _argument(symbols, body, source, term_of))
+    return body.let(template.format(*map(arithmetic.spell, operands)))
+
+
 def translate(symbols: Symbols, body: Body, node: fx.Node, term_of: Callable[[fx.Node], Any]) -> Any:
     """Gives a term, or a list with a term for each result that is used. `term_of` gives those of earlier nodes."""
 
     def argument(source: fx.Node) -> Any:
-        value = value_of(source)
-        if isinstance(value, torch.SymInt) and (
-            (expr := expression(value)) in symbols.known or expr.free_symbols <= symbols.known
-        ):
-            size = symbols.size(body, value)
-            return size if size.constant is None else size.constant
-        return value if isinstance(value, int | float) else term_of(source)
+        return _argument(symbols, body, source, term_of)
 
     if node.target is operator.getitem:
         source, index = node.args

@@ -140,6 +140,15 @@ def test_a_recurrent_layer_takes_any_length():
     assert_close(imported(x := torch.randn(9, 2, 3)), model(x))
 
 
+def test_arithmetic_on_sizes_is_written_too():
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return nn.functional.interpolate(x, scale_factor=1.5) / x.shape[2] ** 0.5
+
+    imported = shapescript.from_torch(Scaled(), (torch.randn(2, 3, 6),), ({2: Dim.AUTO},))
+    assert_close(imported(x := torch.randn(2, 3, 9)), Scaled()(x))
+
+
 def test_a_models_names_cannot_become_code():
     class Odd(nn.Module):
         def __init__(self):

@@ -99,7 +99,7 @@ def _truncated(x: Term) -> Term:
     return apply("where({0} < 0, ceil({0}), floor({0}))", x) if x.dtype.is_float else x
 
 
-@rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+@rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide")
 def div(step: Step, a: Operand, b: Operand, mode: str | None = None) -> Term:
     if mode == "trunc" and step.dtype.kind is Kind.INT:
         exact = apply_in(step.body, step.dtype, "{} - {}", a, fmod(step, a, b))
