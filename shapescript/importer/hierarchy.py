@@ -21,7 +21,15 @@ from shapescript.importer.spelling import Unsupported
 from shapescript.importer.structs import Part, Path, snake_case
 from shapescript.importer.symbols import Symbols
 from shapescript.importer.terms import Body, Term
-from shapescript.importer.translation import conform, describe, origin_of, translate, translate_number, value_of, written_type
+from shapescript.importer.translation import (
+    conform,
+    describe,
+    origin_of,
+    translate,
+    translate_number,
+    value_of,
+    written_type,
+)
 
 Source = fx.Node | Path  # a value that the graph computes, or a part of the weights
 _FEWEST_NODES = 4  # A module with no weights and fewer nodes, such as an activation, gets no function.
