@@ -26,7 +26,7 @@ def photograph(page: str, picture: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "profile.html")).write_text(page, encoding="utf-8")
         quiet = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        options = ["--headless", "--disable-gpu", "--hide-scrollbars", "--window-size=1200,1900", *quiet]
+        options = ["--headless", "--disable-gpu", "--hide-scrollbars", "--window-size=1200,2000", *quiet]
         options += [f"--user-data-dir={folder}", f"--screenshot={picture.absolute()}"]
         options += ["--no-sandbox"] * (os.geteuid() == 0)  # Chromium does not start as root without it.
         subprocess.run(["chromium", *options, file.as_uri()], check=True, capture_output=True)

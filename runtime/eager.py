@@ -148,7 +148,7 @@ def _bare(x: Tensor) -> Tensor:
 
 
 def show(described: Json, *values: Any) -> None:
-    with torch._C._DisableFuncTorch():  # type: ignore[no-untyped-call]
+    with torch._C._DisableFuncTorch():
         arrays = [tensors.to_array(_bare(x).cpu()) if isinstance(x, Tensor) else x for x in values]
     printing.show(described, arrays)
 
@@ -234,7 +234,9 @@ def full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
 
 def derivatives(function: Callable[..., Any], order: int) -> Callable[..., Any]:
     """Gives a function for the pair of `function`'s derivatives of one order less, and of this order."""
-    inner = function if order == 1 else lambda *arguments: derivatives(function, order - 1)(*arguments)[1]
+    inner: Callable[..., Any] = (
+        function if order == 1 else lambda *arguments: derivatives(function, order - 1)(*arguments)[1]
+    )
 
     def pair(first: Any, *others: Any) -> Any:
         leaves, structure = pytree.tree_flatten(first)

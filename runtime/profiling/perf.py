@@ -22,5 +22,6 @@ def file_for(library: bytes) -> str:
     # `perf` sets PERF_BUILDID_DIR for the command that it starts.
     if os.environ.get("SHAPESCRIPT_PERF", "1" if "PERF_BUILDID_DIR" in os.environ else "0") in ("", "0"):
         return ""
-    write_whole(path := _folder() / f"shapescript-{hashlib.sha256(library).hexdigest()[:16]}.so", library)
+    if not (path := _folder() / f"shapescript-{hashlib.sha256(library).hexdigest()[:16]}.so").exists():
+        write_whole(path, library)
     return str(path)

@@ -37,7 +37,7 @@ def show_lines(lines: Sequence[str]) -> str:
 
 
 def show_function(named: Json) -> str:
-    return str(named["function"]) + f" ({named['pass']})" * (named["pass"] != "inference")
+    return f"{named['function']}" + ("" if named["pass"] == "inference" else f" ({named['pass']})")
 
 
 def show_origin(kernel: Json) -> str:

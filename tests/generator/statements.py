@@ -332,4 +332,4 @@ def inspecting(p):
     """The backends must agree on which element fails first, and in which step. What is printed is not compared."""
     x = p.pick(FLOAT, INT, exact=True)
     p.write(f'print("{x}", {x})')
-    p.write(p.one(f'assert {x} < {p.one(3, 99, 99, 99)}, "{x} is {{large}}"', f"assert {p.one(*p.numbers)} < 99"))
+    p.write(p.one(f'assert {x} < {p.one(3, 99, 99, 99)}, "{x} is {{large}}"', f"assert {p.one(*p.numbers)} < 99, 'no'"))

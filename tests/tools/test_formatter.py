@@ -115,7 +115,7 @@ def scrambled(text, chance, with_comments):
 def meaning(text):
     """The PyTorch code of a program, without the positions and the quoted source in its messages."""
     code = to_torch.write(analyse(Source("f.ss", text)).main).partition("_module = ")[0]
-    return re.sub(r"'where': .*?\}(?=[,)])", "", code)
+    return re.sub(r"'where': .*?\}(?=[,)])|loop at f\.ss:\d+", "", code)
 
 
 def comments(text):
