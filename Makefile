@@ -73,7 +73,7 @@ fuzz: $(INSTALLED)
 test-long: $(INSTALLED)
 	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties tests/language/test_windows.py tests/gradients/test_builtins.py
 
-# The last step downloads the published weights.
+# It downloads the published weights.
 bench: $(INSTALLED)
 	$(BIN)/pytest -q bench --benchmark-json build/bench.json
 	$(BIN)/python bench/report.py build/bench.json
@@ -84,6 +84,7 @@ bench: $(INSTALLED)
 	$(BIN)/python bench/tools.py
 	$(BIN)/python bench/c_call.py
 	$(BIN)/python bench/pretrained.py
+	$(BIN)/python bench/quantised.py
 	$(BIN)/python bench/profiler.py build/profile.html
 
 gpu-bundle: $(INSTALLED)

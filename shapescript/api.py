@@ -191,6 +191,13 @@ def load_weights(
     return weights.load_weights(Path(path), struct, device, keys)
 
 
+def quantize(value: object, struct: object) -> Any:
+    """A `torch.nn.Module` for a struct with layers from `std.q8` or `std.q4`, made from float weights with its keys."""
+    from shapescript.runtime.weights import quantization
+
+    return quantization.quantize(value, struct)
+
+
 def load_metadata(path: str | os.PathLike[str]) -> Any:
     """The metadata that `save_weights` was given. For another writer's file, its table of strings."""
     from shapescript.runtime import weights

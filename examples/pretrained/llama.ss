@@ -1,6 +1,7 @@
 # A Llama-style decoder, at the sizes of SmolLM2-135M. The fields are named as the keys of its checkpoint are.
-from std.nn import Cache, Embedding, Projection, RMSNorm, Rotations, cached_attention, causal_attention
-from std.nn import embed, project, rmsnorm, rotate, rotations, unembed
+from std.nn import Cache, RMSNorm, Rotations, cached_attention, causal_attention, rmsnorm, rotate, rotations
+# For quantised weights, import these from `std.q8` or `std.q4`.
+from std.nn import Embedding, Projection, embed, project, unembed
 
 dim Vocabulary = 49152
 dim Width = 576

@@ -63,33 +63,38 @@ class WeightList(Weights):
         return list(self)[index]
 
 
-def _struct(struct: object) -> tuple[StructSpec, str]:
+def struct_of(struct: object) -> tuple[StructSpec, str]:
     """Gives its type, and where it is declared."""
     if not isinstance(struct, StructFactory):
         raise TypeError(f"expected one of a module's structs, such as `m.Model`, got {type(struct).__name__}")
     return struct.spec, struct.where
 
 
-def _built(spec: Spec, key: str, make: Callable[[LeafSpec, str], Any], length: Callable[[ListSpec, str], int]) -> Any:
+def key_of(slot: Slot) -> str:
+    """The dotted key of a struct's leaf."""
+    return slot.path.partition(".")[2].replace("[", ".").replace("]", "")
+
+
+def built(spec: Spec, key: str, make: Callable[[LeafSpec, str], Any], length: Callable[[ListSpec, str], int]) -> Any:
     """Builds the value at a dotted key. `make` gives each leaf, and `length` the length of each list."""
     prefix = f"{key}." if key else ""
     if isinstance(spec, LeafSpec):
         return make(spec, key)
     if isinstance(spec, StructSpec):
         named = zip(spec.fields, spec.members, strict=True)
-        return Weights({name: _built(member, prefix + name, make, length) for name, member in named})
+        return Weights({name: built(member, prefix + name, make, length) for name, member in named})
     items = [spec.element] * length(spec, key) if isinstance(spec, ListSpec) else spec.members
-    return WeightList([_built(item, f"{prefix}{i}", make, length) for i, item in enumerate(items)])
+    return WeightList([built(item, f"{prefix}{i}", make, length) for i, item in enumerate(items)])
 
 
-def _checked(spec: LeafSpec, key: str, value: Any, subject: Subject) -> Any:
+def checked(spec: LeafSpec, key: str, value: Any, subject: Subject) -> Any:
     """Gives the value with its declared dtype. Sizes that the struct leaves open may be anything."""
     checker = Checker([getattr(getattr(value, "device", None), "type", "cpu")])
     return checker.check([Slot(spec, subject, key)], [value])[0]
 
 
 def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) -> Weights:
-    whole, where = _struct(struct)
+    whole, where = struct_of(struct)
     subject = Subject(where, "the initial value of ")
 
     def known(size: Extent, key: str) -> int:
@@ -103,18 +108,18 @@ def init_weights(struct: object, make: Callable[[str, tuple[int, ...]], Any]) ->
         if value is None and spec.default is not None:
             return None
         if isinstance(spec, NumberSpec):
-            return _checked(spec, key, value, subject)
-        tensor = _checked(spec, key, value, subject)
+            return checked(spec, key, value, subject)
+        tensor = checked(spec, key, value, subject)
         return tensor.detach().clone(memory_format=torch.contiguous_format)  # `make` may give one for several keys.
 
-    weights: Weights = _built(whole, "", leaf, lambda spec, key: known(spec.length.axes[0], key))
+    weights: Weights = built(whole, "", leaf, lambda spec, key: known(spec.length.axes[0], key))
     return weights
 
 
 def save_weights(path: Path, value: object, struct: object, metadata: object) -> None:
     import safetensors.torch
 
-    whole, where = _struct(struct)
+    whole, where = struct_of(struct)
     slots, leaves = take_apart(whole, value, Subject(where), whole.name)
     given = [i for i, slot in enumerate(slots) if leaves[i] is not None or slot.spec.default is None]
     slots, leaves = [slots[i] for i in given], [leaves[i] for i in given]
@@ -127,8 +132,7 @@ def save_weights(path: Path, value: object, struct: object, metadata: object) ->
             leaf = torch.as_tensor(leaf, dtype=TORCH_DTYPES[NUMBER_DTYPES[slot.spec.kind]])
         tensor = leaf.resolve_neg().contiguous()
         storage = tensor.untyped_storage().data_ptr()
-        key = slot.path.partition(".")[2].replace("[", ".").replace("]", "")
-        tensors[key] = tensor.clone() if storage in storages else tensor  # The format has no tied weights.
+        tensors[key_of(slot)] = tensor.clone() if storage in storages else tensor  # The format has no tied weights.
         storages.add(storage)
     header = {"format": "pt", _METADATA_KEY: json.dumps({} if metadata is None else metadata)}
     with replacing(path) as draft:
@@ -165,7 +169,7 @@ class _Survey:
         self.problems: list[Exception] = []
         self.is_complete = True
         self._checker = Checker(["meta"], has_values=False)
-        _built(whole, "", self._leaf, self.length)
+        built(whole, "", self._leaf, self.length)
 
     def length(self, spec: ListSpec, key: str) -> int:
         """Gives a list's length: the one that its type demands if that is known, and otherwise the file's."""
@@ -234,7 +238,7 @@ def _placed(tensor: torch.Tensor, entry: StoredTensor, device: Any) -> torch.Ten
 
 
 def load_weights(path: Path, struct: object, device: Any, keys: Renaming | None) -> Weights:
-    whole, where = _struct(struct)
+    whole, where = struct_of(struct)
     if not (keys is None or callable(keys) or isinstance(keys, Mapping)):
         raise TypeError(f"`keys` should be a function or a dict, from our key to the file's, got {type(keys).__name__}")
     with open_checkpoint(path) as checkpoint:
@@ -246,7 +250,7 @@ def load_weights(path: Path, struct: object, device: Any, keys: Renaming | None)
                 values[key] = entry.read().item()
                 continue
             if (entry, spec.dtype) not in tied:
-                tied[entry, spec.dtype] = _placed(_checked(spec, key, entry.read(), survey.subject), entry, device)
+                tied[entry, spec.dtype] = _placed(checked(spec, key, entry.read(), survey.subject), entry, device)
             values[key] = tied[entry, spec.dtype]
-    weights: Weights = _built(whole, "", lambda _, key: values.get(key), survey.length)
+    weights: Weights = built(whole, "", lambda _, key: values.get(key), survey.length)
     return weights

@@ -75,7 +75,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", ["nn", "optim", "sample"])
+@pytest.mark.parametrize("name", ["nn", "optim", "q4", "q8", "sample"])
 def test_the_library_is_right_for_every_dtype(name):
     """A program checks only what it uses of it."""
     assert analyse(LIBRARY / f"std/{name}.ss").diagnostics == []
@@ -83,7 +83,7 @@ def test_the_library_is_right_for_every_dtype(name):
 
 def test_an_unknown_part_is_answered_with_the_known_ones():
     (found,) = analyse(Source("f.ss", "from std.layers import linear")).diagnostics
-    assert found.help == "the standard library has `std.nn`, `std.optim`, `std.sample`"
+    assert found.help == "the standard library has `std.nn`, `std.optim`, `std.q4`, `std.q8`, `std.sample`"
 
 
 @pytest.mark.parametrize(
