@@ -69,9 +69,9 @@ fuzz: MINUTES ?= 10
 fuzz: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m generator.fuzz --minutes $(MINUTES) $(SEED:%=--seed %)
 
-# The other properties, on many more cases than `make test` gives them.
+# The other properties, on many more cases than `make test` gives them, and a compiled model in two processes.
 test-long: $(INSTALLED)
-	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties tests/language/test_windows.py tests/gradients/test_builtins.py
+	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties tests/importer/distributed.py tests/language/test_windows.py tests/gradients/test_builtins.py
 
 # It downloads the published weights.
 bench: $(INSTALLED)

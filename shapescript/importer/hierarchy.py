@@ -115,7 +115,7 @@ class Hierarchy:
         if not results:
             return None
         written = printing.write_function(function.body, [function.term(node) for node in results])
-        self.symbols.known = known  # The caller names the sizes that the data has decided, anew.
+        self.symbols.forget(self.symbols.known - known)  # The caller names the sizes that the data has decided, anew.
         is_container = call.kind.startswith("torch.nn.modules.container.")
         name = (
             next((x for x in reversed(call.path) if not x.isdigit()), "layers")

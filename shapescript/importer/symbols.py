@@ -86,6 +86,13 @@ class Symbols:
     def learn(self, found: Iterable[int | torch.SymInt]) -> None:
         self.known.update(expr for expr in map(expression, found) if expr.free_symbols)
 
+    def forget(self, found: Iterable[Any]) -> None:
+        """Their names stay taken."""
+        for expr in found:
+            self.known.remove(expr)
+            name = self.names.pop(expr)
+            self.names[expr, name] = name
+
     def size(self, body: Body, value: int | torch.SymInt) -> Size:
         return self.draft.named(self._convert(body, expression(value)))
 

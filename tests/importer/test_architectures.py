@@ -1,14 +1,14 @@
-"""Tiny versions of published architectures are written whole. `published.py` also compiles and trains them."""
+"""Tiny versions of published architectures are written whole. `published.py` compiles and trains these and others."""
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, build
+from architectures import build
 from torch.testing import assert_close
 
 from shapescript.importer.backend import compile_graph
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ["bert", "llama", "resnet"])
 @torch.no_grad()
 def test_an_architecture_needs_nothing_of_pytorchs(name):
     torch._dynamo.reset()

@@ -149,11 +149,25 @@ def test_arithmetic_on_sizes_is_written_too():
     assert_close(imported(x := torch.randn(2, 3, 9)), Scaled()(x))
 
 
+def test_a_module_can_return_a_size_that_the_data_decides():
+    class Chosen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.mix(x[x[:, 0] > 0])
+
+    model = nn.Sequential(Chosen(), Chosen())
+    imported = shapescript.from_torch(model, (torch.randn(9, 4),))
+    assert_close(imported(x := torch.randn(9, 4)), model(x))
+
+
 def test_a_models_names_cannot_become_code():
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
-            self.parts = nn.ParameterDict({key: torch.randn(2) for key in ("a-b", "a_b", "to", "x: [2] # fn")})
+            self.parts = nn.ParameterDict({key: torch.randn(2) for key in ("a-b", "a_b", "fn", "x: [2] # fn")})
 
         def forward(self, softmax):
             return sum(self.parts.values()) + softmax

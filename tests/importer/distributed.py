@@ -1,4 +1,4 @@
-"""A compiled model trains in two processes as it does eagerly in one."""
+"""A compiled model trains in two processes as it does eagerly in one. `make test-long` runs this."""
 
 import subprocess
 import sys
