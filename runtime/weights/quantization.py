@@ -28,7 +28,7 @@ def _eight_bits(weight: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor,
 
 def _four_bits(weight: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """There is one more code below 0 than above, so the scale takes the sign that puts the largest weight there."""
-    groups = weight.unflatten(1, (weight.shape[1] // _GROUP, _GROUP))
+    groups = weight.reshape(len(weight), weight.shape[1] // _GROUP, _GROUP)
     scale = (groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / -8).to(dtype)
     low, high = (_codes(groups, scale, -8, 7) + 8).to(torch.uint8).chunk(2, dim=2)
     return low | high << 4, scale
