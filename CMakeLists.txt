@@ -12,6 +12,7 @@ nanobind_add_module(_core NOMINSIZE
   runtime/core/call.cpp
   runtime/core/driver.cpp
   runtime/core/gpu.cpp
+  runtime/core/kept.cpp
   runtime/core/signature.cpp
   runtime/core/threads.cpp
   runtime/core/workspace.cpp

@@ -30,9 +30,12 @@ from shapescript.dialect.transforms.simplify import simplify
 from shapescript.lowering.buffers.ownership import verify_buffers
 from shapescript.lowering.buffers.planning import plan_buffers
 from shapescript.lowering.cpu.backend import CpuBackend
+from shapescript.lowering.cpu.channels_last import put_channels_last
+from shapescript.lowering.cpu.keeping import keep_constants
 from shapescript.lowering.cpu.partial_sums import fuse_sums
 from shapescript.lowering.cpu.schedule import schedule_for_cpu
 from shapescript.lowering.cpu.split_reductions import split_reductions
+from shapescript.lowering.cpu.strips import pack_in_strips
 from shapescript.lowering.cpu.tile_sizes import size_tiles
 from shapescript.lowering.cuda.backend import CudaBackend, Listed
 from shapescript.lowering.cuda.schedule import schedule_for_cuda
@@ -47,7 +50,7 @@ from shapescript.lowering.kernel.ops import verify_kernels
 from shapescript.lowering.linalg.from_ss import lower_to_linalg
 from shapescript.lowering.native.code import Unit
 from shapescript.lowering.native.library import to_llvm
-from shapescript.lowering.native.target import Cpu
+from shapescript.lowering.native.target import X86_64, Cpu
 
 MLIR_STAGES = ("ss", "linalg", "fused", "buffers", "scheduled", "tiled")
 _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
@@ -56,8 +59,11 @@ _BUDGETS = {"cpu": budget.CPU, "cuda": budget.CUDA}
 Pass = Callable[[ir.Module], ir.Module | None]  # It changes the module, or gives a new one.
 
 
-def passes(device: str, is_tunable: bool = False) -> dict[str, list[Pass]]:
-    """Lists the passes of each stage. With `is_tunable`, kernels also hold the candidates that the tuner may pick."""
+def passes(device: str, is_tunable: bool = False, cpu: Cpu = X86_64[-1]) -> dict[str, list[Pass]]:
+    """Lists the passes of each stage. With `is_tunable`, kernels also hold the candidates that the tuner may pick.
+
+    Frozen weights are packed to suit `cpu`, though any variant can run the result.
+    """
     limits, on_gpu = replace(_BUDGETS[device], is_tunable=is_tunable), device == "cuda"
     return {
         "ss": [
@@ -78,6 +84,9 @@ def passes(device: str, is_tunable: bool = False) -> dict[str, list[Pass]]:
             else [
                 fuse_elementwise,
                 fuse_prologues,
+                put_channels_last,
+                partial(pack_in_strips, panel_bytes=cpu.panel_bytes),
+                keep_constants,
                 partial(fuse_sums, budget=limits),
                 split_reductions,
                 partial(fuse, budget=limits),
@@ -93,8 +102,10 @@ def pass_name(step: Pass) -> str:
     return getattr(step, "func", step).__name__
 
 
-def lower(module: ir.Module, device: str, until: str = MLIR_STAGES[-1], is_tunable: bool = False) -> ir.Module:
-    name, stages = mlir.function_name(mlir.functions(module)[0]), passes(device, is_tunable)
+def lower(
+    module: ir.Module, device: str, until: str = MLIR_STAGES[-1], is_tunable: bool = False, cpu: Cpu = X86_64[-1]
+) -> ir.Module:
+    name, stages = mlir.function_name(mlir.functions(module)[0]), passes(device, is_tunable, cpu)
     for stage in MLIR_STAGES[: MLIR_STAGES.index(until) + 1]:
         for step in stages[stage]:
             with blamed(name, pass_name(step)):

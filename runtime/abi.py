@@ -27,6 +27,8 @@ SERVICES = (
     "choose",
     "poll",
     "announce",
+    "recall",
+    "keep",
 )
 DTYPES = tuple(dtypes.DTYPES)
 HOST_SYMBOL = "ss_host"

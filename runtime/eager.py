@@ -21,6 +21,7 @@ from shapescript.runtime.call.attributes import attribute
 from shapescript.runtime.call.blocks import join_block, split_block
 from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
+from shapescript.runtime.call.frozen import unwrapped
 from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.slots import SlotTables
 from shapescript.runtime.eager_random import dropout as dropout
@@ -76,6 +77,7 @@ class _EagerFunction(BaseFunction):
         self.__module__ = next(iter(variants.values()))[1].__module__
 
     def _check(self, leaves: Sequence[Any]) -> CheckedCall:
+        leaves = unwrapped(leaves)
         return CheckedCall(self._spec, self._tables.of(leaves), leaves, Checker(self._devices, self._strict))
 
     def _arguments(self, call: CheckedCall) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from shapescript.runtime.call.entries import results_of
 from shapescript.runtime.call.executable import Executable
+from shapescript.runtime.call.frozen import Frozen, unwrapped
 from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.libraries import has_torch, wants_arrays
 from shapescript.runtime.ssx.specs import LeafSpec
@@ -30,7 +31,7 @@ class NativeFunction(BaseFunction):
         super().__init__(spec := executable.spec, executable.devices)
         self._executable, self._runs = executable, executable.inference_runs
         # So many positional arguments are their own leaves.
-        is_flat = not spec.is_random and all(isinstance(p.spec, LeafSpec) for p in spec.parameters)
+        is_flat = not spec.is_random and all(isinstance(p.spec, LeafSpec) and not p.is_mutable for p in spec.parameters)
         self._flat_count = len(spec.parameters) if is_flat else -1
         self._gives_leaf = isinstance(spec.result, LeafSpec)
         self._is_watched = _is_watched
@@ -53,15 +54,21 @@ class NativeFunction(BaseFunction):
         return self._assemble(self._run(arguments))
 
     def _run(self, leaves: tuple[Any, ...]) -> Sequence[Any]:
+        variant = None
+        if Frozen in map(type, leaves):
+            variant, leaves = self._executable.frozen_variant(leaves), unwrapped(leaves)
+            if ready := self._executable.run_if_ready(leaves, variant):
+                return ready[0]
         if wants_arrays(leaves):
-            return self._executable.run(leaves)[0]
+            return self._executable.run(leaves, variant)[0]
         from shapescript.runtime.pytorch import routing
 
-        return routing.route(self._executable, leaves, is_watched=False)
+        return routing.route(self._executable, leaves, is_watched=False, frozen=variant)
 
     def _run_watched(self, leaves: tuple[Any, ...]) -> Sequence[Any]:
         import torch
 
+        leaves = unwrapped(leaves)
         if torch.compiler.is_dynamo_compiling():
             from shapescript.runtime.pytorch import dynamo
 

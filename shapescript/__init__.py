@@ -14,6 +14,7 @@ if importlib.util.find_spec("shapescript.runtime._core") is None:
 
 from shapescript.api import (
     compile,
+    freeze,
     init_weights,
     install,
     load,
@@ -41,6 +42,7 @@ __all__ = [
     "ShapeError",
     "UnsupportedError",
     "compile",
+    "freeze",
     "from_torch",
     "init_weights",
     "install",

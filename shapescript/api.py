@@ -198,6 +198,16 @@ def quantize(value: object, struct: object) -> Any:
     return quantization.quantize(value, struct)
 
 
+def freeze(value: Any) -> Any:
+    """Copies a tensor or a struct into weights that cannot change, to be passed in its place.
+
+    On a CPU, work on frozen weights alone, such as packing them for a product, is then done only once.
+    """
+    from shapescript.runtime import freezing
+
+    return freezing.freeze(value)
+
+
 def load_metadata(path: str | os.PathLike[str]) -> Any:
     """The metadata that `save_weights` was given. For another writer's file, its table of strings."""
     from shapescript.runtime import weights

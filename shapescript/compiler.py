@@ -24,6 +24,7 @@ from shapescript.lowering import pipeline
 from shapescript.lowering.cuda.cubins import compile_kernels
 from shapescript.lowering.errors import blamed
 from shapescript.lowering.kernel.summary import summarise_kernels
+from shapescript.lowering.linalg.intrinsics import FROZEN
 from shapescript.lowering.native import library, target
 from shapescript.runtime.errors import Json
 from shapescript.runtime.ssx.artifact import Key
@@ -53,6 +54,9 @@ def _entry(
     function: Definition, types: tuple[DType, ...], module: ir.Module, training: Training | None
 ) -> tuple[ir.Module, Json]:
     if training is None:
+        return module, {}
+    if training.frozen:
+        mlir.functions(module)[0].attributes[FROZEN] = mlir.integers(training.frozen)
         return module, {}
     if training.transforms:
         return _transformed(function, types, module, training.transforms)
@@ -100,7 +104,7 @@ def compile_function(
     """
     with session():
         module, gradient = _built(function, dtypes, training, device, nan_checks)
-        module = pipeline.lower(module, device, is_tunable=is_tunable)
+        module = pipeline.lower(module, device, is_tunable=is_tunable, cpu=target.CPUS[cpus[-1]])
         variants = {cpu: pipeline.generate(module, device, target.CPUS[cpu]) for cpu in cpus}
         code, finish = variants[cpus[0]], library.object_code if as_objects else library.link
         libraries = {cpu: finish(each.module, target.CPUS[cpu]) for cpu, each in variants.items()}

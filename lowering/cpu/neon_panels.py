@@ -14,6 +14,7 @@ from functools import partial
 
 from torch_mlir import ir
 
+from shapescript.lowering.cpu.fetching import Fetch
 from shapescript.lowering.cpu.panels import Panels
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
@@ -43,7 +44,15 @@ class NeonPanels(Panels):
         return totals
 
     def accumulate(
-        self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, first: Int, stop: Int, totals: Values
+        self,
+        starts: Values,
+        left_step: Int,
+        panel: ir.Value,
+        stride: Int,
+        first: Int,
+        stop: Int,
+        totals: Values,
+        fetch: Fetch,
     ) -> Values:
         if left_step.known == 1:
             whole = stop - (stop - first).max(0) % self.lanes
@@ -51,7 +60,7 @@ class NeonPanels(Panels):
                 first, whole, self.lanes, totals, partial(self._add_steps, starts, panel, stride), unroll=False
             )
             first = whole.max(first)
-        return super().accumulate(starts, left_step, panel, stride, first, stop, totals)
+        return super().accumulate(starts, left_step, panel, stride, first, stop, totals, fetch)
 
     def step(self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, k: Int, totals: Values) -> Values:
         element = self.shape.result

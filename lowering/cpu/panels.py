@@ -1,12 +1,13 @@
 """A product as register-tiled multiply-add microkernels, over packed panels of the right operand.
 
 The sum is cut into blocks, and the columns into panels a few registers wide. A panel's block is
-copied to the stack unless it is compact already. Then each few rows of the left operand are
+copied to the stack unless it is compact already, as frozen weights are. Then each few rows of the left operand are
 broadcast against it, with the whole piece of the result in registers, while the next panel is fetched.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,13 +15,15 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import op, select
-from shapescript.lowering.cpu.routines import Routine
+from shapescript.lowering.cpu.fetching import Fetch, Fetcher, LineFetcher, StripFetcher
+from shapescript.lowering.cpu.routines import STEPS, UNROLLED, Routine
 from shapescript.lowering.linalg.shapes import element_bytes
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
 from shapescript.lowering.native.lanes import Lanes, memory_type
 
-STEPS = 256  # of the microkernel, in one block
+STRIP_STEPS = 512  # in a block of strips, which need no room on the stack
+_UNROLLED_FROM = 12  # sums
 _SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
 _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
@@ -29,10 +32,12 @@ _COMPACT_BYTES = 512  # Steps of an operand that are at most this far apart are 
 
 
 class Panels(Routine):
-    terms = 1  # of the sum, in one step of the microkernel
+    @property
+    def reads_strips(self) -> bool:
+        """Whether the microkernel reads the right operand's strips where they lie. For many rows, narrow ones are widened first."""
+        return bool(self.strip_width) and (self.shape.right == self.shape.result or self.shape.has_few_rows)
 
     def emit(self) -> None:
-        self.widest = 4 if self.cpu.registers >= 32 else 2
         self.panel = code.stack_memory(
             self.shape.result, (min(self.depth.known or STEPS, STEPS) * self.widest + 1) * self.lanes
         )
@@ -44,9 +49,12 @@ class Panels(Routine):
             self.shape.result, STEPS * (_BAND if self.copies_bands else _TALLEST * is_narrow)
         )
         span = (self.depth * self.right_step).max(self.columns * self.right_column)
+        self.most_steps = STRIP_STEPS if self.reads_strips and not is_narrow and not self.copies_bands else STEPS
         self.may_be_far = (span.known or _FAR) >= _FAR and (self.depth.known or STEPS) > STEPS // 2
         self.is_far, step = span > _FAR - 1, Int(STEPS * self.terms)
-        if self.may_be_far and self.right_column.known == 1 and (self.rows.known or 0) <= _FEW_ROWS:
+        if self.shape.strip_width:
+            step = Int(self.most_steps * self.terms)
+        elif self.may_be_far and self.right_column.known == 1 and (self.rows.known or 0) <= _FEW_ROWS:
             # Each element is used only a few times, so memory sets the pace: read a few whole rows side by side.
             shallow = (self.depth // _MOST_BLOCKS * 2).max(_SHALLOW).min(step)
             step = Int(select(op("arith.andi", self.rows < _FEW_ROWS + 1, self.is_far), shallow.ir, step.ir))
@@ -134,7 +142,9 @@ class Panels(Routine):
         """Multiplies all rows by one panel, of which only the columns in `mask` may exist."""
         source = self.right_at(first, column)
         height, compact = self.height(registers), self.compact
-        if mask is not None or self.right_column.known != 1 or self.shape.right != self.shape.result:
+        if self.reads_strips:
+            panel, stride = source, self.right_step.ir
+        elif mask is not None or self.right_column.known != 1 or self.shape.right != self.shape.result:
             panel, stride = self.pack(first, depth, column, registers, mask)
         elif (self.right_step.known or compact + 1) <= compact:
             panel, stride = source, self.right_step.ir
@@ -144,10 +154,13 @@ class Panels(Routine):
                 pays, lambda: self.pack(first, depth, column, registers, None), [source, self.right_step.ir]
             )
         whole = self.rows_in_pieces(height)
-        fetches = self.may_be_far and registers == self.widest and 1 in (self.right_column.known, self.right_step.known)
-        fetcher = _Fetcher(self, first, depth, column, (whole + (height - 1)) // height) if fetches else None
+        pieces, fetcher = (whole + (height - 1)) // height, Fetcher()
+        if registers == self.widest and self.strip_width:
+            fetcher = StripFetcher(self, first, depth, column, pieces)
+        elif registers == self.widest and self.may_be_far and 1 in (self.right_column.known, self.right_step.known):
+            fetcher = LineFetcher(self, first, depth, column, pieces, self.is_far)
 
-        def piece(rows: int, fetcher: _Fetcher | None, row: Int) -> None:
+        def piece(rows: int, fetcher: Fetcher, row: Int) -> None:
             totals: Values = [mlir.constant(0, self.vector)] * (rows * registers)
             is_full = whole is self.rows
             own = [row + i if is_full or not i else (row + i).min(self.rows - 1) for i in range(rows)]
@@ -156,16 +169,13 @@ class Panels(Routine):
             else:
                 factors = self.factors(first, depth, own)
             accumulate = partial(self.accumulate, *factors, panel, Int(stride))
-            if fetcher:
-                totals = fetcher.fold(row // height, totals, accumulate)
-            else:
-                totals = accumulate(Int(0), self.steps(depth), totals)
+            totals = fetcher.fold(row // height, self.steps(depth), totals, accumulate)
             places = [(at, column + j * self.lanes) for at in own for j in range(registers)]
             self.write(first, totals[::-1], places[::-1], mask)  # The last row is written after those that overhang.
 
         code.repeat(0, whole, height, partial(piece, height, fetcher), unroll=False)
         if whole is not self.rows:
-            code.repeat(whole, self.rows, 1, partial(piece, 1, None), unroll=False)
+            code.repeat(whole, self.rows, 1, partial(piece, 1, Fetcher()), unroll=False)
 
     def factors(self, first: Int, depth: Int, rows: Sequence[Int]) -> tuple[Values, Int]:
         """Where each row starts, and its stride. Narrow rows are copied, so that they can be broadcast from memory."""
@@ -207,62 +217,48 @@ class Panels(Routine):
         return [code.advance(start, i, self.shape.result) for i in range(rows)], Int(stride)
 
     def accumulate(
-        self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, first: Int, stop: Int, totals: Values
+        self,
+        starts: Values,
+        left_step: Int,
+        panel: ir.Value,
+        stride: Int,
+        first: Int,
+        stop: Int,
+        totals: Values,
+        fetch: Fetch,
     ) -> Values:
         """The microkernel: adds the steps from `first` to `stop` to the sums in `totals`."""
-        return code.fold(first, stop, 1, totals, partial(self.step, starts, left_step, panel, stride))
+        step = partial(self.step, starts, left_step, panel, stride)
+
+        def several(k: Int, sums: Values) -> Values:
+            fetch(k)
+            return functools.reduce(lambda own, i: step(k + i, own), range(UNROLLED), sums)
+
+        if self.strip_width and len(totals) >= _UNROLLED_FROM:
+            whole = stop - (stop - first) % UNROLLED
+            totals, first = code.fold(first, whole, UNROLLED, totals, several, unroll=False), whole
+        return code.fold(first, stop, 1, totals, step)
 
     def factor(self, start: ir.Value, k: Int, stride: Int) -> ir.Value:
         """The element of one row of the left operand at a step of the block."""
         return code.load(code.advance(start, k * stride, self.shape.result), self.shape.result)
 
+    def from_panel(self, panel: ir.Value, line: Int, column: int) -> ir.Value:
+        if not self.reads_strips:
+            return code.load(code.advance(panel, line + column, self.shape.result), self.vector)
+        element = memory_type(self.shape.right)
+        strip = code.advance(
+            panel, self.depth * (column - column % self.strip_width) + column % self.strip_width, element
+        )
+        return self.read(code.advance(strip, line, element), Int(1), self.shape.right)
+
     def step(self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, k: Int, totals: Values) -> Values:
-        element = self.shape.result
-        line = code.advance(panel, k * stride, element)
-        columns = [
-            code.load(code.advance(line, j * self.lanes, element), self.vector)
-            for j in range(len(totals) // len(starts))
-        ]
+        columns = [self.from_panel(panel, k * stride, j * self.lanes) for j in range(len(totals) // len(starts))]
         result: list[ir.Value] = []
         for start in starts:
             factor = code.splat(self.factor(start, k, left_step), self.lanes)
             result += [self.multiply_add(factor, column, totals[len(result) + j]) for j, column in enumerate(columns)]
         return result
-
-
-class _Fetcher:
-    """Asks for the next panel's memory a few lines at a time, spread evenly over the work on this one."""
-
-    def __init__(self, routine: Panels, first: Int, depth: Int, column: Int, pieces: Int) -> None:
-        self.routine, self.width, self.steps = routine, routine.widest * routine.lanes, routine.steps(depth)
-        # After a block's last panel comes the next block, and after the last block most likely the next tile.
-        panel, tile = (routine.right_at(k, column + self.width) for k in (first, Int(0)))
-        beyond = select(first + depth < routine.depth, routine.right_at(first + depth, Int(0)), tile)
-        self.start = select(column + self.width < routine.columns, panel, beyond)
-        self.pause = Int(select(routine.is_far, pieces.max(2).ir, Int(STEPS).ir))  # the steps between two requests
-        self.requests = (self.steps + self.pause - 1) // self.pause  # in each piece
-
-    def request(self, number: Int) -> None:
-        """There are as many requests as a full block has steps."""
-        routine, count = self.routine, self.width * self.routine.terms
-        size = element_bytes(routine.shape.right)
-        if routine.right_column.known == 1:
-            offsets = [(number * routine.terms + i) * routine.right_step for i in range(routine.terms)]
-            count = self.width
-        else:
-            runs = STEPS // self.width  # in each column
-            offsets = [number // runs * routine.right_column + number % runs * count]
-        for offset in offsets:
-            address = code.advance(self.start, offset, memory_type(routine.shape.right))
-            for last in range(min(count * size, code.CACHE_LINE) - 1, count * size, code.CACHE_LINE):
-                code.prefetch(code.advance(address, last, code.integer(8)))
-
-    def fold(self, piece: Int, totals: Values, accumulate: Callable[[Int, Int, Values], Values]) -> Values:
-        def run(number: Int, sums: Values) -> Values:
-            self.request(piece * self.requests + number)
-            return accumulate(number * self.pause, self.steps.min(number * self.pause + self.pause), sums)
-
-        return code.fold(0, self.requests, 1, totals, run)
 
 
 class PairedPanels(Panels):

@@ -13,6 +13,10 @@ from shapescript.lowering.native.code import Int, Unit
 from shapescript.lowering.native.lanes import Lanes, memory_type
 from shapescript.lowering.native.target import Cpu
 
+STEPS = 256  # of the microkernel, in one block
+UNROLLED = 4  # the steps in each turn of a microkernel's loop over strips
+FEW_ROWS_FOR_STRIPS = 24
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -24,12 +28,15 @@ class Shape:
     sizes: tuple[int | None, ...]
     row_multiple: int
     adds: bool  # whether it adds to the result, instead of replacing it
+    strip_width: int = 0  # if the right operand has been packed by `strips.py`
+    has_few_rows: bool = False  # for strips, so that memory sets the pace
 
 
 class Routine:
     """`result[rows, columns] = left[rows, depth] @ right[depth, columns]`. The result's rows are contiguous."""
 
     features: tuple[str, ...] = ()  # what it needs beyond the CPU's variant
+    terms = 1  # of the sum, in one step of the microkernel
 
     def __init__(self, unit: Unit, cpu: Cpu, shape: Shape, arguments: Sequence[ir.Value]) -> None:
         self.unit, self.cpu, self.shape = unit, cpu, shape
@@ -37,7 +44,11 @@ class Routine:
         passed = iter(rest)
         self.rows, self.columns, self.depth, *strides = (Int(next(passed) if n is None else n) for n in shape.sizes)
         self.left_row, self.left_step, self.right_step, self.right_column, self.result_row = strides
+        self.strip_width = shape.strip_width
+        if shape.strip_width:
+            self.right_step, self.right_column = Int(self.strip_width), Int(1)
         self.lanes = cpu.vector_bytes // element_bytes(shape.result)
+        self.widest = cpu.panel_bytes // cpu.vector_bytes  # the registers across a panel
         self.vector = code.vector_of(shape.result, self.lanes)
 
     def emit(self) -> None:
@@ -47,7 +58,11 @@ class Routine:
         return code.advance(self.left, row * self.left_row + k * self.left_step, memory_type(self.shape.left))
 
     def right_at(self, k: Int, column: Int) -> ir.Value:
-        return code.advance(self.right, k * self.right_step + column * self.right_column, memory_type(self.shape.right))
+        if self.shape.strip_width:
+            offset = (column // self.strip_width * self.depth + k) * self.strip_width + column % self.strip_width
+        else:
+            offset = k * self.right_step + column * self.right_column
+        return code.advance(self.right, offset, memory_type(self.shape.right))
 
     def result_row_at(self, row: Int) -> Int:
         return row * self.result_row

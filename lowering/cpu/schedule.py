@@ -42,7 +42,7 @@ class Balanced:
     most_rows: int = 0  # 0 sets no limit.
     tile_bytes: int = 96 << 10  # what a tile should touch, so that it stays in a core's own cache
     rows_for_weights: int = 264  # This many rows pay for loading an operand of any size that all rows share.
-    most_columns: int = 512
+    most_columns: int = 256
     least_elements: int = 4096  # A tile of few rows widens to hold this many, and so reads longer runs of memory.
     candidates: Sequence[Sequence[int]] = ()  # the percentages of the rows and of the columns that the tuner may try
 
@@ -118,10 +118,18 @@ def choose_schedule(fused: FusedOps, masked: MaskedLoop | None, is_tunable: bool
     if requests := fused.requested_tiles():
         return Requested([requests.get(k, "whole") or "parallel" for k in axes])
     columns = _column_axes(fused)
+    if not strip_axes(fused) <= set(columns[-1:]):  # Only the last axis of a nest can be cut at whole strips.
+        return Requested([VECTOR_MULTIPLE] * len(axes))
     # The tiles of a sum decide how it rounds, so the tuner may not change them.
     candidates = [x for x in _CANDIDATES if columns or x[1] == 100] if is_tunable and axes and not fused.sums else []
     rows = [k for k in axes if k not in columns]
     return Balanced(rows, columns, _row_multiple(fused), _MASKED_ROWS if masked else 0, candidates=candidates)
+
+
+def strip_axes(fused: FusedOps) -> set[int]:
+    """The shared axes along which a contraction's weights lie in strips."""
+    packed = [op for op in fused.ops if op.strip_width and fused.shares_columns(op)]
+    return {fused.shared_loops(op).index(op.rank - 1) for op in packed}
 
 
 def _column_axes(fused: FusedOps) -> list[int]:

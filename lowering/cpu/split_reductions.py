@@ -32,7 +32,7 @@ _LONG, _TALL = 1 << 15, 1 << 10
 
 def _may_be_as_long_as(op: Generic, length: int) -> bool:
     known = sizes.product(op.extents[op.rank :]).literal
-    return bool(op.combiner) and (known is None or known >= length)
+    return bool(op.combiner) and not op.strip_width and (known is None or known >= length)
 
 
 def is_worth_splitting(op: Generic) -> bool:

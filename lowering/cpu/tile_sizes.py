@@ -30,6 +30,7 @@ from shapescript.lowering.cpu.schedule import (
     Split,
     read_schedule,
     row_loops,
+    strip_axes,
 )
 from shapescript.lowering.fusion import choices
 from shapescript.lowering.kernel import ops
@@ -176,7 +177,8 @@ def _requested(do: _Arithmetic, fused: FusedOps, schedule: Requested) -> dict[in
             return do.least(request, extent)
         return do.up(extent, do.workers(fused)) if request == "parallel" else extent
 
-    return {k: do.most(tile(request, fused.extents[k]), 1) for k, request in enumerate(schedule.tiles)}
+    tiles = {k: do.most(tile(request, fused.extents[k]), 1) for k, request in enumerate(schedule.tiles)}
+    return tiles | {k: do.up(tiles[k], VECTOR_MULTIPLE) * VECTOR_MULTIPLE for k in strip_axes(fused)}
 
 
 def _fixed(do: _Arithmetic, fused: FusedOps, schedule: Fixed) -> dict[int, Size]:

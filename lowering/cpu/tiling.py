@@ -14,7 +14,7 @@ from shapescript.lowering.kernel.axes import Span
 from shapescript.lowering.kernel.masked_loops import STEPS
 from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.kernel.stages import SCRATCH_ALIGNMENT, Stage, read_stages
-from shapescript.lowering.linalg.generics import Generic, cost_of
+from shapescript.lowering.linalg.generics import cost_of
 from shapescript.lowering.linalg.shapes import element_bytes, is_tensor, root_of
 
 
@@ -123,20 +123,14 @@ class TiledKernel:
 
     def _find_scalars(self, in_layouts: Sequence[Size]) -> list[ir.Value]:
         """Lists the run-time sizes and the other scalars that the host must pass."""
-        captured = [x for stage in self.stages for x in _captured(stage.op) if mlir.constant_value(x) is None]
+        outer = (x for stage in self.stages for x in stage.op.captured if not is_tensor(x))
+        captured = [x for x in outer if mlir.constant_value(x) is None]
         used = [*in_layouts, *(self.limits or ()), *(x for a in self.axes for x in (a.tile, a.size, a.count))]
         used += [size for stage in self.stages for size in (*stage.extents, *stage.origins.values())]
         used += [self.shapes.read(value) for value in captured if isinstance(value.type, ir.IndexType)]
         own = {STEPS, *(symbol for axis in self.axes for symbol in (axis.position, axis.extent))}
         passed = [self.shapes.values[symbol] for size in used for symbol in size.symbols() if symbol not in own]
         return list(dict.fromkeys([*passed, *(x for x in captured if not isinstance(x.type, ir.IndexType))]))
-
-
-def _captured(op: Generic) -> list[ir.Value]:
-    """Lists the scalars that a body takes from outside itself."""
-    own = {*op.block.arguments, *(result for inner in op.nested for result in inner.results)}
-    used = op.value, *(value for inner in op.nested for value in inner.operands)
-    return [value for value in used if value not in own and not is_tensor(value)]
 
 
 def _is_read_in_step(stage: TiledStage, root: ir.Value) -> bool:

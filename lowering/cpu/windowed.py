@@ -18,8 +18,8 @@ from torch_mlir import ir
 from shapescript.dialect import sizes
 from shapescript.dialect.scalars import compare
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cpu.panels import STEPS, Panels
-from shapescript.lowering.cpu.routines import Shape
+from shapescript.lowering.cpu.panels import STRIP_STEPS, Panels
+from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Shape
 from shapescript.lowering.cpu.scope import Scope
 from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
 from shapescript.lowering.kernel.stages import backward_slice
@@ -52,6 +52,14 @@ class Nest:
         return found
 
 
+def _in_memory_order(loops: Sequence[StridedLoop], operand: int) -> list[StridedLoop]:
+    return sorted(loops, key=lambda loop: -abs(sizes.estimate(loop.strides[operand])))
+
+
+def _is_one_run(loops: Sequence[StridedLoop], operand: int) -> bool:
+    return all(a.strides[operand] == b.strides[operand] * b.extent for a, b in itertools.pairwise(loops))
+
+
 class Sides:
     """Sorts a contraction's loops into its rows, columns and sums, and the others, which stay loops around it."""
 
@@ -62,12 +70,19 @@ class Sides:
         self.right = [stage.elements.index(read.element) for read in contraction.right.reads]
         self.rows = [x for x in stage.parallel if x.dimension is None and all(x.strides[i] == 0 for i in self.right)]
         *outer, last = stage.parallel
-        fitting = (x.runs_on and x.strides[self.left] == 0 and x not in self.rows for x in reversed(outer))
+        in_strips = stage.op.strip_width
+        fitting = (
+            x.runs_on and x.strides[self.left] == 0 and x not in self.rows and not in_strips for x in outer[::-1]
+        )
         self.columns = [*outer[len(outer) - len(list(itertools.takewhile(bool, fitting))) :], last]
         self.others = [x for x in outer if x not in self.rows and x not in self.columns]
-        self.sums = sorted(stage.reductions, key=lambda loop: -abs(sizes.estimate(loop.strides[self.left])))
-        pairs = itertools.pairwise(self.sums)
-        self.left_is_strided = all(a.strides[self.left] == b.strides[self.left] * b.extent for a, b in pairs)
+        # The sums go in the order in which one operand lies in a single run, if there is one.
+        orders = [_in_memory_order(stage.reductions, i) for i in (self.left, self.right[0])]
+        follows_right = not _is_one_run(orders[0], self.left) and _is_one_run(orders[1], self.right[0])
+        self.sums = stage.reductions if in_strips else orders[follows_right]
+        self.left_is_strided, self.right_is_strided = (
+            all(_is_one_run(self.sums, i) for i in side) for side in ([self.left], self.right)
+        )
 
     @property
     def suit_panels(self) -> bool:
@@ -101,14 +116,16 @@ class WindowedPanels(Panels):
         given = [self.row_nest.volume, self.column_nest.volume, self.sum_nest.volume, Int(0), left_step, *[Int(0)] * 3]
         rows: Size = sizes.product(loop.extent for loop in sides.rows)
         types = stage.elements[sides.left].type, self.value.type, stage.op.element
-        shape = Shape(*types, tuple(x.known for x in given), math.gcd(*(int(f) for _, f in rows.terms)), adds=False)
+        has_few_rows = sizes.estimate(rows) <= FEW_ROWS_FOR_STRIPS
+        multiple = math.gcd(*(int(factor) for _, factor in rows.terms))
+        shape = Shape(*types, tuple(x.known for x in given), multiple, False, stage.op.strip_width, has_few_rows)
         addresses = [
             self.address(sides.left, Int(0)),
-            scope.addresses[sides.right[0]],
+            self.address(sides.right[0], Int(0)),
             self.address(self.output, Int(0)),
         ]
         super().__init__(scope.unit, scope.cpu, shape, [*addresses, *(x.ir for x in given if x.known is None)])
-        self.tables = {stream: code.stack_memory(code.integer(), STEPS) for stream in (sides.left, *self.streams)}
+        self.tables = {stream: code.stack_memory(code.integer(), STRIP_STEPS) for stream in (sides.left, *self.streams)}
         self.pieces = code.stack_memory(code.integer(), 4 * self.lanes * (len(self.streams) + 2))
 
     def address(self, operand: int, offset: Int) -> ir.Value:
@@ -119,7 +136,7 @@ class WindowedPanels(Panels):
         return Int(code.load_slot(self.tables[stream], step, code.integer()))
 
     def block(self, first: Int, depth: Int) -> None:
-        streams = [*self.streams, *[self.sides.left] * (not self.sides.left_is_strided)]
+        streams = [*self.streams * (not self.shape.strip_width), *[self.sides.left] * (not self.sides.left_is_strided)]
 
         def fill(step: Int) -> None:
             for stream, offset in zip(streams, self.sum_nest.offsets(first + step, streams), strict=True):
@@ -171,10 +188,13 @@ class WindowedPanels(Panels):
         return result if self.value.type == self.shape.result else lanes.widen(result, self.value.type)
 
     def pack(self, first: Int, depth: Int, column: Int, registers: int, mask: ir.Value | None) -> Values:
+        if self.shape.strip_width:
+            return super().pack(first, depth, column, registers, mask)
         width, done = registers * self.lanes, Int(0)
         across, along = ([nest.strides[-1][i] for i in self.streams] for nest in (self.column_nest, self.sum_nest))
         run = self.sum_nest.extents[-1].known
-        is_whole = len(self.sum_nest.extents) == 1 or (run is not None and run % self.lanes == 0)
+        is_whole = len(self.sum_nest.extents) == 1 or (self.sides.right_is_strided and not self.indexed)
+        is_whole |= run is not None and run % self.lanes == 0
         if mask is None and is_whole and across[0].known != 1 and all(x.known in (0, 1) for x in along):
             done = depth - depth % self.lanes
             code.repeat(0, width, self.lanes, partial(self.pack_squares, column, done, width, along), unroll=False)

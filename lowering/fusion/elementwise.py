@@ -10,11 +10,13 @@ that root's loops to its own. Then every root is emitted once, with all its prod
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from functools import partial
 
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.lowering.linalg.constants import Constants
 from shapescript.lowering.linalg.generics import CASTS, WINDOW, Generic, Input, Map, loop_index, make_generic
 from shapescript.lowering.linalg.shapes import VIEWS, Shapes, tensor_type
 
@@ -30,10 +32,12 @@ def fuse_elementwise(module: ir.Module) -> None:
             if op.operation.name in VIEWS:
                 _view_before_widening(op)
         mlir.erase_dead_ops(mlir.body(function))
+        constants = Constants(function, Shapes())
+        kept = set(filter(constants.is_worth_keeping, constants.sources))
         for op in list(mlir.walk(function))[::-1]:
             if op.operation.name in ("func.func", "scf.for", "scf.if"):
                 for block in mlir.blocks(op):
-                    ElementwiseFuser(block).run()
+                    ElementwiseFuser(block, kept).run()
     mlir.clean(module)
 
 
@@ -72,8 +76,9 @@ def _keeps_sums_together(producer: Generic, root: Generic, map_: Map) -> bool:
 
 
 class ElementwiseFuser:
-    def __init__(self, block: ir.Block) -> None:
-        self.shapes = Shapes()
+    def __init__(self, block: ir.Block, kept: Container[ir.Value] = ()) -> None:
+        """The `kept` constants are computed once, so their work is folded only into others of them."""
+        self.shapes, self.kept = Shapes(), kept
         self.ops: dict[ir.Value, Generic] = {}  # producers first
         self.seen: set[ir.Value] = set()
         self.fused: set[tuple[Generic, Site]] = set()
@@ -120,7 +125,8 @@ class ElementwiseFuser:
                 self.ops.get(user.result) if user.name == "linalg.generic" else None for user in mlir.users(op.result)
             ]
             chosen = set() if op.combiner else {place for place in own if self.is_free_at(op, place)}
-            if not op.combiner and all(readers) and self.is_worth_it(op, own):
+            stays = op.result in self.kept and any(root.result not in self.kept for root, _ in own)
+            if not op.combiner and all(readers) and not stays and self.is_worth_it(op, own):
                 chosen = own
             self.fused |= {(op, place) for place in chosen}
             for root, _ in chosen:

@@ -287,6 +287,17 @@ class HostProgram:
             code.load_slot(self.leaves, Int(self.value(op.operands[len(op.operands) - 1])), _carried_type(op.result))
         ]
 
+    def on_recall(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.service("recall", *self.array(list(map(self.value, op.operands))), result=integer())]
+
+    def on_keep(self, op: ir.OpView) -> list[ir.Value]:
+        (address, *key), tensor = map(self.value, op.operands), op.operands[0]
+        bytes_ = self.size(sizes.product(self.shapes.of(tensor)) * element_bytes(tensor.type.element_type))
+        return [self.service("keep", *self.array(key), address, bytes_, result=integer())]
+
+    def on_kept(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.from_bits(self.value(intrinsics.operands_of(op)[0]), pointer())]
+
     def on_release(self, op: ir.OpView) -> None:
         if op.operands[0] in self.waiting.roots:
             self.waiting.releases.append(self.value(op.operands[0]))

@@ -180,9 +180,12 @@ def prove_masked(fused: FusedOps, loops: SharedAxis, hides_start: bool) -> Maske
 
 
 def find_masked_loop(fused: FusedOps, outputs: Sequence[Generic]) -> MaskedLoop | None:
-    for op in fused.ops if fused.axes else ():
+    packed = [op for op in fused.ops if op.strip_width]  # Their columns and their sums cannot be cut at any place.
+    for op in fused.ops if fused.axes and not any(map(fused.shares_columns, packed)) else ():
         for loop in sorted(op.indexed_loops):
             loops = _tied_loops(fused, outputs, op, loop)
+            if loops and any(other in loops for other in packed):
+                continue
             if loops and (
                 found := prove_masked(fused, loops, hides_start=False) or prove_masked(fused, loops, hides_start=True)
             ):

@@ -15,6 +15,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, scalars, sizes
 from shapescript.dialect.attributes import from_attribute
+from shapescript.dialect.autodiff.activity import leaf_of
 from shapescript.dialect.builder import operand_dtype
 from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import ZERO, Size, product
@@ -141,7 +142,11 @@ class _Lowering:
         )
 
     def ss_argument(self, op: ir.OpView, slot: ir.Value, *shape: ir.Value) -> Any:
-        return self.borrowed("argument", op, [slot])
+        value = self.borrowed("argument", op, [slot])
+        if intrinsics.FROZEN in self.source.attributes and "leaf" in op.attributes and isinstance(value, Factored):
+            if leaf_of(op)[0].number in mlir.numbers(self.source, intrinsics.FROZEN):
+                mlir.owner(value.tensor).attributes[intrinsics.FROZEN] = ir.UnitAttr.get()
+        return value
 
     def ss_receive(self, op: ir.OpView, *shape: ir.Value) -> Any:
         return self.borrowed("receive", op, [])

@@ -22,6 +22,7 @@ Map = tuple[int, ...]
 Input = tuple[ir.Value, Map]
 WINDOW = "ss.window"  # marks a generic that only reads a tensor at affine places, all of which are inside it
 PROLOGUE = "ss.prologue"  # marks a contraction that computes its right operand as it reads it
+IN_STRIPS = "ss.in_strips"  # marks a contraction whose right operand has been packed by `cpu/strips.py`
 CASTS = ("arith.extf",)
 LINEAR = {"arith.addi": "+", "arith.subi": "-", "arith.muli": "*"}
 _COMBINERS = {
@@ -187,6 +188,13 @@ class Generic:
         return [op.operands[0] for op in self.nested if op.name == "tensor.extract"]
 
     @cached_property
+    def captured(self) -> list[ir.Value]:
+        """What the body takes from outside itself: scalars, and the tensors that it gathers from."""
+        own = {*self.block.arguments, *(result for inner in self.nested for result in inner.results)}
+        used = self.value, *(value for inner in self.nested for value in inner.operands)
+        return [value for value in used if value not in own]
+
+    @cached_property
     def indexed_loops(self) -> set[int]:
         return {mlir.number(op, "dim") for op in self.nested if op.name == "linalg.index"}
 
@@ -262,6 +270,11 @@ class Generic:
     @property
     def has_prologue(self) -> bool:
         return PROLOGUE in self.op.attributes
+
+    @property
+    def strip_width(self) -> int:
+        """It is 0 unless the right operand lies in strips."""
+        return mlir.number(self.op, IN_STRIPS) if IN_STRIPS in self.op.attributes else 0
 
     def _factor(self, element: ir.Value) -> Factor | None:
         """Gives None unless the element comes from at least one tensor, and only at linear places."""

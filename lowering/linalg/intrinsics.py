@@ -15,8 +15,9 @@ from shapescript.dialect.sizes import Size
 from shapescript.lowering.linalg.shapes import Shapes, is_static, is_tensor, tensor_type
 
 _WITH_EFFECTS = ("claim", "range_check", "store", "extern", "receive", "release")
-# These give tensors that belong to Python.
-BORROWED = ("argument", "receive")
+# These give tensors that belong to Python or to the runtime.
+BORROWED = ("argument", "receive", "kept")
+FROZEN = "ss.frozen"  # marks an argument that cannot change. On an `ss` function, it lists the numbers of such leaves.
 # A compaction counts its mask in blocks of this many elements.
 COMPACTION_BLOCK = 4096
 

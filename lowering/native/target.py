@@ -21,6 +21,11 @@ class Cpu:
     vector_abi: str | None = None  # the letter by which glibc's libmvec names its functions for this width
     architecture: str = "x86_64"  # as a toolchain's triple spells it
 
+    @property
+    def panel_bytes(self) -> int:
+        """The width of the result that a product's microkernel holds in registers."""
+        return self.vector_bytes * (4 if self.registers >= 32 else 2)
+
 
 X86_64 = (
     Cpu("x86-64", "x86-64", "+sse2", vector_bytes=16, registers=16, converts_f16=False, vector_abi="b"),

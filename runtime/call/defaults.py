@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from shapescript.runtime.call import arrays
+from shapescript.runtime.call.frozen import unwrapped
 from shapescript.runtime.call.libraries import is_tensor, wants_arrays
 from shapescript.runtime.ssx.extents import OPERATORS
 from shapescript.runtime.ssx.specs import LeafSpec, ListSpec, NumberSpec, Spec, TensorSpec, leaves_of
@@ -82,9 +83,10 @@ def fill_defaults(specs: Sequence[Spec], leaves: list[Any]) -> None:
     sizes: dict[str, int] = {}
     dtypes: dict[str, str] = {}
     like = None  # The first tensor gives the device.
-    for spec, leaf in zip(own, leaves, strict=True):
+    given = unwrapped(leaves)
+    for spec, leaf in zip(own, given, strict=True):
         like = leaf if like is None and is_tensor(leaf) else like
         _learn(spec, leaf, sizes, dtypes)
     for i, spec in enumerate(own):
         if leaves[i] is None and spec.default is not None:
-            leaves[i] = _filled(spec, sizes, dtypes, leaves, like) if isinstance(spec, TensorSpec) else spec.default
+            leaves[i] = _filled(spec, sizes, dtypes, given, like) if isinstance(spec, TensorSpec) else spec.default

@@ -29,7 +29,7 @@ from shapescript.runtime.ssx.specs import FunctionSpec, with_first_axis
 if TYPE_CHECKING:
     from shapescript.runtime.cuda.gpu import Assembler
 
-_CORE_INTERFACE = 3
+_CORE_INTERFACE = 4
 if getattr(_core, "INTERFACE", 1) != _CORE_INTERFACE:
     raise ImportError(f"{_core.__file__} was built from another version of runtime/core; build the core again")
 

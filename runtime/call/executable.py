@@ -14,6 +14,7 @@ from typing import Any
 from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
 from shapescript.runtime.call.entries import Entries, Entry, Run, Variant, results_of
+from shapescript.runtime.call.frozen import Frozen
 from shapescript.runtime.call.slots import SlotTables
 from shapescript.runtime.errors import ShapeError, raise_at
 from shapescript.runtime.ssx.compiled import Training
@@ -52,19 +53,39 @@ class Executable:
     ) -> tuple[Sequence[Any], Entry, Sequence[Any]]:
         """Gives the leaves of the result, the entry that ran, and the leaves as that entry took them.
 
-        `training` names a forward entry, whose residuals follow the results. A file that was built without one runs
-        its entry for inference instead, so that only a backward pass complains.
+        `training` names a forward entry, whose residuals follow the results, or an entry for frozen leaves. A file that
+        was built without it runs its entry for inference instead, so that only a backward pass complains.
         """
-        nan_checks = self.entries.wants_nan_checks()
-        for entry in () if nan_checks else self._ready.get(training, ()):
+        return self.run_if_ready(leaves, training) or self._convert_and_run(leaves, training)
+
+    def run_if_ready(
+        self, leaves: tuple[Any, ...], training: Training | None
+    ) -> tuple[Sequence[Any], Entry, Sequence[Any]] | None:
+        """Does as `run` does, if an entry takes the leaves as they are."""
+        for entry in () if self.entries.wants_nan_checks() else self._ready.get(training, ()):
             if (returned := entry.run(leaves)) is not NotImplemented:
                 return results_of(returned), entry, leaves
-        return self._convert_and_run(leaves, training, nan_checks)
+        return None
+
+    def frozen_variant(self, leaves: Sequence[Any]) -> Training | None:
+        """Names the entry for a call's frozen leaves. A leaf in a list counts only if it is frozen in every element."""
+        table = self.tables.of(leaves)
+        others = tuple([i for i in table.tensors if type(leaves[i]) is not Frozen or not leaves[i]._is_kept])
+        if others not in table.frozen_variants:
+            numbers = {table.slots[i].number for i in table.tensors} - {table.slots[i].number for i in others}
+            frozen = () if self.entries.interpreted else tuple(sorted(n for n in numbers if n is not None))
+            table.frozen_variants[others] = Training((), frozen=frozen) if frozen else None
+        return table.frozen_variants[others]
 
     def _convert_and_run(
-        self, given: tuple[Any, ...], training: Training | None, nan_checks: bool
+        self, given: tuple[Any, ...], training: Training | None
     ) -> tuple[Sequence[Any], Entry, Sequence[Any]]:
-        call = self.check(given)
+        call, nan_checks = self.check(given), self.entries.wants_nan_checks()
+        if training and training.frozen:  # What is kept is found by address, so a converted copy cannot count.
+            numbers = (
+                slot.number for slot, a, b in zip(call.table.slots, given, call.leaves, strict=True) if a is not b
+            )
+            training = training if set(training.frozen).isdisjoint(numbers) else None
         variant, leaves = Variant(self.device_of(call), call.dtypes, training, nan_checks), call.leaves
         entry = self.entries.get(variant) or self.entries.get(variant._replace(training=None))
         assert entry is not None

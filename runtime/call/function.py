@@ -9,7 +9,9 @@ from typing import Any
 
 from shapescript.runtime.call import seeds
 from shapescript.runtime.call.defaults import fill_defaults, has_defaults
+from shapescript.runtime.call.frozen import Frozen, unwrapped
 from shapescript.runtime.call.slots import Subject
+from shapescript.runtime.errors import DTypeError
 from shapescript.runtime.ssx.specs import FunctionSpec, ParameterSpec, TensorSpec, leaves_of
 from shapescript.runtime.values import Misfit, flatten, nest, struct_classes
 
@@ -85,16 +87,19 @@ class BaseFunction:
         if keywords or len(arguments) != len(function.parameters):
             arguments = self._bind(arguments, keywords)
         for p, value in zip(function.parameters, arguments, strict=True):
+            start = len(leaves)
             try:
                 flatten(p.spec, value, leaves)
             except Misfit as error:
                 misfit = error
             if misfit is not None:
                 Subject.argument(function, p).fail(misfit.kind, p.name + misfit.path, misfit.problem)
+            if p.is_mutable and Frozen in map(type, leaves[start:]):
+                Subject.argument(function, p).fail(DTypeError, p.name, "is `mut`, so it cannot be frozen")
         if self._has_defaults:
             fill_defaults([p.spec for p in function.parameters], leaves)
         if function.is_random:
-            leaves.append(seeds.draw(leaves if self._takes_tensors else (), self._devices))
+            leaves.append(seeds.draw(unwrapped(leaves) if self._takes_tensors else (), self._devices))
         return tuple(leaves)
 
     def _run(self, leaves: tuple[Any, ...]) -> Sequence[Any]:

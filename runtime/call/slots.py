@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from shapescript.runtime.errors import raise_at
+from shapescript.runtime.ssx.compiled import Training
 from shapescript.runtime.ssx.specs import (
     FunctionSpec,
     LeafSpec,
@@ -85,6 +86,8 @@ class SlotTable:
         self.slots: list[Slot] = []
         self.tensors: list[int] = []
         self.changed: list[int] = []  # the tensors that are `mut`
+        # The entry for frozen leaves, by the positions of the tensors that are not frozen.
+        self.frozen_variants: dict[tuple[int, ...], Training | None] = {}
         number = 0
         for p in function.arguments:
             start = len(self.slots)

@@ -39,6 +39,10 @@ struct Services {
   void (*poll)(Call*);
   // Says which kernel the launches and the memory that follow are for. It is null unless the call is being profiled.
   void (*announce)(Call*, int64_t kernel, int64_t flops, int64_t bytes);
+  // The value that has been kept under a key, as `kept.h` describes it, or null.
+  void* (*recall)(Call*, const int64_t* key, int64_t count);
+  // Keeps a copy of a value under a key, and gives that copy.
+  void* (*keep)(Call*, const int64_t* key, int64_t count, const void* memory, int64_t bytes);
 };
 
 using Host = void (*)(Call*, const Services*, const int64_t* settings, const int64_t* leaves);

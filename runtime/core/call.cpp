@@ -53,7 +53,8 @@ void Call::run(Host host, bool value_checks, const std::vector<Tuning>& tunings)
                                         Service<&Call::fail>::call,     Service<&Call::call_extern>::call,
                                         Service<&Call::receive>::call,  Service<&Call::offers>::call,
                                         Service<&Call::exchange>::call, Service<&Call::choose>::call,
-                                        Service<&Call::poll>::call,     nullptr};
+                                        Service<&Call::poll>::call,     nullptr,
+                                        Service<&Call::recall>::call,   Service<&Call::keep>::call};
   static constexpr Services when_profiled = [] {
     Services all = services;
     all.announce = Service<&Call::announce>::call;

@@ -4,6 +4,7 @@
 
 #include <csetjmp>
 #include <exception>
+#include <stdexcept>
 #include <vector>
 
 #include "launcher.h"
@@ -47,6 +48,9 @@ class Call {
   virtual void call_extern(int64_t callee, const int64_t* values, int64_t count);
   virtual int64_t receive() { return 0; }
   virtual void poll() {}
+  // Only Python has frozen tensors, so only its calls run code that asks for these two.
+  virtual void* recall(const int64_t*, int64_t) { throw std::logic_error("nothing is frozen"); }
+  virtual void* keep(const int64_t*, int64_t, const void*, int64_t) { throw std::logic_error("nothing is frozen"); }
   // These two stand around each launch of a call that has a tally.
   virtual void before_launch() {}
   virtual void after_launch() {}

@@ -12,10 +12,16 @@ from shapescript.runtime.call import aliasing, tensors
 from shapescript.runtime.call.executable import Executable
 from shapescript.runtime.errors import raise_at
 from shapescript.runtime.pytorch import autograd, operators, tracing, transforms
+from shapescript.runtime.ssx.compiled import Training
 
 
-def route(executable: Executable, leaves: tuple[Any, ...], is_watched: bool) -> Sequence[Any]:
-    """Runs a call, and gives the leaves of its result. `is_watched` is what `tracing.is_watched` says."""
+def route(
+    executable: Executable, leaves: tuple[Any, ...], is_watched: bool, frozen: Training | None = None
+) -> Sequence[Any]:
+    """Runs a call, and gives the leaves of its result. `is_watched` is what `tracing.is_watched` says.
+
+    `frozen` names the entry for frozen weights, which serves the call if PyTorch need see nothing of it.
+    """
     function, table = executable.spec, executable.tables.of(leaves)
     if is_watched and torch._C._is_tracing():
         problem = f"`torch.jit.trace` cannot record `{function.name}`; use `torch.export`"
@@ -35,4 +41,4 @@ def route(executable: Executable, leaves: tuple[Any, ...], is_watched: bool) -> 
     if tracks:
         recording = autograd.Recording(executable, leaves)
         return autograd.differentiably(recording, [leaves[i] for i in recording.inputs])
-    return executable.run(leaves)[0]
+    return executable.run(leaves, frozen)[0]

@@ -54,17 +54,22 @@ class Transform(NamedTuple):
 
 @dataclass(frozen=True)
 class Training:
-    """Names one of the two entries of a function that is trained through, or the entry of some `transforms`."""
+    """Names an entry besides the usual one: one of the two for training, or that for `transforms` or `frozen` leaves."""
 
     wanted: tuple[int, ...]  # the leaves of the parameters' types that need gradients
     given: tuple[int, ...] | None = None  # For the backward entry: the leaves of the result that have gradients.
     transforms: tuple[Transform, ...] = ()
+    frozen: tuple[int, ...] = ()  # the leaves that cannot change, in an entry for inference
 
     @property
     def role(self) -> str:
+        if self.frozen:
+            return "inference"
         return "transformed" if self.transforms else "forward" if self.given is None else "backward"
 
 
 def entry_name(function: str, training: Training | None) -> str:
-    """What the manifest calls an entry: `f`, `f:forward` or `f:backward`."""
+    """What the manifest calls an entry: `f`, `f:forward`, `f:backward`, or `f:frozen:1,2` with the frozen leaves."""
+    if training and training.frozen:
+        return f"{function}:frozen:{','.join(map(str, training.frozen))}"
     return f"{function}:{training.role}" if training else function

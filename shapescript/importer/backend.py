@@ -6,6 +6,7 @@ AOTAutograd makes the graph functional and derives its backward graph. Each of t
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shapescript.importer import decompositions, recurrent, segments
+from shapescript.importer import decompositions, freezing, recurrent, segments
 from shapescript.importer.errors import FallbackWarning, UnsupportedError
 
 _DEFAULTS = {"strict": False, "freeze": False, "backend": "native"}
@@ -56,11 +57,17 @@ def compile_graph(
                 reported.add(problem)
                 warnings.warn(f"ShapeScript leaves this to PyTorch: {problem}", FallbackWarning, stacklevel=1)
 
-    def compile_aten(module: fx.GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(segments.rewrite(module, str(settings["backend"]), report).forward)
+    def compile_aten(module: fx.GraphModule, _: Sequence[Any], freezes: bool = False) -> Any:
+        frozen = freezing.weights_of(module.graph) if freezes else ()
+        return make_boxed_func(segments.rewrite(module, str(settings["backend"]), report, frozen).forward)
 
     recurrent.keep_loops(graph, str(settings["backend"]))
-    compiler = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions.table(), partition_fn=_partition)
+    compiler = aot_autograd(
+        fw_compiler=compile_aten,
+        inference_compiler=functools.partial(compile_aten, freezes=bool(settings["freeze"])),
+        decompositions=decompositions.table(),
+        partition_fn=_partition,
+    )
     # On a GPU, PyTorch would pick one of several attention kernels of its own, each with operators of its own.
     is_on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs)
     with sdpa_kernel(SDPBackend.MATH) if is_on_gpu else contextlib.nullcontext():

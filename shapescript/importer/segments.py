@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch import fx
 from shapescript import api
 from shapescript.dialect.recursion import deep_recursion
 from shapescript.importer import layouts, printing
+from shapescript.importer.freezing import as_frozen
 from shapescript.importer.spelling import Unsupported
 from shapescript.importer.symbols import Symbols, expression, memory_order
 from shapescript.importer.terms import Body, Draft, Term
@@ -69,7 +70,8 @@ class _Segment:
 
 
 class _Rewriter:
-    def __init__(self, source: fx.GraphModule) -> None:
+    def __init__(self, source: fx.GraphModule, frozen: Container[fx.Node]) -> None:
+        self.frozen = frozen
         self.source, self.graph, self.draft = source, fx.Graph(), Draft()
         self.symbols = Symbols(self.draft)
         self.segments: list[_Segment] = []
@@ -151,6 +153,8 @@ class _Rewriter:
                 raise Unsupported("it needs a Python number that its own graph computes")
 
             def argument() -> fx.Node:
+                if is_tensor and node in self.frozen and value.device.type == segment.device.type == "cpu":
+                    return self.graph.call_function(as_frozen, (outer, order))
                 found = self.graph.call_method("permute", (outer, order)) if is_permuted else outer
                 is_elsewhere = is_tensor and value.device != segment.device
                 return self.graph.call_method("to", (found, segment.device)) if is_elsewhere else found
@@ -228,9 +232,11 @@ def _caller(function: Callable[..., Any], results: int) -> Callable[..., Sequenc
 
 
 @deep_recursion()
-def rewrite(source: fx.GraphModule, backend: str, report: Callable[[list[str]], None]) -> fx.GraphModule:
-    """`report` is given a line for each node that has no rule, before anything is compiled."""
-    rewriter = _Rewriter(source)
+def rewrite(
+    source: fx.GraphModule, backend: str, report: Callable[[list[str]], None], frozen: Container[fx.Node] = ()
+) -> fx.GraphModule:
+    """`report` is given a line for each node that has no rule, before anything is compiled. The `frozen` inputs cannot change."""
+    rewriter = _Rewriter(source, frozen)
     for node in source.graph.nodes:
         rewriter.add(node)
     report(rewriter.problems)

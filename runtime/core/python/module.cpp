@@ -130,7 +130,7 @@ auto dtypes() {
 
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Functions live in imported modules until the process ends.
-  module.attr("INTERFACE") = 3;
+  module.attr("INTERFACE") = 4;
   nb::class_<Entry>(module, "Entry")
       .def(nb::init<const nb::bytes&, const std::vector<int64_t>&, bool, nb::object, nb::object, nb::object,
                     const std::string&, nb::object, const std::string&>(),
@@ -153,6 +153,9 @@ NB_MODULE(_core, module) {
   module.def("multiply_and_add", &multiply_and_add);
   module.def("read_through", &read_through);
   module.def("supported_cpus", &supported_cpus);
+  module.def("note_mapped", &kept::note_mapped);
+  module.def("forget", &kept::forget);
+  module.def("kept_bytes", &kept::total_bytes);
   module.def("overlaps", &overlaps);
   module.def("dtypes", &dtypes);
 }

@@ -1,7 +1,10 @@
 // A call from Python: its results are Python objects, and it lets go of the GIL while long kernels run.
 #pragma once
 
+#include <set>
+
 #include "../call.h"
+#include "../kept.h"
 #include "launchers.h"
 
 namespace ss {
@@ -36,9 +39,14 @@ class PythonCall final : public Call {
   void call_extern(int64_t callee, const int64_t* values, int64_t count) override;
   int64_t receive() override;
   void poll() override;
+  void* recall(const int64_t* key, int64_t count) override { return held(kept::find({key, count})); }
+  void* keep(const int64_t* key, int64_t count, const void* memory, int64_t bytes) override {
+    return held(kept::add({key, count}, memory, bytes));
+  }
   void before_launch() override;
   void after_launch() override;
 
+  void* held(kept::Block block) { return held_.insert(std::move(block)).first->get(); }
   void hold_gil();
   void set_result(int64_t index, nb::object value);
 
@@ -51,6 +59,7 @@ class PythonCall final : public Call {
   std::vector<nb::object> kept_;    // What externs have returned.
   std::vector<std::pair<void*, nb::object>> intermediates_;
   std::vector<int64_t> received_;  // in reverse order
+  std::set<kept::Block> held_;     // Another thread may make the store forget these while the call reads them.
 };
 
 }  // namespace ss

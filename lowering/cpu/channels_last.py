@@ -1,0 +1,144 @@
+"""Gives a convolution its output channels as the last axis, and the layers after it too.
+
+A contraction's last axis goes across the lanes. With pixels there, each window must be copied into a panel, and a
+narrow image leaves lanes empty. With channels there, the microkernel broadcasts the image's elements from where they lie.
+
+    %y = linalg.generic (o, y, x) { %w[o, c, u, v] * %image[c, y + u, x + v] }
+    %z = linalg.generic ins(%y) (o, y, x) { relu }
+    =>
+    %y = linalg.generic (y, x, o) { %image[c, y + u, x + v] * %w[o, c, u, v] }
+    %moved = linalg.generic ins(%y) (y, x, o) { relu }
+    %z = linalg.generic ins(%moved) (o, y, x) {}
+
+Each result that moves is also transposed back, and that copy stays only if something needs the old layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch_mlir import ir
+
+from shapescript.dialect import mlir, sizes
+from shapescript.dialect.sizes import Size, estimate
+from shapescript.lowering.linalg.generics import Generic, Input, Read, loop_index, loop_symbol, make_generic
+from shapescript.lowering.linalg.reads import in_order, make_contraction
+from shapescript.lowering.linalg.shapes import Shapes
+
+_LEAST_CHANNELS, _LEAST_PIXELS = 16, 12
+
+
+@dataclass(frozen=True)
+class _Moved:
+    """A tensor in its new layout, whose dimension `i` is the old `order[i]`. The channels are the last."""
+
+    tensor: ir.Value
+    order: Sequence[int]
+
+
+def put_channels_last(module: ir.Module) -> None:
+    mover = _Mover()
+    for op in [op for function in mlir.functions(module) for op in mlir.walk(function) if op.name == "linalg.generic"]:
+        with ir.InsertionPoint(op), op.location:
+            mover.visit(Generic(op, mover.shapes))
+    if mover.moved:
+        mlir.clean(module)
+
+
+def _last(loop: int, op: Generic) -> list[int]:
+    """The order of an op's loops in which this one is the last of its result's."""
+    return [*(i for i in range(op.rank) if i != loop), loop, *range(op.rank, len(op.extents))]
+
+
+def _slides(op: Generic, read: Read) -> bool:
+    """Whether a read has a window that slides along its tensor. A weight's gradient has the opposite: a long sum."""
+
+    def slides(loops: Sequence[int]) -> bool:
+        places, taps = ([op.extents[i] for i in loops if (i < op.rank) == kind] for kind in (True, False))
+        return bool(places and taps) and estimate(sizes.product(taps)) <= estimate(sizes.product(places))
+
+    return any(slides(list(steps)) for steps in read.steps)
+
+
+class _Mover:
+    def __init__(self) -> None:
+        self.shapes, self.moved = Shapes(), dict[ir.Value, _Moved]()
+
+    def visit(self, op: Generic) -> None:
+        if op.contraction:
+            if (channel := self.channel_of_weights(op)) is not None:
+                assert op.contraction
+                order, (weights,), (image,) = _last(channel, op), op.contraction.left.reads, op.contraction.right.reads
+                reads = (in_order(self.from_new_layout(read), order) for read in (image, weights))
+                self.replace(op, make_contraction(op, [op.extents[loop] for loop in order], *reads), order)
+        elif loops := self.channel_loops(op):
+            channel = loops[0]
+            order = _last(channel, op) if channel is not None and channel < op.rank else range(len(op.extents))
+            self.replace(op, self.reordered(op, order, channel), order)
+
+    def channel_of_weights(self, op: Generic) -> int | None:
+        """Gives the loop over the output channels, if a contraction is better with its operands swapped."""
+        assert op.contraction
+        left, right = op.contraction.left, op.contraction.right
+        if right.has_prologue or not isinstance(op.element, ir.F32Type | ir.F64Type) or "ss.tiles" in op.op.attributes:
+            return None
+        (image,) = right.reads
+        own = self.moved.get(image.tensor)
+        sums_channels = own is not None and any(loop >= op.rank for loop in image.steps[own.order[-1]])
+        channel = max(left.loops - right.loops, key=lambda loop: estimate(op.extents[loop]))
+        pixels = estimate(sizes.product(op.extents[loop] for loop in right.loops - left.loops))
+        suits = estimate(op.extents[channel]) >= _LEAST_CHANNELS and pixels >= _LEAST_PIXELS
+        return channel if suits and (sums_channels or _slides(op, image)) else None
+
+    def from_new_layout(self, read: Read) -> Read:
+        if (own := self.moved.get(read.tensor)) is None:
+            return read
+        starts, steps = tuple(read.starts[i] for i in own.order), tuple(read.steps[i] for i in own.order)
+        return replace(read, tensor=own.tensor, starts=starts, steps=steps)
+
+    def channel_loops(self, op: Generic) -> list[int | None]:
+        """For each tensor that has moved and that an op reads, gives the loop that runs along its channels."""
+        found: list[int | None] = [loops[self.moved[x].order[-1]] for x, loops in op.inputs if x in self.moved]
+        symbols: dict[Size | None, int] = {Size.of(loop_symbol(loop)): loop for loop in range(len(op.extents))}
+        for inner in op.nested:
+            if inner.name == "tensor.extract" and (own := self.moved.get(inner.operands[0])):
+                found.append(symbols.get(op.as_size(inner.operands[1 + own.order[-1]])))
+        return found
+
+    def transposed(self, tensor: ir.Value, order: Sequence[int]) -> ir.Value:
+        shape, loops = self.shapes.of(tensor), tuple(order.index(i) for i in range(len(order)))
+        element = tensor.type.element_type
+        return make_generic(self.shapes, [shape[i] for i in order], [(tensor, loops)], element, lambda x: x)
+
+    def input(self, op: Generic, tensor: ir.Value, loops: Sequence[int], channel: int | None) -> Input:
+        """The weights of a depthwise convolution are read for every pixel, so they are transposed first."""
+        own = self.moved.get(tensor)
+        if own is None and channel in loops[:-1] and op.combiner and len(loops) < len(op.extents) - 1:
+            order = sorted(range(len(loops)), key=lambda i: loops[i] == channel)
+            own = _Moved(self.transposed(tensor, order), order)
+        return (tensor, tuple(loops)) if own is None else (own.tensor, tuple(loops[i] for i in own.order))
+
+    def reordered(self, op: Generic, order: Sequence[int], channel: int | None) -> ir.Value:
+        inputs = [self.input(op, tensor, loops, channel) for tensor, loops in op.inputs]
+        result = make_generic(
+            self.shapes,
+            [op.extents[loop] for loop in order],
+            [(tensor, tuple(map(order.index, loops))) for tensor, loops in inputs],
+            op.element,
+            lambda *elements: op.replay(elements, lambda loop: loop_index(order.index(loop))),
+            op.rank,
+            op.combiner,
+        )
+        for inner in mlir.walk(mlir.owner(result)):
+            if inner.name == "tensor.extract" and (own := self.moved.get(inner.operands[0])):
+                for i, operand in enumerate([own.tensor, *(inner.operands[1 + d] for d in own.order)]):
+                    inner.operands[i] = operand
+        return result
+
+    def replace(self, op: Generic, result: ir.Value, order: Sequence[int]) -> None:
+        own = order[: op.rank]
+        if list(own) != sorted(own):
+            moved, result = _Moved(result, own), self.transposed(result, [own.index(i) for i in range(op.rank)])
+            self.moved[result] = moved
+        op.result.replace_all_uses_with(result)
