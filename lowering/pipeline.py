@@ -26,11 +26,13 @@ from shapescript.dialect.transforms.loop_checks import skip_passing_checks
 from shapescript.dialect.transforms.loop_layouts import transpose_around_loops
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.transforms.range_checks import form_range_checks
+from shapescript.dialect.transforms.reversed_scans import reverse_scans
 from shapescript.dialect.transforms.simplify import simplify
 from shapescript.lowering.buffers.ownership import verify_buffers
 from shapescript.lowering.buffers.planning import plan_buffers
 from shapescript.lowering.cpu.backend import CpuBackend
 from shapescript.lowering.cpu.channels_last import put_channels_last
+from shapescript.lowering.cpu.integer_products import narrow_integer_products
 from shapescript.lowering.cpu.keeping import keep_constants
 from shapescript.lowering.cpu.partial_sums import fuse_sums
 from shapescript.lowering.cpu.schedule import schedule_for_cpu
@@ -76,13 +78,14 @@ def passes(device: str, is_tunable: bool = False, cpu: Cpu = X86_64[-1]) -> dict
             transpose_around_loops,
             mlir.clean,
         ],
-        "linalg": [*[form_range_checks] * on_gpu, lower_to_linalg],
+        "linalg": [form_range_checks if on_gpu else reverse_scans, lower_to_linalg],
         # A GPU shares a long reduction out inside its kernel, and pays most for launches.
         "fused": (
             [expose_copies, fuse_elementwise, fuse_prologues, partial(fuse, budget=limits), fuse_updates]
             if on_gpu
             else [
                 fuse_elementwise,
+                narrow_integer_products,
                 fuse_prologues,
                 put_channels_last,
                 partial(pack_in_strips, panel_bytes=cpu.panel_bytes),

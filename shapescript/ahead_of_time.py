@@ -30,6 +30,7 @@ class Targets:
     cpus: Sequence[str]  # the plainest first
     gpus: Sequence[str]
     gradients: bool = False
+    frozen: Sequence[str] = ()  # the names of parameters that calls may be given frozen
 
 
 def training_entries(function: Definition, dtypes: tuple[str, ...]) -> list[Training]:
@@ -40,19 +41,29 @@ def training_entries(function: Definition, dtypes: tuple[str, ...]) -> list[Trai
     return [Training(wanted), Training(wanted, given)] if given else []
 
 
-def _entries(function: Definition, dtypes: tuple[str, ...], targets: Targets) -> list[Training | None]:
+def _frozen_entries(function: Definition, dtypes: tuple[str, ...], names: Sequence[str]) -> list[Training]:
+    spec = read_function(describe_function(function, tuple(DTYPES[name] for name in dtypes)))
+    leaves = [(p, leaf) for p in spec.parameters for leaf in leaves_of(p.spec)]
+    frozen = [
+        i for i, (p, x) in enumerate(leaves) if p.name in names and not p.is_mutable and isinstance(x, TensorSpec)
+    ]
+    return [Training((), frozen=tuple(frozen))] if frozen else []
+
+
+def _entries(function: Definition, dtypes: tuple[str, ...], targets: Targets, device: str) -> list[Training | None]:
     """None is the entry for inference. Those for training give every gradient, as any may be needed later."""
-    return [None, *(training_entries(function, dtypes) if targets.gradients else ())]
+    frozen = _frozen_entries(function, dtypes, targets.frozen) if device == "cpu" and targets.frozen else []
+    return [None, *frozen, *(training_entries(function, dtypes) if targets.gradients else ())]
 
 
 def emit(module: Module, stage: str, targets: Targets) -> str:
+    device = "cuda" if stage in ("triton", "ptx") else targets.devices[0]
     shown = [
         (f, dtypes, training)
         for f in dict.fromkeys(module.functions.values())
         for dtypes in instances(f, module.program.defines)
-        for training in _entries(f, dtypes, targets)
+        for training in _entries(f, dtypes, targets, device)
     ]
-    device = "cuda" if stage in ("triton", "ptx") else targets.devices[0]
     return compiler.show_stage(stage, shown, device, targets.cpus[-1], targets.gpus[-1])
 
 
@@ -100,8 +111,8 @@ def compile_module(
     tasks = [
         (name, dtypes, device, training)
         for name, dtypes in functions
-        for training in _entries(module.functions[name], dtypes, targets)
         for device in targets.devices
+        for training in _entries(module.functions[name], dtypes, targets, device)
     ]
     keys = [(entry_name(name, training), dtypes, device) for name, dtypes, device, training in tasks]
     with ProcessPoolExecutor(max(min(len(keys), os.cpu_count() or 1), 1), multiprocessing.get_context("fork")) as pool:

@@ -15,6 +15,7 @@ from shapescript.dialect.autodiff import entries, functions
 from shapescript.dialect.autodiff.nan_tracing import trace_nans
 from shapescript.dialect.context import session
 from shapescript.dialect.text import printer
+from shapescript.dialect.transforms.comprehensions import obstacles
 from shapescript.dialect.types import DTYPES, DType, TensorType
 from shapescript.frontend.diagnostics import count
 from shapescript.frontend.emit import to_ss
@@ -119,6 +120,13 @@ def compile_function(
     return compiled, kernels
 
 
+def unbatched_loops(function: Definition) -> list[tuple[tuple[str, int, int], str]]:
+    """Gives the file, the line and the column of each comprehension that stays a loop, and the reason."""
+    with session():
+        module = pipeline.lower(_built(function, list(map(str, function.default_dtypes)), None, "cpu")[0], "cpu", "ss")
+        return [(mlir.positions(at)[0], problem) for at, problem in obstacles(mlir.functions(module)[0])]
+
+
 def _is_wanted(code: Compiled, kernel: CudaKernel, architecture: str) -> bool:
     """Of the candidates, only those that tuning has picked are."""
     picks = (list(enumerate(found["picks"])) for found in code.tunings if found["architecture"] == architecture)
@@ -153,7 +161,12 @@ def _describe_kernels(name: str, module: ir.Module) -> str:
 def show_stage(stage: str, instances: Sequence[Instance], device: str, cpu: str, architecture: str) -> str:
     with session():
         modules = [
-            pipeline.lower(_built(*instance, device)[0], device, stage if stage in pipeline.MLIR_STAGES else "tiled")
+            pipeline.lower(
+                _built(*instance, device)[0],
+                device,
+                stage if stage in pipeline.MLIR_STAGES else "tiled",
+                cpu=target.CPUS[cpu],
+            )
             for instance in instances
         ]
         names = [entry_name("_".join([f.name, *dtypes]), training) for f, dtypes, training in instances]

@@ -41,12 +41,18 @@ def batch_loops_in(g: Builder, outer: ir.OpView) -> None:
     for loop in reversed([op for op in mlir.walk(outer) if "independent" in op.attributes]):
         mlir.erase_dead_ops(mlir.body(loop))
         body = _Body(loop)
-        if body.can_batch_all():
+        if not body.obstacle():
             with ir.InsertionPoint(loop), loop.location:
                 body.emit_checks(g)
                 for old, new in zip(loop.results, body.emit_whole(g), strict=True):
                     old.replace_all_uses_with(new.ir)
             loop.erase()
+
+
+def obstacles(function: ir.OpView) -> list[tuple[ir.Location, str]]:
+    """After the pass, says of each comprehension that is still a loop why it is."""
+    loops = (op for op in mlir.walk(function) if "independent" in op.attributes)
+    return [(loop.location, problem) for loop in loops if (problem := _Body(loop).obstacle())]
 
 
 def _is_check(op: ir.OpView) -> bool:
@@ -82,35 +88,45 @@ class _Body:
                 read |= _reads(op)
         self.checks_vary = self.first.result in read
 
-    def can_batch_all(self) -> bool:
+    def obstacle(self) -> str | None:
+        """Says why the loop must stay one, if it must."""
         targets = [op.operands[0] for op in self.updates if op.name == "ss.update"]
         if self.checks and self.value_checks:  # Made apart, the two kinds could not fail in the loop's order.
-            return False
-        return targets == mlir.carried(self.loop) and all(map(self.can_stay, self.checks)) and self.can_batch(self.work)
+            return "it has unproved indices of both kinds, ints and tensors"
+        if problem := self.obstacle_in(self.work):
+            return problem
+        is_plain = targets == mlir.carried(self.loop) and all(map(self.can_stay, self.checks))
+        return None if is_plain else "it prints, calls an `extern`, or checks a number that it reads from a tensor"
 
     def can_stay(self, op: ir.OpView) -> bool:
         """Whether the host can run it in the loop of checks. A symbol cannot be defined both there and outside."""
         calls_python = any(inner.name in ("ss.extern", "ss.report") for inner in mlir.walk(op))
         return _is_on_scalars(op) and not calls_python and op.name != "ss.symbol"
 
-    def can_batch(self, work: Iterable[ir.OpView]) -> bool:
+    def obstacle_in(self, work: Iterable[ir.OpView]) -> str | None:
         """Also finds the values and the symbols that vary."""
         for op in work:
             if op.name == "scf.if":
                 inside = [inner for block in mlir.blocks(op) for inner in list(block.operations)[:-1]]
-                if op.operands[0] in self.varying or not self.can_batch(inside):
-                    return False
-            elif mlir.blocks(op) or (mlir.has_effects(op) and op.name != "ss.symbol"):
-                return False
+                if op.operands[0] in self.varying:
+                    return "an `if` in it depends on its variable; `where` would not"
+                if problem := self.obstacle_in(inside):
+                    return problem
+            elif mlir.blocks(op):
+                return "it holds a loop"
+            elif mlir.has_effects(op) and op.name != "ss.symbol":
+                return "it makes a size, or has a check in a branch"
             if not self.varying.isdisjoint(_reads(op)):
                 types = [ops.from_mlir(result.type) for result in op.results]
                 shape = [size for type_ in types if isinstance(type_, TensorType) for size in type_.shape]
                 has_own_size = any(self.symbols.intersection(size.symbols()) for size in shape)
-                if op.name not in BATCHABLE or has_own_size or self.has_varying_place(op):
-                    return False
+                if has_own_size:
+                    return "a size in it depends on its variable; a mask would not"
+                if op.name not in BATCHABLE or self.has_varying_place(op):
+                    return "what it updates, sorts or selects depends on its variable"
                 self.varying.update(op.results)
                 self.symbols.update([ops.symbol_of(op)] if op.name == "ss.symbol" else [])
-        return True
+        return None
 
     def has_varying_place(self, op: ir.OpView) -> bool:
         """Whether it writes to a place, or sorts a number of keys, that differs from step to step."""

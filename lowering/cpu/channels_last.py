@@ -15,16 +15,21 @@ Each result that moves is also transposed back, and that copy stays only if some
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir, sizes
+from shapescript.dialect import mlir, scalars, sizes
+from shapescript.dialect.scalars import compare
 from shapescript.dialect.sizes import Size, estimate
+from shapescript.lowering.cpu.winograd import Convolution
+from shapescript.lowering.fusion.choices import either
+from shapescript.lowering.linalg.constants import Constants
 from shapescript.lowering.linalg.generics import Generic, Input, Read, loop_index, loop_symbol, make_generic
 from shapescript.lowering.linalg.reads import in_order, make_contraction
-from shapescript.lowering.linalg.shapes import Shapes
+from shapescript.lowering.linalg.shapes import Shapes, tensor_type
 
 _LEAST_CHANNELS, _LEAST_PIXELS = 16, 12
 
@@ -38,12 +43,12 @@ class _Moved:
 
 
 def put_channels_last(module: ir.Module) -> None:
-    mover = _Mover()
-    for op in [op for function in mlir.functions(module) for op in mlir.walk(function) if op.name == "linalg.generic"]:
-        with ir.InsertionPoint(op), op.location:
-            mover.visit(Generic(op, mover.shapes))
-    if mover.moved:
-        mlir.clean(module)
+    for function in mlir.functions(module):
+        mover = _Mover(function)
+        for op in [op for op in mlir.walk(function) if op.name == "linalg.generic"]:
+            with ir.InsertionPoint(op), op.location:
+                mover.visit(Generic(op, mover.shapes))
+        mlir.erase_dead_ops(mlir.body(function))
 
 
 def _last(loop: int, op: Generic) -> list[int]:
@@ -62,20 +67,43 @@ def _slides(op: Generic, read: Read) -> bool:
 
 
 class _Mover:
-    def __init__(self) -> None:
+    def __init__(self, function: ir.OpView) -> None:
         self.shapes, self.moved = Shapes(), dict[ir.Value, _Moved]()
+        self.constants = Constants(function, self.shapes)
 
     def visit(self, op: Generic) -> None:
         if op.contraction:
             if (channel := self.channel_of_weights(op)) is not None:
-                assert op.contraction
-                order, (weights,), (image,) = _last(channel, op), op.contraction.left.reads, op.contraction.right.reads
-                reads = (in_order(self.from_new_layout(read), order) for read in (image, weights))
-                self.replace(op, make_contraction(op, [op.extents[loop] for loop in order], *reads), order)
+                self.swap_operands(op, channel)
         elif loops := self.channel_loops(op):
             channel = loops[0]
             order = _last(channel, op) if channel is not None and channel < op.rank else range(len(op.extents))
             self.replace(op, self.reordered(op, order, channel), order)
+
+    def swap_operands(self, op: Generic, channel: int) -> None:
+        """If the sizes do not yet say whether Winograd's algorithm pays, the host decides."""
+        assert op.contraction
+        (weights,), image = op.contraction.left.reads, self.from_new_layout(op.contraction.right.reads[0])
+        found = Convolution.find(op, image, weights)
+        order = found.order if found else _last(channel, op)
+
+        def directly() -> ir.Value:
+            return make_contraction(
+                op, [op.extents[i] for i in order], in_order(image, order), in_order(weights, order)
+            )
+
+        margins = found.margins(self.constants.is_worth_keeping(weights.tensor)) if found else []
+        if not found or any(size.literal is not None and size.literal < least for size, least in margins):
+            return self.replace(op, directly(), order)
+        tests = [compare("sge", self.shapes.emit(size), least) for size, least in margins if size.literal is None]
+        if not tests:
+            return self.replace(op, found.emit(), order)
+        pays, type_ = (
+            functools.reduce(functools.partial(scalars.op, "arith.andi"), tests),
+            tensor_type([op.extents[i] for i in order[: op.rank]], op.element),
+        )
+        branch = either(pays, [type_], "Winograd's algorithm pays", lambda: [found.emit()], lambda: [directly()])
+        return self.replace(op, branch.result, order)
 
     def channel_of_weights(self, op: Generic) -> int | None:
         """Gives the loop over the output channels, if a contraction is better with its operands swapped."""

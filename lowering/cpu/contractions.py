@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from torch_mlir import ir
 
+from shapescript.dialect import mlir
 from shapescript.dialect.sizes import ONE, ZERO, Size, estimate, product
 from shapescript.lowering.cpu.dots import FEW_ROWS, Dots
 from shapescript.lowering.cpu.frame import Frame
 from shapescript.lowering.cpu.loops import LoopNest
 from shapescript.lowering.cpu.neon_panels import NeonPanels
-from shapescript.lowering.cpu.panels import PairedPanels, Panels
+from shapescript.lowering.cpu.paired_panels import Bf16Pairs, IntegerPairs, VnniPairs
+from shapescript.lowering.cpu.panels import Panels
 from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Routine, Shape
 from shapescript.lowering.cpu.scope import call_shared
+from shapescript.lowering.cpu.tile_panels import TilePanels
 from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
 from shapescript.lowering.cpu.windowed import Sides, emit_windowed
-from shapescript.lowering.native import code
-from shapescript.lowering.native.code import Int
-from shapescript.lowering.native.features import multiplies_bf16
+from shapescript.lowering.native import code, features
+from shapescript.lowering.native.code import Int, Unit
 from shapescript.lowering.native.lanes import memory_type
 
 
@@ -43,25 +45,44 @@ def _call_routine(frame: Frame, shape: Shape, rows: Int, arguments: Sequence[ir.
 
         frame.unit.call(frame.unit.once((kind, shape), kind.__name__, define), arguments)
 
-    def panels() -> None:
-        if frame.cpu.may_multiply_bf16 and shape.left == shape.right == ir.BF16Type.get():
-            return code.either(multiplies_bf16(frame.unit), partial(call, PairedPanels), partial(call, Panels))
-        return call(NeonPanels if frame.cpu.multiplies_by_lane else Panels)
+    def first_offered(kinds: Sequence[tuple[Callable[[Unit], ir.Value], type[Routine]]], plain: type[Routine]) -> None:
+        if not kinds or not frame.cpu.has_extensions:
+            return call(plain)
+        (is_offered, kind), *rest = kinds
+        return code.either(is_offered(frame.unit), partial(call, kind), partial(first_offered, rest, plain))
 
-    if shape.strip_width:
-        return _by_rows(rows, panels, partial(call, Panels, replace(shape, has_few_rows=True)), FEW_ROWS_FOR_STRIPS)
+    def panels() -> None:
+        if frame.cpu.multiplies_by_lane:
+            return call(NeonPanels)
+        if isinstance(shape.result, ir.IntegerType) and shape.left != shape.result:
+            return first_offered([(features.has_vnni, VnniPairs)], IntegerPairs)
+        if is_bf16:
+            kinds = [(features.has_tiles, TilePanels), (features.multiplies_bf16, Bf16Pairs)]
+            return first_offered(kinds[left_step != 1 :], Panels)
+        return call(Panels)
+
     *_, left_step, right_step, right_column, _ = shape.sizes
+    is_bf16 = shape.left == shape.right == ir.BF16Type.get()
+    if shape.strip_width:
+        few = partial(call, Panels, replace(shape, has_few_rows=True))
+        return _by_rows(rows, panels, few, FEW_ROWS if is_bf16 else FEW_ROWS_FOR_STRIPS)
     if not left_step == right_step == 1 or right_column == 1:
         return panels()
     # For so few rows, transposing the right operand would cost more than the dot products do.
     return _by_rows(rows, panels, partial(call, Dots))
 
 
+def _type_of(element: ir.Value) -> ir.Type:
+    """An integer's type does not say whether it has a sign, but the way in which it is widened does."""
+    is_unsigned = any(user.name == "arith.extui" for user in mlir.users(element))
+    return ir.IntegerType.get_unsigned(mlir.width(element.type)) if is_unsigned else element.type
+
+
 def _emit_contraction(frame: Frame, stage: TiledStage, left: int, right: int) -> None:
     """Calls a routine for one row loop, one column loop and one summed loop, from inside all the others."""
     row, column, inner = _longest(stage.row_loops), stage.parallel[-1], _longest(stage.reductions)
     strides = row.strides[left], inner.strides[left], inner.strides[right], column.strides[right], row.strides[-1]
-    types = [stage.operands[i].root.type.element_type for i in (left, right, -1)]
+    types = [_type_of(stage.elements[left]), _type_of(stage.elements[right]), stage.op.element]
     outer_sums = [loop for loop in stage.reductions if loop is not inner]
     row_multiple = math.gcd(*(int(factor) for _, factor in row.extent.terms))
 

@@ -236,7 +236,11 @@ class LoopNest:
 
         # A costly body needs wide steps: LLVM interleaves those, and would emit separate rows one after another.
         short = self.width * _SHORT
-        if not parallel or self.unroll == 1 or self.register < _ROWS or self.cost > 8 or (extent.known or 0) >= short:
+        if (
+            parallel and self.op.contraction and self.register >= _ROWS
+        ):  # The rows share the loads of the other operand.
+            together()
+        elif not parallel or self.unroll == 1 or self.register < _ROWS or self.cost > 8 or (extent.known or 0) >= short:
             one_by_one()
         elif extent.known is not None:
             together()

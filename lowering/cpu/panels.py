@@ -20,7 +20,7 @@ from shapescript.lowering.cpu.routines import STEPS, UNROLLED, Routine
 from shapescript.lowering.linalg.shapes import element_bytes
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
-from shapescript.lowering.native.lanes import Lanes, memory_type
+from shapescript.lowering.native.lanes import memory_type
 
 STRIP_STEPS = 512  # in a block of strips, which need no room on the stack
 _UNROLLED_FROM = 12  # sums
@@ -39,7 +39,7 @@ class Panels(Routine):
 
     def emit(self) -> None:
         self.panel = code.stack_memory(
-            self.shape.result, (min(self.depth.known or STEPS, STEPS) * self.widest + 1) * self.lanes
+            self.shape.result, (min((self.depth.known or STEPS) + self.lanes, STEPS) * self.widest + 1) * self.lanes
         )
         self.compact = _COMPACT_BYTES // element_bytes(self.shape.result)
         is_narrow = self.shape.left != self.shape.result
@@ -259,34 +259,3 @@ class Panels(Routine):
             factor = code.splat(self.factor(start, k, left_step), self.lanes)
             result += [self.multiply_add(factor, column, totals[len(result) + j]) for j, column in enumerate(columns)]
         return result
-
-
-class PairedPanels(Panels):
-    """For two bf16 operands. Each lane holds two successive terms of the sum, and one instruction adds both."""
-
-    terms = 2
-    features = ("+avx512bf16",)
-
-    def across_sum(
-        self, at: Callable[[Int], ir.Value], k: Int, stop: Int, stride: Int, type_: ir.Type, mask: ir.Value | None
-    ) -> ir.Value:
-        def bits(term: Int) -> Values:
-            widened = self.read(at(term), stride, type_, mask)
-            return [op("arith.bitcast", widened, to=code.vector_of(code.integer(32), self.lanes))]
-
-        (low,) = bits(k)
-        (high,) = code.choose(k + 1 < stop, lambda: bits(k + 1), [mlir.constant(0, low.type)])
-        both = op("arith.ori", op("arith.shrui", low, mlir.constant(16, low.type)), high)
-        return op("arith.bitcast", both, to=self.vector)
-
-    def along_sum(self, address: ir.Value, stride: Int, type_: ir.Type, count: Int | None = None) -> ir.Value:
-        mask = None if count is None else code.first_lanes(count, 2 * self.lanes)
-        lanes = Lanes(self.unit, self.cpu, 2 * self.lanes, mask)
-        halves = lanes.vector(lanes.load(address, stride, type_))
-        # A stride of 0 fills every lane, and the half past an odd end must be 0.
-        halves = halves if mask is None or stride.known != 0 else select(mask, halves, mlir.constant(0, halves.type))
-        return op("llvm.bitcast", halves, to=self.vector)
-
-    def multiply_add(self, factor: ir.Value, column: ir.Value, total: ir.Value) -> ir.Value:
-        pairs = [op("llvm.bitcast", x, to=code.vector_of(self.shape.left, 2 * self.lanes)) for x in (column, factor)]
-        return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", self.vector, [total, *pairs])

@@ -71,4 +71,5 @@ def _emit_plans(shapes: Shapes, group: Group, outputs: Sequence[Generic]) -> Seq
     if not group.may_have_large_weights:
         return fused()
     are_large = scalars.compare("ugt", shapes.emit(group.weights), LARGE_WEIGHTS)
-    return list(either(are_large, outputs, "the weights are large", partial(copy_ops, group, outputs), fused).results)
+    types, unfused = [op.result.type for op in outputs], partial(copy_ops, group, outputs)
+    return list(either(are_large, types, "the weights are large", unfused, fused).results)

@@ -45,17 +45,31 @@ def _scan(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Valu
 
     def running(place: Int, lanes: int, mask: ir.Value | None, summing: Callable[[ir.Value], ir.Value]) -> ir.Value:
         narrow = code.vector_of(element, lanes)
-        value = load(advance(source, place, element), narrow, mask)
+
+        def turned(x: ir.Value) -> ir.Value:
+            return code.shuffle(x, x, range(lanes)[::-1]) if primitive.is_reversed and lanes == _RUN else x
+
+        mask = None if mask is None else turned(mask)
+        value = turned(load(advance(source, place, element), narrow, mask))
         total = summing(value if wide == element else op("arith.extf", value, to=code.vector_of(wide, lanes)))
-        store(total if wide == element else op("arith.truncf", total, to=narrow), advance(result, place, element), mask)
+        rounded = total if wide == element else op("arith.truncf", total, to=narrow)
+        store(turned(rounded), advance(result, place, element), mask)
         return total
+
+    def start(i: Int, count: int) -> Int:
+        """Where `count` steps from step `i` on lie."""
+        return length - i - count if primitive.is_reversed else i
 
     def down_columns() -> None:
         first = tile % strips * _STRIP
         mask = code.first_lanes((inner - first).min(_STRIP), _STRIP)
 
         def step(i: Int, totals: Values) -> Values:
-            return [running((tile // strips * length + i) * inner + first, _STRIP, mask, partial(combine, totals[0]))]
+            return [
+                running(
+                    (tile // strips * length + start(i, 1)) * inner + first, _STRIP, mask, partial(combine, totals[0])
+                )
+            ]
 
         code.fold(0, length, 1, [mlir.constant(primitive.identity, code.vector_of(wide, _STRIP))], step)
 
@@ -70,7 +84,7 @@ def _scan(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Valu
                     x = combine(x, code.shuffle(nothing, x, range(_RUN - shift, 2 * _RUN - shift)))
                 return combine(x, before[0])
 
-            total = running(tile * length + i, _RUN, mask, summing)
+            total = running(tile * length + start(i, _RUN), _RUN, mask, summing)
             return [code.shuffle(total, total, [_RUN - 1] * _RUN)]
 
         before = code.fold(0, whole, _RUN, [zero], step)

@@ -13,7 +13,6 @@ from shapescript.lowering.fusion.budget import Budget
 from shapescript.lowering.fusion.grouping import LARGE_WEIGHTS, Group
 from shapescript.lowering.kernel.ops import PLANS
 from shapescript.lowering.linalg import intrinsics
-from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.shapes import Shapes
 
 EmitPlan = Callable[[], Sequence[ir.Value]]
@@ -30,9 +29,9 @@ def tuned_pick(candidates: Sequence[str]) -> ir.Value:
     return intrinsics.call("choose", [], [ir.IndexType.get()], candidates=names).result
 
 
-def either(condition: ir.Value, outputs: Sequence[Generic], when: str, then: EmitPlan, usual: EmitPlan) -> ir.OpView:
-    """Emits a branch between two plans for `outputs`. `when` describes the condition for `--emit kernels`."""
-    branch = mlir.create("scf.if", [op.result.type for op in outputs], [condition], regions=2)
+def either(condition: ir.Value, types: Sequence[ir.Type], when: str, then: EmitPlan, usual: EmitPlan) -> ir.OpView:
+    """Emits a branch between two plans for some tensors. `when` describes the condition for `--emit kernels`."""
+    branch = mlir.create("scf.if", types, [condition], regions=2)
     branch.attributes[PLANS] = ir.StringAttr.get(when)
     for region, emit in zip(branch.regions, (then, usual), strict=True):
         with ir.InsertionPoint(region.blocks.append()):

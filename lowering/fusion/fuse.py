@@ -97,6 +97,10 @@ def copy_ops(group: Group, outputs: Sequence[Generic], replacements: Replacement
     return [made[op.result] for op in outputs]
 
 
+def _types(outputs: Sequence[Generic]) -> list[ir.Type]:
+    return [op.result.type for op in outputs]
+
+
 def _mark_few_rows(block: ir.Block) -> None:
     for op in block.operations:
         if op.name == FUSED:
@@ -117,7 +121,9 @@ def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[
             return by_columns()
         when = f"few{' or wide' * bool(budget.fused_width)} rows meet large weights"
         return list(
-            choices.either(choices.splits_columns(shapes, group, budget), outputs, when, by_columns, whole).results
+            choices.either(
+                choices.splits_columns(shapes, group, budget), _types(outputs), when, by_columns, whole
+            ).results
         )
 
     if (rows.literal or 1) > budget.few_rows:
@@ -130,7 +136,7 @@ def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[
         f"up to {budget.few_rows} rows meet large weights",
     )
     branch = choices.either(
-        condition, outputs, when, partial(_emit_parts, shapes, group, joined, outputs, budget), usual
+        condition, _types(outputs), when, partial(_emit_parts, shapes, group, joined, outputs, budget), usual
     )
     _mark_few_rows(mlir.body(branch))
     return list(branch.results)
@@ -167,7 +173,7 @@ def _emit_kernel_or_passes(
         choices.shares_rows(shapes, group, length, budget.long_row),
         partial(copy_ops, group, outputs, made),
     )
-    branch = choices.either(condition, outputs, "there are few, long rows", unfused, whole)
+    branch = choices.either(condition, _types(outputs), "there are few, long rows", unfused, whole)
     _fuse_block(mlir.body(branch), replace(budget, long_row=None), regrouping.why_not_in_passes)
     if regrouping.rows_in_a_tile(group) == 1:
         _mark_few_rows(mlir.body(branch))

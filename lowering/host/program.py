@@ -354,7 +354,7 @@ class HostProgram:
         self.announce(plain_workload(f"`{name}` is a kernel of its own", self.shapes, moved))
         buffers = [*map(self.value, tensors), *([] if in_place else [self.allocate(op.result)])]
         function = mlir.text(op, "function") if "function" in op.attributes else "add"
-        primitive = Primitive(name, op.result.type.element_type, function)
+        primitive = Primitive(name, op.result.type.element_type, function, "reversed" in op.attributes)
         self.backend.run_primitive(self, primitive, buffers, extents)
         return [buffers[0 if in_place else -1]]
 

@@ -27,6 +27,7 @@ class Primitive:
     name: str
     element: ir.Type
     function: str = "add"  # This is how a scan or a scatter combines two elements.
+    is_reversed: bool = False  # A scan on a CPU may start from the end.
 
     @property
     def identity(self) -> float:

@@ -63,6 +63,7 @@ class _Lowering:
         self.values: dict[ir.Value, Any] = {}  # a `Factored` for a tensor, and an `ir.Value` for a scalar
         wishes = from_attribute(source.attributes["ss.schedule"]) if "ss.schedule" in source.attributes else {}
         self.schedule: dict[str | None, int] = wishes
+        self.frozen = mlir.numbers(source, intrinsics.FROZEN) if intrinsics.FROZEN in source.attributes else []
 
     def function(self) -> None:
         block = mlir.body(self.source)
@@ -143,9 +144,13 @@ class _Lowering:
 
     def ss_argument(self, op: ir.OpView, slot: ir.Value, *shape: ir.Value) -> Any:
         value = self.borrowed("argument", op, [slot])
-        if intrinsics.FROZEN in self.source.attributes and "leaf" in op.attributes and isinstance(value, Factored):
-            if leaf_of(op)[0].number in mlir.numbers(self.source, intrinsics.FROZEN):
-                mlir.owner(value.tensor).attributes[intrinsics.FROZEN] = ir.UnitAttr.get()
+        if (
+            isinstance(value, Factored)
+            and "leaf" in op.attributes
+            and self.frozen
+            and leaf_of(op)[0].number in self.frozen
+        ):
+            mlir.owner(value.tensor).attributes[intrinsics.FROZEN] = ir.UnitAttr.get()
         return value
 
     def ss_receive(self, op: ir.OpView, *shape: ir.Value) -> Any:
@@ -349,7 +354,7 @@ class _Lowering:
         return Factored(self.shapes, tensor, tuple((size,) for size in shape)).without_units()
 
     def ss_scan(self, op: ir.OpView, *operands: Any) -> Factored:
-        attributes = {name: op.attributes[name] for name in op.attributes if name == "function"}
+        attributes = {name: op.attributes[name] for name in op.attributes if name in ("function", "reversed")}
         return self.primitive(op.name.removeprefix("ss."), op.result, list(map(_whole, operands)), **attributes)
 
     ss_sort = ss_scatter = ss_scan

@@ -23,7 +23,8 @@ Input = tuple[ir.Value, Map]
 WINDOW = "ss.window"  # marks a generic that only reads a tensor at affine places, all of which are inside it
 PROLOGUE = "ss.prologue"  # marks a contraction that computes its right operand as it reads it
 IN_STRIPS = "ss.in_strips"  # marks a contraction whose right operand has been packed by `cpu/strips.py`
-CASTS = ("arith.extf",)
+OF_INTEGERS = "ss.of_integers"  # marks a contraction that widens both of its operands to i32 as it reads them
+CASTS, INTEGER_CASTS = ("arith.extf",), ("arith.extsi", "arith.extui")
 LINEAR = {"arith.addi": "+", "arith.subi": "-", "arith.muli": "*"}
 _COMBINERS = {
     **dict.fromkeys(("arith.addf", "arith.addi"), "add"),
@@ -255,7 +256,8 @@ class Generic:
         multiply = mlir.defined_by(self.value, "arith.mulf", "arith.muli")
         if self.combiner != "add" or multiply is None or not self.rank:
             return None
-        values = [v if (cast := mlir.defined_by(v, *CASTS)) is None else cast.operands[0] for v in multiply.operands]
+        casts = INTEGER_CASTS if OF_INTEGERS in self.op.attributes else CASTS
+        values = [v if (cast := mlir.defined_by(v, *casts)) is None else cast.operands[0] for v in multiply.operands]
         if len(factors := list(filter(None, map(self._factor, values)))) < 2:
             return None
         left, right = sorted(factors, key=lambda factor: self.rank - 1 in factor.loops)
@@ -304,5 +306,5 @@ class Generic:
         return values.get(self.value, self.value)
 
     def copy_hints(self, result: ir.Value) -> None:
-        for name in (name for name in ("ss.tiles", PROLOGUE) if name in self.op.attributes):
+        for name in (name for name in ("ss.tiles", PROLOGUE, OF_INTEGERS) if name in self.op.attributes):
             mlir.owner(result).attributes[name] = self.op.attributes[name]

@@ -20,17 +20,26 @@ from shapescript.lowering.native.code import Int, Unit, integer, lanes_of, vecto
 from shapescript.lowering.native.target import Cpu
 
 _IN_LIBMVEC = ("exp", "log", "sin", "cos", "pow")  # Only glibc 2.35 and later has the others.
+_CODES = 16
 _IN_HARDWARE = ("math.sqrt", "math.absf", "math.floor", "math.ceil", "math.roundeven")
 
 
 def held_type(type_: ir.Type) -> ir.Type:
     if isinstance(type_, ir.F16Type | ir.BF16Type):
         return integer(16)
+    if isinstance(type_, ir.IntegerType):
+        return integer(type_.width)
     return integer() if isinstance(type_, ir.IndexType) else type_
 
 
 def memory_type(type_: ir.Type) -> ir.Type:
     return integer(8) if type_ == integer(1) else held_type(type_)
+
+
+def extend(value: ir.Value, type_: ir.Type, bits: int) -> ir.Value:
+    """Widens integers. They are signed unless `type_` says otherwise."""
+    name = "arith.extui" if ir.IntegerType(type_).is_unsigned else "arith.extsi"
+    return op(name, value, to=vector_of(integer(bits), lanes_of(value)))
 
 
 def calls_libm(inner: ir.OpView) -> bool:
@@ -51,6 +60,8 @@ class Spread:
 
     value: ir.Value
     step: int = 0
+    # If the vector is a function of a 4-bit code and of uniform values: the codes, and its value for each code.
+    lookup: tuple[ir.Value, ir.Value] | None = None
 
     @property
     def is_uniform(self) -> bool:
@@ -144,6 +155,8 @@ class Lanes:
         return Spread(mlir.constant(number, held_type(type_)))
 
     def widen(self, value: ir.Value, type_: ir.Type) -> ir.Value:
+        if isinstance(type_, ir.IntegerType):
+            return extend(value, type_, 32)
         return vector_math.widen(value, type_, self.cpu.converts_f16)
 
     def _step(self, inner: ir.OpView, operands: Sequence[Spread]) -> int | None:
@@ -170,7 +183,28 @@ class Lanes:
             return self.constant(inner.result)
         step = self._step(inner, operands)
         values = [self.vector(x) if step is None else x.value for x in operands]
-        return Spread(self._emit(inner, values, self.count if step is None else None), step or 0)
+        result = self._emit(inner, values, self.count if step is None else None)
+        if step is None and self.cpu.looks_up_floats and (lookup := self._table(inner, operands)):
+            is_f32 = isinstance(inner.result.type, ir.F32Type)
+            return Spread(self._looked_up(*lookup) if is_f32 else result, lookup=lookup)
+        return Spread(result, step or 0)
+
+    def _table(self, inner: ir.OpView, operands: Sequence[Spread]) -> tuple[ir.Value, ir.Value] | None:
+        """Widening a 4-bit weight takes several ops. Done once on all 16 codes, they leave one permutation for each register."""
+        varying = [x for x in operands if not x.is_uniform]
+        if len(varying) != 1 or varying[0].step or self.count != _CODES or not inner.name.startswith("arith."):
+            return None
+        if inner.name == "arith.andi" and _CODES - 1 in map(mlir.constant_value, inner.operands):
+            return (varying[0].value, code.ramp(_CODES, 8)) if inner.result.type == integer(8) else None
+        if varying[0].lookup is None or inner.name.startswith(("arith.div", "arith.rem", "arith.floordiv")):
+            return None
+        codes, table = varying[0].lookup
+        return codes, self._emit(inner, [self.vector(x) if x.is_uniform else table for x in operands], _CODES)
+
+    def _looked_up(self, codes: ir.Value, table: ir.Value) -> ir.Value:
+        """The instruction ignores all but the low 4 bits."""
+        places = op("arith.extui", codes, to=vector_of(integer(32), _CODES))
+        return code.intrinsic("llvm.x86.avx512.permvar.sf.512", table.type, [table, places])
 
     def _emit(self, inner: ir.OpView, values: Sequence[ir.Value], lanes: int | None) -> ir.Value:
         name, source, result = inner.name, inner.operands[0].type, inner.result.type

@@ -15,7 +15,10 @@ class Cpu:
     registers: int
     converts_f16: bool
     scales_vectors: bool = False  # by powers of two, in one instruction
-    may_multiply_bf16: bool = False  # Some CPUs of this variant have AVX512-BF16, so the code asks as it runs.
+    looks_up_floats: bool = False  # One instruction picks each of 16 lanes from a register of 16.
+    has_extensions: bool = (
+        False  # Some CPUs of this variant have AVX512-BF16, VNNI or AMX, so the code asks as it runs.
+    )
     multiplies_by_lane: bool = False  # A multiply-add can take its factor from one lane of a register.
     has_nan_extremes: bool = False  # One instruction gives the greater or the lesser float, or NaN if either is.
     vector_abi: str | None = None  # the letter by which glibc's libmvec names its functions for this width
@@ -38,7 +41,8 @@ X86_64 = (
         registers=32,
         converts_f16=True,
         scales_vectors=True,
-        may_multiply_bf16=True,
+        looks_up_floats=True,
+        has_extensions=True,
         vector_abi="e",
     ),
 )

@@ -50,14 +50,24 @@ def _targets(options: argparse.Namespace, module: program.Module) -> Targets:
     for name in (name for name in asked if name not in (*CPUS, *ARCHITECTURES)):
         raise UsageError(f"unknown --arch `{name}`; choose from native, {', '.join([*CPUS, *ARCHITECTURES])}")
     gpus = [name for name in ARCHITECTURES if name in asked] or DEFAULT_ARCHITECTURES
-    return Targets(devices, [name for name in CPUS if name in asked] or list(family()), gpus, options.grad)
+    parameters = {p.name.text for function in module.functions.values() for p in function.syntax.parameters}
+    for name in (name for name in options.frozen if name not in parameters):
+        raise UsageError(f"--frozen takes a parameter's name, and no function of {options.file} has `{name}`")
+    return Targets(
+        devices, [name for name in CPUS if name in asked] or list(family()), gpus, options.grad, options.frozen
+    )
 
 
 def _build_c_library(options: argparse.Namespace, module: program.Module, targets: Targets) -> None:
     from shapescript.c_library import building
     from shapescript.lowering.native.target import CPUS
 
-    for option, value in {"-o": options.output, "--emit": options.emit, "--grad": options.grad}.items():
+    for option, value in {
+        "-o": options.output,
+        "--emit": options.emit,
+        "--grad": options.grad,
+        "--frozen": options.frozen,
+    }.items():
         if value:
             raise UsageError(f"--c-library cannot be given with {option}")
     if len({CPUS[cpu].architecture for cpu in targets.cpus}) > 1:
@@ -75,7 +85,7 @@ def _build_c_library(options: argparse.Namespace, module: program.Module, target
 def _emit_stablehlo(options: argparse.Namespace, module: program.Module) -> None:
     from shapescript import to_stablehlo
 
-    for option, value in {"--grad": options.grad, "--c-library": options.c_library}.items():
+    for option, value in {"--grad": options.grad, "--frozen": options.frozen, "--c-library": options.c_library}.items():
         if value:
             raise UsageError(f"--emit stablehlo cannot be given with {option}")
     for name in (name for name in options.function if name not in module.functions):
@@ -136,6 +146,13 @@ def ssc(arguments: Sequence[str] | None = None) -> int:
     add_defines(parser)
     parser.add_argument("--arch", action="append", default=[], help="such as sm_90, x86-64-v3, aarch64 or native")
     parser.add_argument("--grad", action="store_true", help="add the backward kernels, for training")
+    parser.add_argument(
+        "--frozen",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="add CPU code for calls that freeze this parameter",
+    )
     parser.add_argument("--emit", choices=_STAGES, help="print a stage instead")
     parser.add_argument(
         "--function", metavar="NAME", action="append", default=[], help="with --emit stablehlo, give only these"

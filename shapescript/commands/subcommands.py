@@ -23,18 +23,23 @@ from shapescript.commands.options import (
 )
 from shapescript.flags import add_checks, add_defines
 from shapescript.frontend import program
-from shapescript.frontend.diagnostics import CompileError, Failure
+from shapescript.frontend.diagnostics import CompileError, Diagnostic, Failure
 from shapescript.frontend.diagnostics.explain import explanations
 from shapescript.frontend.syntax.reading import read_stream
 from shapescript.importer.errors import UnsupportedError
 from shapescript.runtime.abi import ARCHITECTURES
+from shapescript.slow_loops import slow_loops
+
+
+def _diagnostics(file: str) -> list[Diagnostic]:
+    found = program.analyse(file)
+    has_errors = any(diagnostic.severity == "error" for diagnostic in found.diagnostics)
+    return [*found.diagnostics, *([] if has_errors else slow_loops(found))]
 
 
 def _check(options: argparse.Namespace) -> int:
     # Two files may import the same third one.
-    found = list(
-        {(str(d.span), d.code): d for file in options.files for d in program.analyse(file).diagnostics}.values()
-    )
+    found = list({(str(d.span), d.code): d for file in options.files for d in _diagnostics(file)}.values())
     if options.format == "json":
         import json
 

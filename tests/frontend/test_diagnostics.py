@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shapescript import CompileError, frontend, to_stablehlo
+from shapescript import CompileError, frontend, slow_loops, to_stablehlo
 from shapescript.frontend.diagnostics import render
 from shapescript.frontend.diagnostics.explain import explanations
 from shapescript.frontend.program import analyse
@@ -17,7 +17,7 @@ PROGRAMS = sorted(SNAPSHOTS.glob("*.ss"))
 CODES = sorted(
     {
         code
-        for path in Path(frontend.__file__).parent.rglob("*.py")
+        for path in (*Path(frontend.__file__).parent.rglob("*.py"), Path(slow_loops.__file__))
         for code in re.findall(r"\b[EW]\d{4}\b", path.read_text(encoding="utf-8"))
     }
 )
@@ -38,7 +38,7 @@ def check_example(tmp_path, monkeypatch):
                 to_stablehlo.export(program.main, to_stablehlo.own_functions(program.main), True, is_portable=False)
             except CompileError as error:
                 return error.diagnostics
-        return program.diagnostics
+        return slow_loops.slow_loops(program) if code == "W0403" else program.diagnostics
 
     return check
 

@@ -265,3 +265,16 @@ def test_a_schedule_sets_the_tiles():
     text = "@schedule(tile=(m=77))\nfn f(x: [m n]) -> [m n] = x * 2"
     assert 'schedule = {rule = "requested", tiles = [77, "whole"]}' in stage_of(text, "scheduled")
     assert "arith.constant 77 : index" in stage_of(text, "tiled")
+
+
+@pytest.mark.parametrize(("axis", "name"), [(0, "m"), (1, "n")])
+def test_a_scan_between_flips_is_one_kernel(axis, name):
+    text = f"fn f(x: [m n]) -> [m n] = flip(x, over={name}) |> cumsum(over={name}) |> flip(over={name})"
+    backwards = shapescript.compile(text).f
+    for shape in ((1, 1), (3, 8), (5, 77), (0, 4), (70, 3)):
+        x = torch.randint(-9, 9, shape).float()
+        for at_end in (True, False):
+            assert torch.equal(backwards(guarded(x, at_end)), x.flip(axis).cumsum(axis).flip(axis))
+    with shapescript.profile() as p:
+        backwards(x)
+    assert len(p.to_json()["kernels"]) == 1
