@@ -69,9 +69,10 @@ fuzz: MINUTES ?= 10
 fuzz: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m generator.fuzz --minutes $(MINUTES) $(SEED:%=--seed %)
 
-# The other properties, on many more cases than `make test` gives them, and a compiled model in two processes.
+# Every test, with those that are marked as long, the properties on many more cases, and a compiled model in two processes.
 test-long: $(INSTALLED)
-	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests/properties tests/importer/distributed.py tests/language/test_windows.py tests/gradients/test_builtins.py
+	SHAPESCRIPT_FUZZ=long $(BIN)/pytest -q -n auto tests
+	$(BIN)/pytest -q tests/importer/distributed.py
 
 # It downloads the published weights.
 bench: $(INSTALLED)
@@ -81,6 +82,8 @@ bench: $(INSTALLED)
 	$(BIN)/python bench/training.py
 	$(BIN)/python bench/gpt_step.py
 	$(BIN)/python bench/layers.py
+	$(BIN)/python bench/products.py
+	$(BIN)/python bench/deployed.py
 	$(BIN)/python bench/tools.py
 	$(BIN)/python bench/c_call.py
 	$(BIN)/python bench/pretrained.py

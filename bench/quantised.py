@@ -1,10 +1,15 @@
 """Times SmolLM2 with weights of 16, 8 and 4 bits, and gives the perplexity of each.
 
+llama.cpp takes part if the extra `bench-llama` is installed.
+
 The text is the start of the language reference that comes with Python, in windows of 512 tokens.
 """
 
+import importlib.util
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import ModuleType
@@ -24,35 +29,51 @@ from generate import generate  # noqa: E402
 WINDOW, WINDOWS, PROMPT, NEW_TOKENS = 512, 4, 128, 32
 
 
-def perplexity(program: ModuleType, weights: Any, windows: torch.Tensor) -> float:
-    losses = [torch.nn.functional.cross_entropy(program.logits(ids[None], weights)[0, :-1], ids[1:]) for ids in windows]
+class Ours:
+    def __init__(self, program: ModuleType, weights: Any) -> None:
+        self.program, self.weights = program, shapescript.freeze(weights)
+        self.bytes = sum(x.nbytes for x in weights.state_dict().values())
+
+    def generate(self, prompt: torch.Tensor, count: int) -> None:
+        list(generate(self.program, self.weights, prompt[None], count))
+
+    def logits(self, ids: torch.Tensor) -> Any:
+        return self.program.logits(ids[None], self.weights)[0]
+
+
+def perplexity(model: Any, windows: torch.Tensor) -> float:
+    losses = [torch.nn.functional.cross_entropy(model.logits(ids)[:-1], ids[1:]) for ids in windows]
     return float(torch.stack(losses).mean().exp())
 
 
-def cases(program: ModuleType, weights: Any, ids: torch.Tensor) -> list[Callable[[], object]]:
-    """Reading a prompt, and generating."""
-    return [
-        lambda: list(generate(program, weights, ids[None, :PROMPT], 1)),
-        lambda: list(generate(program, weights, ids[None, :1], NEW_TOKENS)),
-    ]
+def models(checkpoint: Path, folder: Path) -> Iterator[tuple[str, Any]]:
+    (program, wide), source = checkpoints.load("smollm2", checkpoint), (EXAMPLES / "llama.ss").read_text()
+    for bits in (16, 8, 4):
+        if bits < 16:
+            program = shapescript.compile(source.replace("std.nn import Embedding", f"std.q{bits} import Embedding"))
+        yield f"{bits} | ShapeScript", Ours(program, shapescript.quantize(wide, program.Model) if bits < 16 else wide)
+        if importlib.util.find_spec("llama_cpp"):
+            from llama_cpp_rival import KINDS, LlamaCpp
+
+            yield f"{bits} | llama.cpp, `{KINDS[bits].name.lower()}`", LlamaCpp(checkpoint, bits, folder, WINDOW)
 
 
 @torch.no_grad()
 def main() -> None:
-    folder, source = checkpoints.download("smollm2"), (EXAMPLES / "llama.ss").read_text()
-    text = "\n".join(topics[name] for name in sorted(topics)[:8])
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt", verbose=False).input_ids[0]
-    models = {16: checkpoints.load("smollm2", folder)}
-    for bits in (8, 4):
-        program = shapescript.compile(source.replace("std.nn import Embedding", f"std.q{bits} import Embedding"))
-        models[bits] = program, shapescript.quantize(models[16][1], program.Model)
-    times = iter(compare_speed([case for model in models.values() for case in cases(*model, ids)], rounds=3))
-    print("| Bits | Weights, MB | Prompt, tokens/s | Generating, tokens/s | Perplexity |\n|--:|--:|--:|--:|--:|")
-    for bits, (program, weights) in models.items():
-        size = sum(x.nbytes for x in weights.state_dict().values()) / 1e6
+    checkpoint, text = checkpoints.download("smollm2"), "\n".join(topics[name] for name in sorted(topics)[:8])
+    ids = transformers.AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt", verbose=False).input_ids[0]
+    with tempfile.TemporaryDirectory() as folder:
+        found = dict(models(checkpoint, Path(folder)))
+    cases = (ids[:PROMPT], 1), (ids[:1], NEW_TOKENS)
+    times = iter(
+        compare_speed([partial(model.generate, *case) for model in found.values() for case in cases], rounds=3)
+    )
+    print("| Bits | Runtime | Weights, MB | Prompt, tokens/s | Generating, tokens/s | Perplexity |")
+    print("|--:|---|--:|--:|--:|--:|")
+    for title, model in found.items():
         speeds = f"{PROMPT / next(times):.0f} | {NEW_TOKENS / next(times):.0f}"
-        doubt = perplexity(program, weights, ids[: WINDOWS * WINDOW].view(WINDOWS, WINDOW))
-        print(f"| {bits} | {size:.0f} | {speeds} | {doubt:.2f} |", flush=True)
+        doubt = perplexity(model, ids[: WINDOWS * WINDOW].view(WINDOWS, WINDOW))
+        print(f"| {title} | {model.bytes / 1e6:.0f} | {speeds} | {doubt:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

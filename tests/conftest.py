@@ -1,4 +1,7 @@
+import gc
 import os
+import re
+import zlib
 
 import ptx
 import pytest
@@ -10,12 +13,13 @@ from shapescript.lowering.native.target import CPUS
 from shapescript.runtime.cuda import interpreter
 
 BACKENDS = ("native", "torch", "cuda-interpreter")
+IS_LONG = os.environ.get("SHAPESCRIPT_FUZZ") == "long"
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, print_blob=True)
-settings.load_profile("long" if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else "quick")
+settings.load_profile("long" if IS_LONG else "quick")
 
 
 def pytest_addoption(parser):
@@ -26,6 +30,22 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ptx(**options): run the compiled PTX, with the options of `ptx.emulating`")
+    config.addinivalue_line(
+        "markers", "long(cases=''): leave the cases whose names match a pattern to `make test-long`"
+    )
+    if config.getoption("numprocesses", None):  # The workers share the cores, so a thread that spins holds another up.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_long(item):
+        mark = item.get_closest_marker("long")
+        return mark is not None and re.search(mark.kwargs.get("cases", ""), item.name.partition("[")[2])
+
+    if not IS_LONG and not any(map(config.getoption, ("--ptx", "--c-library", "--xla"))):
+        config.hook.pytest_deselected(items=list(filter(is_long, items)))
+        items[:] = [item for item in items if not is_long(item)]
+    gc.freeze()  # Each full collection would go through all that PyTorch, JAX and transformers have imported.
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -80,10 +100,14 @@ def emulator(request):
 
 @pytest.fixture
 def compiling_interpreter(emulator, monkeypatch):
-    """The interpreter accepts more than Triton's compiler does, so each kernel that it runs is compiled too."""
+    """The interpreter accepts more than Triton's compiler does, so the kernels that it runs are compiled too.
+
+    That takes most of these tests' time, so `make test` does it for one kernel in six.
+    """
 
     def interpret(kernel, *launch, run=interpreter.interpret):
-        check_cubin(kernel, "sm_90")
+        if IS_LONG or zlib.crc32(kernel.source.encode()) % 6 == 0:
+            check_cubin(kernel, "sm_90")
         run(kernel, *launch)
 
     if not emulator:

@@ -40,6 +40,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_the_spotter_builds_for_both_targets(run):
     status, out, _ = run("ssc", SPOTTER, "-o", "out/spotter.ssx")
     assert status == 0 and "-> [b Classes]: 1 kernel on cpu, 1 kernel on cuda" in out
@@ -62,6 +63,7 @@ def test_a_target_overrides_devices_with_a_note(run):
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: Path(path).stem)
 @pytest.mark.parametrize("stage", ["ss", "linalg", "fused"])
+@pytest.mark.long(cases=r"gpt|resnet")
 def test_mlir_stages_parse_again(run, path, stage):
     status, out, _ = run("ssc", path, "--emit", stage)
     with session():

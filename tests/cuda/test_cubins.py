@@ -52,6 +52,7 @@ def instances():
 
 
 @pytest.mark.parametrize(("text", "dtypes"), list(instances()))
+@pytest.mark.long(cases=r"^(?!0\('f32|1\('u8|2\('f64|4\('bf16)")
 def test_kernels_compile(text, dtypes):
     for kernel in kernels_of(text, dtypes):
         assert check_cubin(kernel) or kernel.is_optional
@@ -68,6 +69,7 @@ def spilled_bytes(ptx, folder):
 
 @pytest.mark.parametrize(("architecture", "instruction"), [("sm_80", "mma.sync"), ("sm_90", "wgmma.mma_async")])
 @pytest.mark.parametrize("text", [CHAIN, ATTENTION], ids=["chain", "attention"])
+@pytest.mark.long(cases=r"sm_80|chain")
 def test_fused_bf16_products_run_on_tensor_cores_without_spills(text, architecture, instruction, tmp_path):
     fused = next(kernel for kernel in kernels_of(text) if kernel.source.count("tl.dot") > 1)
     ptx = check_cubin(fused, architecture).ptx
@@ -90,6 +92,7 @@ def large_tiles():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.long(cases=r"sm_8[679]|sm_10|sm_121")
 def test_every_architecture(architecture):
     assert check_cubin(large_tiles(), architecture)
 

@@ -117,18 +117,21 @@ def check_plans(each_plan, function, twin, calls, dtype):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.long(cases=r"^chain|epilogue")
 def test_each_plan(name, each_plan):
     text, twin, calls = PROGRAMS[name]
     check_plans(each_plan, compiled(text), twin, calls, torch.bfloat16 if name != "softmax" else torch.float32)
 
 
 @pytest.mark.parametrize("name", ["product with an epilogue", "attention", "products along two axes"])
+@pytest.mark.long(cases=r"attention|epilogue")
 def test_each_plan_in_f32(name, each_plan):
     text, twin, calls = PROGRAMS[name]
     check_plans(each_plan, compiled(text), twin, calls[:1], torch.float32)
 
 
 @pytest.mark.parametrize("name", ["chain", "slices of a product", "products along two axes"])
+@pytest.mark.long(cases=r"chain")
 def test_each_plan_with_few_registers(name, each_plan, monkeypatch):
     """What does not fit is streamed, or goes through scratch memory."""
     half = configs.CHAINS[configs.Precision.HALF]

@@ -17,6 +17,8 @@ import importlib.util, shutil
 assert not any(map(importlib.util.find_spec, ["torch", "torch_mlir", "triton"])) and not shutil.which("cc")
 """
 
+import pytest
+
 
 def first_example(page, folder):
     """Saves the page's first program, and gives the Python that uses it."""
@@ -26,6 +28,7 @@ def first_example(page, folder):
     return script
 
 
+@pytest.mark.long
 def test_the_whole_install_and_the_small_one(tmp_path):
     def run(*command, **variables):
         done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)

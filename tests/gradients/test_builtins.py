@@ -1,7 +1,6 @@
 """Every differentiable builtin passes `gradcheck` in f64, and has PyTorch's gradient where finite differences fail."""
 
 import math
-import os
 import re
 
 import pytest
@@ -83,7 +82,8 @@ def test_no_builtin_is_left_out():
     assert {name for name in BUILTINS if name.isidentifier()} - used == set(f"{WITHOUT_GRADIENT} {RANDOM}".split())
 
 
-@pytest.mark.parametrize("group", GROUPS if os.environ.get("SHAPESCRIPT_FUZZ") == "long" else ["functions", "angles"])
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.long
 def test_second_derivatives(group):
     """A derivative that a builtin states for itself must be differentiable in its turn."""
     source = joined(GROUPS[group], PARAMETERS).replace("-> f64[?r]", "-> f64[]").replace("    return ", "    v = ")
@@ -100,6 +100,7 @@ def test_gradcheck(group):
 
 
 @pytest.mark.parametrize("group", ["along", "choices"])
+@pytest.mark.long(cases=r"choices")
 def test_the_cuda_kernels(group):
     ours, oracle = (
         shapescript.compile(joined(GROUPS[group], PARAMETERS), backend=b).f for b in ("cuda-interpreter", "torch")

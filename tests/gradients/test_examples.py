@@ -37,6 +37,7 @@ def run(*command, **environment):
     return done
 
 
+@pytest.mark.long
 def test_the_spotter_learns_alone_and_two_processes_get_the_same_gradients(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES / "spotter")
     import train
@@ -54,6 +55,7 @@ def test_the_spotter_learns_alone_and_two_processes_get_the_same_gradients(tmp_p
         torch.testing.assert_close(torch.load(tmp_path / rank), [weight.grad for weight in model.weights])
 
 
+@pytest.mark.long
 def test_the_word_model_learns_a_text_and_continues_it_in_a_new_process(tmp_path):
     weights = tmp_path / "words.safetensors"
     assert "100/100" in run(EXAMPLES / "lstm.py", "train", EXAMPLES / "ferry.txt", weights, "--steps", 100).stderr

@@ -64,6 +64,7 @@ def cases(count):
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 @pytest.mark.parametrize(("backend", "seed"), cases(5))
+@pytest.mark.long(cases=r"cuda-interpreter-1-conv\]")
 def test_a_convolution(name, backend, seed):
     p = Options(name, seed)
     groups, taken, made = p.random.choice([1, 1, 2, 3]), p.random.choice([1, 2, 6]), p.random.choice([1, 5, 7])
@@ -93,6 +94,7 @@ def test_a_convolution(name, backend, seed):
 
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
 @pytest.mark.parametrize(("backend", "seed"), cases(4))
+@pytest.mark.long(cases=r"cuda-interpreter-1-max")
 def test_a_pool(name, backend, seed):
     p = Options(name, seed)
     window, flags = p.each(1, 4), {"ceil_mode": p.random.random() < 0.5}
@@ -128,6 +130,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.long(cases=r"cuda")
 def test_padding_resizing_and_adaptive_pools(backend):
     results = ", ".join(f"f64[b c ?h{i} ?w{i}]" for i in range(len(OTHERS)))
     x = normal(2, 2, 5, 7).round().requires_grad_()

@@ -173,6 +173,7 @@ def test_values_with_the_registers_of_neon(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.long(cases=r"causal")
 def test_values_under_the_interpreter(name):
     _, text, twin, calls = PROGRAMS[name]
     small = [shapes for shapes in calls if sum(map(math.prod, shapes)) < 21_000 and shapes != [(701,), (701,)]]

@@ -122,6 +122,7 @@ def test_vit_scores_images(backend, tmp_path):
     assert_close(program.logits(images, weights), original(images).logits)
 
 
+@pytest.mark.long
 def test_resnet_scores_images_of_any_size(tmp_path):
     program, weights, original = twins("resnet", "native", tmp_path)
     for images in (torch.randn(2, 3, 45, 70), torch.randn(1, 3, 9, 9)):

@@ -152,6 +152,7 @@ def test_autocast_changes_no_declared_dtype(backend):
     assert torch.autograd.grad(y.sum(), narrow)[0].dtype == torch.bfloat16
 
 
+@pytest.mark.long
 def test_compile_with_inductor(m):
     model = Model(m)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)

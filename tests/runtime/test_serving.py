@@ -253,6 +253,7 @@ def resident_bytes():
     return 1024 * int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+@pytest.mark.long
 def test_a_million_calls_leave_memory_flat(m):
     """A tenth fail: on an argument, or with a result and intermediates made, on a value or for want of memory."""
     x = torch.ones(64)

@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import nanobind
+import pytest
 
 from shapescript.runtime.call.entries import supported_cpus
 
@@ -28,6 +29,7 @@ def run_tests(folder, sources, flags, tests, **environment):
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
 
 
+@pytest.mark.long
 def test_the_core_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
@@ -49,6 +51,7 @@ def test_the_core_under_the_address_and_undefined_behaviour_sanitizers(tmp_path)
     )
 
 
+@pytest.mark.long
 def test_kernels_with_every_buffer_against_a_guard_page(tmp_path):
     sources = [
         *(path for path in SOURCES if path.stem != "workspace"),
