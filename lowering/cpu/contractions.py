@@ -17,7 +17,7 @@ from shapescript.lowering.cpu.loops import LoopNest
 from shapescript.lowering.cpu.neon_panels import NeonPanels
 from shapescript.lowering.cpu.paired_panels import Bf16Pairs, IntegerPairs, VnniPairs
 from shapescript.lowering.cpu.panels import Panels
-from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Routine, Shape
+from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Routine, Shape, column_multiple
 from shapescript.lowering.cpu.scope import call_shared
 from shapescript.lowering.cpu.tile_panels import TilePanels
 from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
@@ -35,6 +35,13 @@ def _by_rows(rows: Int, many: Callable[[], None], few: Callable[[], None], most:
     if rows.known is None:
         return code.either(rows > most, many, few)
     return many() if rows.known > most else few()
+
+
+def _rows_to_choose_by(frame: Frame, loops: Sequence[StridedLoop]) -> Int:
+    """The rows of all tiles, if those are known. Then only one kind of code is made."""
+    rows = product(loop.extent for loop in loops)
+    whole = rows.substitute({axis.extent: axis.size for axis in frame.kernel.axes})
+    return frame.size(rows if whole.literal is None else whole)
 
 
 def _call_routine(frame: Frame, shape: Shape, rows: Int, arguments: Sequence[ir.Value]) -> None:
@@ -89,11 +96,14 @@ def _emit_contraction(frame: Frame, stage: TiledStage, left: int, right: int) ->
     def call(offsets: Sequence[Int], depth: Size, adds: bool) -> None:
         sizes = (row.extent, column.extent, depth, *strides)
         known = tuple(size.literal for size in sizes)
-        shape = Shape(types[0], types[1], types[2], known, row_multiple, adds, stage.op.strip_width)
-        passed = [frame.size(size).ir for size in sizes if size.literal is None]
+        if stage.op.strip_width:  # Knowing the other sizes would gain little, and one routine can serve a whole model.
+            known = (*[None] * 3, *(1 if n == 1 else None for n in known[3:5]), 0, 0, None)
+        multiples = 1 if stage.op.strip_width else row_multiple, column_multiple(stage)
+        shape = Shape(types[0], types[1], types[2], known, *multiples, adds, stage.op.strip_width)
+        passed = [frame.size(size).ir for size, n in zip(sizes, known, strict=True) if n is None]
         operands = zip((left, right, -1), types, strict=True)
         addresses = [code.advance(frame.address(stage.operands[i]), offsets[i], memory_type(t)) for i, t in operands]
-        _call_routine(frame, shape, frame.size(row.extent), [*addresses, *passed])
+        _call_routine(frame, shape, _rows_to_choose_by(frame, [row]), [*addresses, *passed])
 
     def nest(loops: Sequence[StridedLoop], offsets: Sequence[Int]) -> None:
         if outer_sums and len(loops) == len(outer_sums):
@@ -117,15 +127,12 @@ def _emit_loops(frame: Frame, stage: TiledStage) -> None:
 def _emit_windowed(frame: Frame, stage: TiledStage) -> None:
     """Packing a panel pays only if several rows use it."""
     sides, loops = Sides(stage), partial(_emit_loops, frame, stage)
-    kind = "windowed, with a strided left operand" if sides.left_is_strided else "windowed"
-    kind += (
-        f", with the sums {[stage.reductions.index(x) for x in sides.sums]}" + f", in strips of {stage.op.strip_width}"
-    )
+    kind = "windowed", sides.left_is_strided, *map(stage.reductions.index, sides.sums), stage.op.strip_width, column_multiple(stage)
     panels = partial(call_shared, frame, stage, kind, lambda scope: emit_windowed(scope, stage))
     if stage.op.strip_width:
         return panels()
     return (
-        _by_rows(frame.size(product(loop.extent for loop in sides.rows)), panels, loops)
+        _by_rows(_rows_to_choose_by(frame, sides.rows), panels, loops)
         if sides.suit_panels
         else loops()
     )

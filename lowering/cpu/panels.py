@@ -68,9 +68,12 @@ class Panels(Routine):
         while registers:
             width = registers * self.lanes
             stop = self.columns - self.columns % width
-            if registers > 1 or self.columns.known is not None:
+            is_last = self.shape.column_multiple % width == 0
+            if registers > 1 or is_last or self.columns.known is not None:
                 code.repeat(column, stop, width, partial(self.sweep, first, depth, registers, None), unroll=False)
                 column = stop
+            if is_last:
+                return
             registers //= 2
 
         def last(at: Int) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from shapescript.lowering.cpu.schedule import VECTOR_MULTIPLE
+from shapescript.lowering.cpu.tiling import TiledStage
 from shapescript.lowering.linalg.shapes import element_bytes
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Unit
@@ -27,9 +30,15 @@ class Shape:
     result: ir.Type
     sizes: tuple[int | None, ...]
     row_multiple: int
+    column_multiple: int
     adds: bool  # whether it adds to the result, instead of replacing it
     strip_width: int = 0  # if the right operand has been packed by `strips.py`
     has_few_rows: bool = False  # for strips, so that memory sets the pace
+
+
+def column_multiple(stage: TiledStage) -> int:
+    """A number that divides the columns of every tile. Only tiles of strips are sure to start at a whole panel."""
+    return math.gcd(stage.op.shape[-1].literal or 1, VECTOR_MULTIPLE) if stage.op.strip_width else 1
 
 
 class Routine:

@@ -82,7 +82,7 @@ def _upcoming(kernel: TiledKernel, stage: TiledStage) -> list[Layout]:
     return list(found.values()) if len(kernel.stages) > 1 else []
 
 
-def call_shared(frame: Frame, stage: TiledStage, kind: str, emit: Callable[[Scope], None]) -> None:
+def call_shared(frame: Frame, stage: TiledStage, kind: Hashable, emit: Callable[[Scope], None]) -> None:
     """`emit` writes the function, if no stage before has needed one of this `kind`."""
     scalars: list[ir.Value] = []
     body, upcoming = _describe_body(stage, scalars), _upcoming(frame.kernel, stage)

@@ -13,7 +13,7 @@ If the schedule lists candidates, the arithmetic asks the runtime which of them 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -41,6 +41,7 @@ from shapescript.lowering.linalg.shapes import Shapes, element_bytes, root_of
 _PARTIAL_WORK, _PARTIAL_STEPS = 1 << 14, 64  # the least work, and the fewest steps, that a partial result is made for
 _WORK_PER_PARTIAL = 256  # A tile does this much work for each element of its partial results, so those cost little.
 _NOMINAL_WORKERS = 32  # The tiles of a sum decide its rounding, so they may not depend on the real number.
+_FOLDS: dict[str, Callable[[int, int], int]] = {"arith.minui": min, "arith.maxui": max, "arith.divui": int.__floordiv__}
 
 
 class Tiles(NamedTuple):
@@ -84,7 +85,10 @@ class _Arithmetic:
         self.shapes = shapes
 
     def _step(self, name: str, a: Size | int, b: Size | int) -> Size:
-        return self.shapes.symbol(scalars.op(name, self.shapes.emit(Size.of(a)), self.shapes.emit(Size.of(b))))
+        a, b = Size.of(a), Size.of(b)
+        if a.literal is not None and b.literal is not None and min(a.literal, b.literal) >= 0:
+            return Size.of(_FOLDS[name](a.literal, b.literal))
+        return self.shapes.symbol(scalars.op(name, self.shapes.emit(a), self.shapes.emit(b)))
 
     def least(self, a: Size | int, b: Size | int) -> Size:
         return self._step("arith.minui", a, b)

@@ -19,7 +19,7 @@ from shapescript.dialect import sizes
 from shapescript.dialect.scalars import compare
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.panels import STRIP_STEPS, Panels
-from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Shape
+from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Shape, column_multiple
 from shapescript.lowering.cpu.scope import Scope
 from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
 from shapescript.lowering.kernel.stages import backward_slice
@@ -118,7 +118,7 @@ class WindowedPanels(Panels):
         types = stage.elements[sides.left].type, self.value.type, stage.op.element
         has_few_rows = sizes.estimate(rows) <= FEW_ROWS_FOR_STRIPS
         multiple = math.gcd(*(int(factor) for _, factor in rows.terms))
-        shape = Shape(*types, tuple(x.known for x in given), multiple, False, stage.op.strip_width, has_few_rows)
+        shape = Shape(*types, tuple(x.known for x in given), multiple, column_multiple(stage), False, stage.op.strip_width, has_few_rows)
         addresses = [
             self.address(sides.left, Int(0)),
             self.address(sides.right[0], Int(0)),

@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 import numpy
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -16,8 +17,6 @@ NO_COMPILER = """
 import importlib.util, shutil
 assert not any(map(importlib.util.find_spec, ["torch", "torch_mlir", "triton"])) and not shutil.which("cc")
 """
-
-import pytest
 
 
 def first_example(page, folder):
