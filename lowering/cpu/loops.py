@@ -24,6 +24,7 @@ from shapescript.lowering.native.lanes import Lanes, Spread, calls_libm, extreme
 Point = Mapping[int, Int]  # the position along each loop, by the loop's number
 _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.
 _BAND, _MOST_BANDS = 2, 128  # Bands grow rather than multiply, so that a long sum stays accurate.
+_AHEAD = 8192  # bytes
 _SHORT = 16  # registers
 _ROWS = 4  # Short reductions go this many at a time, and share the shuffles that finish them.
 
@@ -74,6 +75,14 @@ class LoopNest:
         for start in self.scope.upcoming:
             for lane in range(0, lanes.count or 0, code.CACHE_LINE // element_bytes(self.op.element)):
                 code.prefetch(code.advance(start, self.offset(-1, point) + lane, memory_type(self.op.element)))
+
+    def fetch_weights(self, first: Point, inner: Point, rows: int) -> None:
+        """Several rows of weights that are read side by side confuse the CPU's own prefetcher. This asks for later ones in order."""
+        assert self.op.contraction
+        operand = self.stage.elements.index(max(self.op.contraction.right.reads, key=lambda read: len(read.steps)).element)
+        element = memory_type(self.stage.elements[operand].type)
+        offset = self.offset(operand, first) + self.offset(operand, inner) * rows + _AHEAD // element_bytes(element)
+        code.prefetch(code.advance(self.addresses[operand], offset, element))
 
     def address(self, operand: int, point: Point) -> tuple[ir.Value, Int]:
         """An operand's address at a point, and its stride across the lanes."""
@@ -354,6 +363,8 @@ class LoopNest:
 
         def innermost(inner: Point, totals: Values) -> Values:
             def step(at: Int, lanes: Lanes, sums: Values) -> Values:
+                if self.op.contraction and len(points) > 1:
+                    self.fetch_weights(points[0], {**inner, across: at}, len(points))
                 return [
                     self.accumulate(total, {**point, **inner, across: at}, lanes)
                     for total, point in zip(sums, points, strict=True)

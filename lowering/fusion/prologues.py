@@ -9,13 +9,14 @@ than writing and reading the wide tensor would.
 
 from __future__ import annotations
 
-from collections.abc import Container
+import functools
+from collections.abc import Container, Sequence
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir, sizes
+from shapescript.dialect import mlir, scalars, sizes
 from shapescript.lowering.fusion.elementwise import ElementwiseFuser, Site
-from shapescript.lowering.linalg.generics import PROLOGUE, Generic
+from shapescript.lowering.linalg.generics import PROLOGUE, Generic, Input, loop_index, make_generic
 from shapescript.lowering.linalg.shapes import Shapes, element_bytes
 
 _MOST_COST = 24
@@ -23,8 +24,9 @@ _MOST_COST = 24
 
 def fuse_prologues(module: ir.Module) -> None:
     shapes, chosen = Shapes(), dict[ir.Block, set[ir.Value]]()
-    for op in (op for function in mlir.functions(module) for op in mlir.walk(function) if op.name == "linalg.generic"):
-        if any(_is_narrow_integer(value) for value in op.operands) and _is_prologue(Generic(op, shapes)):
+    generics = [op for function in mlir.functions(module) for op in mlir.walk(function) if op.name == "linalg.generic"]
+    for op in (_split_as_its_view(Generic(x, shapes)) for x in generics if any(map(_is_narrow_integer, x.operands))):
+        if _is_prologue(Generic(op, shapes)):
             chosen.setdefault(op.operation.block, set()).add(op.result)
             mlir.users(op.result)[0].attributes[PROLOGUE] = ir.UnitAttr.get()
     for block, values in chosen.items():
@@ -35,6 +37,41 @@ def fuse_prologues(module: ir.Module) -> None:
 def _is_narrow_integer(tensor: ir.Value) -> bool:
     element = tensor.type.element_type
     return isinstance(element, ir.IntegerType) and 1 < element.width <= 16
+
+
+def _split_as_its_view(op: Generic) -> ir.OpView:
+    """If an op is only read with its axes split, as by a product with all the heads, gives one that makes it so."""
+    views, shapes = [op.op], op.shapes
+    while [user.name for user in mlir.users(views[-1].result)] in (["tensor.expand_shape"], ["tensor.collapse_shape"]):
+        views.append(mlir.users(views[-1].result)[0])
+    shape, groups = shapes.of(views[-1].result), list[range]()
+    for size in op.shape:
+        start = groups[-1].stop if groups else 0
+        ends = (end for end in range(start + 1, len(shape) + 1) if sizes.product(shape[start:end]) == size)
+        groups.append(range(start, next(ends, start)))
+    if len(views) == 1 or op.combiner or op.gathered or not groups or not all(groups) or groups[-1].stop != len(shape):
+        return op.op
+
+    def split(tensor: ir.Value, loops: Sequence[int]) -> Input:
+        own = tuple(part for loop in loops for part in groups[loop])
+        if len(own) == len(loops):
+            return tensor, own
+        runs = [[own.index(part) for part in groups[loop]] for loop in loops]
+        return shapes.regrouped("tensor.expand_shape", tensor, runs, [shape[part] for part in own]), own
+
+    def index(loop: int) -> ir.Value:
+        def then(outer: ir.Value, part: int) -> ir.Value:
+            return scalars.op("arith.addi", scalars.op("arith.muli", outer, extents[part]), loop_index(part))
+
+        return functools.reduce(then, groups[loop][1:], loop_index(groups[loop][0]))
+
+    with ir.InsertionPoint(views[-1]), op.op.location:
+        extents, inputs = list(map(shapes.emit, shape)), [split(*each) for each in op.inputs]
+        result = make_generic(shapes, shape, inputs, op.element, lambda *elements: op.replay(elements, index))
+    views[-1].result.replace_all_uses_with(result)
+    for each in reversed(views):
+        each.erase()
+    return mlir.owner(result)
 
 
 def _is_prologue(op: Generic) -> bool:

@@ -37,6 +37,14 @@ def finest(choices: Iterable[Factors]) -> Factors:
     return max(choices, key=len)
 
 
+def refined(choices: Sequence[Factors]) -> Factors:
+    """The finest of the choices, split further where that makes it fit the others too."""
+    best = finest(choices)
+    for other in filter(None, choices):
+        best = max(best, tuple(flat(partition(best, other))), key=len)
+    return best
+
+
 def partition(factors: Factors, parts: Sequence[Size]) -> list[Factors]:
     """Factors for each of the `parts` that an axis is split into, keeping those it has where they fit."""
     pending, result = list(factors), []

@@ -21,7 +21,7 @@ from shapescript.dialect.lines import Line
 from shapescript.dialect.sizes import ZERO, Size, product
 from shapescript.dialect.types import DType
 from shapescript.lowering.linalg import intrinsics
-from shapescript.lowering.linalg.factors import Factored, Factors, finest, flat, numbered, partition, unsplit
+from shapescript.lowering.linalg.factors import Factored, Factors, finest, flat, numbered, partition, refined, unsplit
 from shapescript.lowering.linalg.generics import WINDOW, Input, loop_index, make_generic
 from shapescript.lowering.linalg.shapes import Shapes, Window, row_major, tensor_type, whole
 
@@ -201,7 +201,8 @@ class _Lowering:
         """An op whose result axis `i` has label `i`, and which reduces over greater labels."""
         rank = ops.tensor_type(op.result).rank
         count = max(rank, *(label + 1 for _, labels in operands for label in labels), 0)
-        axes = [finest([(), *(x.axes[labels.index(k)] for x, labels in operands if k in labels)]) for k in range(count)]
+        choices = [[(), *(x.axes[labels.index(k)] for x, labels in operands if k in labels)] for k in range(count)]
+        axes = [*map(finest, choices[:rank]), *map(refined, choices[rank:])]
         loops = numbered(axes)
         inputs = [
             (x.refactored(axes[k] for k in labels).tensor, tuple(i for k in labels for i in loops[k]))

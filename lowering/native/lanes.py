@@ -194,7 +194,7 @@ class Lanes:
         varying = [x for x in operands if not x.is_uniform]
         if len(varying) != 1 or varying[0].step or self.count != _CODES or not inner.name.startswith("arith."):
             return None
-        if inner.name == "arith.andi" and _CODES - 1 in map(mlir.constant_value, inner.operands):
+        if inner.name == "arith.andi" and _CODES - 1 in map(_literal, inner.operands):
             return (varying[0].value, code.ramp(_CODES, 8)) if inner.result.type == integer(8) else None
         if varying[0].lookup is None or inner.name.startswith(("arith.div", "arith.rem", "arith.floordiv")):
             return None
@@ -297,6 +297,12 @@ class Lanes:
                 values[inner.result] = extract(mlir.body(inner).operations[0], lookup(inner.operands[0]))
             else:
                 values[inner.result] = self.apply(inner, [lookup(operand) for operand in inner.operands])
+
+
+def _literal(value: ir.Value) -> object:
+    """A program's integers are written as i64, and narrowed where they are used."""
+    narrowed = mlir.defined_by(value, "arith.trunci")
+    return mlir.constant_value(value if narrowed is None else narrowed.operands[0])
 
 
 def _from_memory(value: ir.Value, type_: ir.Type) -> ir.Value:

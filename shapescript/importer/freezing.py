@@ -7,13 +7,13 @@ so each call looks its own weights up. A change that PyTorch has counted, such a
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 import torch
 from torch import fx
 from torch._guards import TracingContext
 
 from shapescript.runtime.call.frozen import Frozen
+from shapescript.runtime.freezing import freeze
 
 # By the `id` of a living weight: its address and version when it was frozen, and what is passed in its place.
 _frozen: dict[int, tuple[tuple[int, int], Frozen]] = {}
@@ -27,14 +27,15 @@ def weights_of(graph: fx.Graph) -> set[fx.Node]:
     return {inputs[i] for i in described.static_input_indices if not described.input_info[i].mutates_data}
 
 
-def as_frozen(weight: torch.Tensor, order: list[int]) -> Any:
+def as_frozen(weight: torch.Tensor, order: list[int]) -> Frozen:
     """Gives a weight with its axes in the `order` in which they lie in memory."""
     state = weight.data_ptr(), 0 if weight.is_inference() else weight._version
     found = _frozen.get(id(weight))
     if found is None or found[0] != state:
-        if not (data := weight.detach().permute(order)).is_contiguous() or data.data_ptr() % data.itemsize:
-            return data
+        data = weight.detach().permute(order)
         if found is None:
             weakref.finalize(weight, _frozen.pop, id(weight))
-        found = _frozen[id(weight)] = state, Frozen(data)
+        # A weight that is mapped from a safetensors file may start at any byte.
+        is_plain = data.is_contiguous() and data.data_ptr() % data.itemsize == 0
+        found = _frozen[id(weight)] = state, Frozen(data) if is_plain else freeze(data)
     return found[1]
