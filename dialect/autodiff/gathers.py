@@ -19,6 +19,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
 from shapescript.dialect.autodiff import copies
+from shapescript.dialect.autodiff.phases import sum_in_phases
 from shapescript.dialect.autodiff.window_sums import sum_of_windows
 from shapescript.dialect.builder import Operand, Value
 from shapescript.dialect.lines import Line
@@ -103,7 +104,8 @@ def _gathered(d: Value, places: Places, lines: Sequence[Line], shape: Sequence[S
                     functools.partial(choose, first),
                     functools.partial(choose, second),
                 )
-        return [_solved(d, places, shape, lines, [axis for (axis,) in open_])]
+        solved = [axis for (axis,) in open_]
+        return [sum_in_phases(d, shape, lines, solved) or _solved(d, places, shape, lines, solved)]
 
     return choose(longest)[0]
 

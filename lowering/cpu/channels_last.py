@@ -57,13 +57,8 @@ def _last(loop: int, op: Generic) -> list[int]:
 
 
 def _slides(op: Generic, read: Read) -> bool:
-    """Whether a read has a window that slides along its tensor. A weight's gradient has the opposite: a long sum."""
-
-    def slides(loops: Sequence[int]) -> bool:
-        places, taps = ([op.extents[i] for i in loops if (i < op.rank) == kind] for kind in (True, False))
-        return bool(places and taps) and estimate(sizes.product(taps)) <= estimate(sizes.product(places))
-
-    return any(slides(list(steps)) for steps in read.steps)
+    """Whether a sum goes through a window that slides along a tensor, as in a convolution and in both its gradients."""
+    return any(min(steps) < op.rank <= max(steps) for steps in read.steps if steps)
 
 
 class _Mover:

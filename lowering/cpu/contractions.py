@@ -127,15 +127,17 @@ def _emit_loops(frame: Frame, stage: TiledStage) -> None:
 def _emit_windowed(frame: Frame, stage: TiledStage) -> None:
     """Packing a panel pays only if several rows use it."""
     sides, loops = Sides(stage), partial(_emit_loops, frame, stage)
-    kind = "windowed", sides.left_is_strided, *map(stage.reductions.index, sides.sums), stage.op.strip_width, column_multiple(stage)
+    kind = (
+        "windowed",
+        sides.left_is_strided,
+        *map(stage.reductions.index, sides.sums),
+        stage.op.strip_width,
+        column_multiple(stage),
+    )
     panels = partial(call_shared, frame, stage, kind, lambda scope: emit_windowed(scope, stage))
     if stage.op.strip_width:
         return panels()
-    return (
-        _by_rows(_rows_to_choose_by(frame, sides.rows), panels, loops)
-        if sides.suit_panels
-        else loops()
-    )
+    return _by_rows(_rows_to_choose_by(frame, sides.rows), panels, loops) if sides.suit_panels else loops()
 
 
 def emit_stage(frame: Frame, stage: TiledStage) -> None:

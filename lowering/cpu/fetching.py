@@ -43,7 +43,9 @@ class LineFetcher(Fetcher):
     def __init__(self, routine: Routine, first: Int, depth: Int, column: Int, pieces: Int, is_far: ir.Value) -> None:
         self.routine, self.width = routine, routine.widest * routine.lanes
         self.start = _next_panel(routine, first, depth, column)
-        self.pause = Int(select(is_far, pieces.max(2).ir, Int(STEPS).ir))  # the steps between two requests
+        self.pause = Int(
+            select(is_far, (pieces - pieces % UNROLLED).max(2).ir, Int(STEPS).ir)
+        )  # the steps between two requests
         steps = (depth + (routine.terms - 1)) // routine.terms
         self.requests = (steps + self.pause - 1) // self.pause  # in each piece
 

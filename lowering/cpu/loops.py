@@ -79,7 +79,9 @@ class LoopNest:
     def fetch_weights(self, first: Point, inner: Point, rows: int) -> None:
         """Several rows of weights that are read side by side confuse the CPU's own prefetcher. This asks for later ones in order."""
         assert self.op.contraction
-        operand = self.stage.elements.index(max(self.op.contraction.right.reads, key=lambda read: len(read.steps)).element)
+        operand = self.stage.elements.index(
+            max(self.op.contraction.right.reads, key=lambda read: len(read.steps)).element
+        )
         element = memory_type(self.stage.elements[operand].type)
         offset = self.offset(operand, first) + self.offset(operand, inner) * rows + _AHEAD // element_bytes(element)
         code.prefetch(code.advance(self.addresses[operand], offset, element))

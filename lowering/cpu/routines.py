@@ -17,7 +17,7 @@ from shapescript.lowering.native.lanes import Lanes, memory_type
 from shapescript.lowering.native.target import Cpu
 
 STEPS = 256  # of the microkernel, in one block
-UNROLLED = 4  # the steps in each turn of a microkernel's loop over strips
+UNROLLED = 4  # the steps in each turn of a microkernel's loop
 FEW_ROWS_FOR_STRIPS = 24
 
 

@@ -85,6 +85,7 @@ class Split:
     parallel: Sequence[int]
     most_partials: int = 512
     most_columns: int = 2048
+    least_steps: int = 64
 
     @property
     def nests(self) -> list[Sequence[int]]:
@@ -136,10 +137,12 @@ def _column_axes(fused: FusedOps) -> list[int]:
     for op in fused.ops:
         if op.contraction and fused.shares_columns(op):
             return [k for k, axis in enumerate(fused.axes) if axis[op] not in op.contraction.left.loops]
-    for op in fused.ops:  # A transpose wants square tiles too.
+    for op in fused.ops:  # A transpose wants square tiles too, so the axis along which it reads must end the rows.
         turned = [loops[-1] for _, loops in op.inputs if op.rank - 1 in loops[:-1]]
         if not op.combiner and fused.shares_columns(op) and set(turned) & set(fused.shared_loops(op)):
-            return [fused.shared_loops(op).index(op.rank - 1)]
+            shared = fused.shared_loops(op)
+            last = max(shared.index(loop) for loop in turned if loop in shared)
+            return [k for k, loop in enumerate(shared) if loop == op.rank - 1 or last < k < shared.index(op.rank - 1)]
     return []
 
 

@@ -14,6 +14,7 @@ The number of tiles is part of the shape of the partial results, so such a kerne
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -58,6 +59,8 @@ def split_reductions(module: ir.Module) -> None:
         reduced, parallel = range(op.rank, len(op.extents)), range(0 if op.contraction else op.rank)
         fused = FusedOps([op], [{op: loop} for loop in (*reduced, *parallel)])
         schedule = Split(list(range(len(reduced))), list(range(len(reduced), len(fused.axes))))
+        if not op.contraction and any(loops[-1:] == (len(op.extents) - 1,) for _, loops in op.inputs):
+            schedule = replace(schedule, most_columns=64, least_steps=2048)  # Each ends in a sum across the lanes.
         with ir.InsertionPoint(op.op), op.op.location:
             (total,) = emit_in_parts(fused, [op], "its partial results are combined next", schedule)
         op.result.replace_all_uses_with(total)

@@ -1,4 +1,4 @@
-"""Packs a contraction's constant right operand in the order in which the microkernels read it.
+"""Packs a contraction's weights, its right operand, in the order in which the microkernels read it.
 
 The columns are cut into strips, as wide as a microkernel's panel if that wastes little, and a strip holds its steps
 one after another. Every CPU variant can read strips of any width in place. The last strip is filled up with its last column.
@@ -24,26 +24,31 @@ from shapescript.lowering.linalg.reads import emit_places, in_order, make_contra
 from shapescript.lowering.linalg.shapes import Shapes, element_bytes, whole
 from shapescript.lowering.native.code import CACHE_LINE
 
+_MANY_PIXELS = 256
+
 
 def pack_in_strips(module: ir.Module, panel_bytes: int) -> None:
     for function in mlir.functions(module):
         constants = Constants(function, shapes := Shapes())
-        generics = [op for op in mlir.walk(function) if op.name == "linalg.generic"] if constants.sources else []
+        generics = [op for op in mlir.walk(function) if op.name == "linalg.generic"]
         for op in (Generic(each, shapes) for each in reversed(generics) if each.result not in constants.sources):
-            if _has_constant_weights(op, constants):
+            if _pays(op, constants):
                 with ir.InsertionPoint(op.op), op.op.location:
                     op.result.replace_all_uses_with(_with_strips(op, _strip_width(op, panel_bytes)))
     mlir.clean(module)
 
 
-def _has_constant_weights(op: Generic, constants: Constants) -> bool:
+def _pays(op: Generic, constants: Constants) -> bool:
+    """A convolution of many pixels packs its weights in every call, if it must, as each tile would do it otherwise."""
     if not op.contraction or op.contraction.right.has_prologue or not isinstance(op.element, ir.F32Type | ir.F64Type):
         return False
     (read,) = op.contraction.right.reads
     extents, steps = [op.extents[loop] for loop in read.loops], (x for own in read.steps for x in own.values())
+    is_constant = constants.is_worth_keeping(read.tensor) and constants.are_fixed([*extents, *read.starts, *steps])
+    rows = sizes.product(op.extents[loop] for loop in op.contraction.left.loops - read.loops)
+    slides = any(len(steps) > 1 for steps in op.contraction.left.reads[0].steps)
     return (
-        constants.is_worth_keeping(read.tensor)
-        and constants.are_fixed([*extents, *read.starts, *steps])
+        (is_constant or (slides and sizes.estimate(rows, unknown=1) >= _MANY_PIXELS))
         and sizes.estimate(op.shape[-1]) >= CACHE_LINE // element_bytes(op.element)
         and sizes.estimate(sizes.product(extents)) <= sizes.estimate(sizes.product(op.shapes.of(read.tensor)))
     )

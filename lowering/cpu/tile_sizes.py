@@ -38,7 +38,10 @@ from shapescript.lowering.kernel.axes import FusedOps, work
 from shapescript.lowering.kernel.reading import read_kernel
 from shapescript.lowering.linalg.shapes import Shapes, element_bytes, root_of
 
-_PARTIAL_WORK, _PARTIAL_STEPS = 1 << 14, 64  # the least work, and the fewest steps, that a partial result is made for
+_PARTIAL_WORK, _PARTIAL_STEPS = (
+    1 << 14,
+    64,
+)  # the least work that a partial result is made for, and a divisor of its steps
 _WORK_PER_PARTIAL = 256  # A tile does this much work for each element of its partial results, so those cost little.
 _NOMINAL_WORKERS = 32  # The tiles of a sum decide its rounding, so they may not depend on the real number.
 _FOLDS: dict[str, Callable[[int, int], int]] = {"arith.minui": min, "arith.maxui": max, "arith.divui": int.__floordiv__}
@@ -60,7 +63,8 @@ def size_tiles(module: ir.Module) -> None:
 
 
 def attach_tiles(op: ir.OpView, shapes: Shapes, tiles: Sequence[Tiles]) -> ir.OpView:
-    return ops.with_sizes(op, [shapes.emit(size) for pair in tiles for size in pair])
+    with ir.InsertionPoint(op):
+        return ops.with_sizes(op, [shapes.emit(size) for pair in tiles for size in pair])
 
 
 def emit_tiles(fused: FusedOps, schedule: CpuSchedule) -> list[Tiles]:
@@ -195,5 +199,5 @@ def _fixed(do: _Arithmetic, fused: FusedOps, schedule: Fixed) -> dict[int, Size]
 def _split(do: _Arithmetic, fused: FusedOps, schedule: Split) -> dict[int, Size]:
     width = do.least(sizes.product(fused.ops[0].shape), schedule.most_columns)
     steps = do.most(do.up(_volume(fused, schedule.reduced), schedule.most_partials), do.down(_PARTIAL_WORK, width))
-    tiles = do.spread(fused, schedule.reduced, do.most(steps, _PARTIAL_STEPS), _PARTIAL_STEPS)
+    tiles = do.spread(fused, schedule.reduced, do.most(steps, schedule.least_steps), _PARTIAL_STEPS)
     return tiles | do.spread(fused, schedule.parallel, do.most(width, 1), VECTOR_MULTIPLE)

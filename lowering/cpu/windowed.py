@@ -27,6 +27,8 @@ from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
 from shapescript.lowering.native.lanes import Spread, memory_type
 
+_BAND = 768  # A table holds the places of this many rows, which would each take several divisions to find again.
+
 
 class Nest:
     """Some loops taken as one, the last of them fastest.
@@ -92,14 +94,21 @@ class Sides:
 def emit_windowed(scope: Scope, stage: TiledStage) -> None:
     sides, indexed = Sides(stage), list(stage.origins)
     around, streams = Nest(scope, sides.others, indexed), range(len(stage.operands) + len(indexed))
-    code.repeat(
-        0, around.volume, 1, lambda at: WindowedPanels(scope, stage, around.offsets(at, streams)).emit(), unroll=False
-    )
+    rows = Nest(scope, sides.rows, indexed).volume
+
+    def bands(at: Int) -> None:
+        def band(first: Int) -> None:
+            WindowedPanels(scope, stage, starts, first, (rows - first).min(_BAND)).emit()
+
+        starts = around.offsets(at, streams)
+        code.repeat(0, rows, _BAND, band, unroll=False)
+
+    code.repeat(0, around.volume, 1, bands, unroll=False)
 
 
 class WindowedPanels(Panels):
-    def __init__(self, scope: Scope, stage: TiledStage, starts: Sequence[Int]) -> None:
-        """`starts` has the offset of each stream that the loops around have reached."""
+    def __init__(self, scope: Scope, stage: TiledStage, starts: Sequence[Int], first_row: Int, count: Int) -> None:
+        """`starts` has the offset of each stream that the loops around have reached. It multiplies `count` rows."""
         assert stage.op.contraction
         self.scope, self.stage, self.starts, self.sides = scope, stage, starts, (sides := Sides(stage))
         self.value, self.indexed, self.output = (
@@ -113,12 +122,20 @@ class WindowedPanels(Panels):
         )
         left_step = self.sum_nest.strides[-1][sides.left] if self.sides.left_is_strided else Int(1)
         # The right operand has no strides of its own, and each row's place is found from the nest.
-        given = [self.row_nest.volume, self.column_nest.volume, self.sum_nest.volume, Int(0), left_step, *[Int(0)] * 3]
+        given = [count, self.column_nest.volume, self.sum_nest.volume, Int(0), left_step, *[Int(0)] * 3]
         rows: Size = sizes.product(loop.extent for loop in sides.rows)
         types = stage.elements[sides.left].type, self.value.type, stage.op.element
         has_few_rows = sizes.estimate(rows) <= FEW_ROWS_FOR_STRIPS
-        multiple = math.gcd(*(int(factor) for _, factor in rows.terms))
-        shape = Shape(*types, tuple(x.known for x in given), multiple, column_multiple(stage), False, stage.op.strip_width, has_few_rows)
+        multiple = math.gcd(_BAND, *(int(factor) for _, factor in rows.terms))
+        shape = Shape(
+            *types,
+            tuple(x.known for x in given),
+            multiple,
+            column_multiple(stage),
+            False,
+            stage.op.strip_width,
+            has_few_rows,
+        )
         addresses = [
             self.address(sides.left, Int(0)),
             self.address(sides.right[0], Int(0)),
@@ -127,6 +144,13 @@ class WindowedPanels(Panels):
         super().__init__(scope.unit, scope.cpu, shape, [*addresses, *(x.ir for x in given if x.known is None)])
         self.tables = {stream: code.stack_memory(code.integer(), STRIP_STEPS) for stream in (sides.left, *self.streams)}
         self.pieces = code.stack_memory(code.integer(), 4 * self.lanes * (len(self.streams) + 2))
+        self.row_places = code.stack_memory(code.integer(), 2 * _BAND)
+
+        def note(row: Int) -> None:
+            for i, offset in enumerate(self.row_nest.offsets(first_row + row, [sides.left, self.output])):
+                code.store(offset.ir, code.advance(self.row_places, row * 2 + i, code.integer()))
+
+        code.repeat(0, count, 1, note, unroll=False)
 
     def address(self, operand: int, offset: Int) -> ir.Value:
         element = memory_type(self.stage.operands[operand].root.type.element_type)
@@ -146,11 +170,11 @@ class WindowedPanels(Panels):
         super().block(first, depth)
 
     def left_at(self, row: Int, k: Int) -> ir.Value:
-        (offset,) = self.row_nest.offsets(row, [self.sides.left])
+        offset = Int(code.load_slot(self.row_places, row * 2, code.integer()))
         return code.advance(self.left, offset + k * self.left_step, memory_type(self.shape.left))
 
     def result_row_at(self, row: Int) -> Int:
-        return self.row_nest.offsets(row, [self.output])[0]
+        return Int(code.load_slot(self.row_places, row * 2 + 1, code.integer()))
 
     def factors(self, first: Int, depth: Int, rows: Sequence[Int]) -> tuple[Values, Int]:
         if self.sides.left_is_strided:

@@ -23,7 +23,7 @@ from shapescript.dialect import mlir, sizes
 from shapescript.dialect.scalars import compare, op, select
 from shapescript.dialect.sizes import ONE, Size
 from shapescript.lowering.linalg.generics import Generic, Read, loop_index, make_generic
-from shapescript.lowering.linalg.reads import emit_places, strides_of
+from shapescript.lowering.linalg.reads import backwards, emit_places, strides_of
 
 _LEAST_CHANNELS = 48
 _LEAST_PIXELS, _LEAST_PIXELS_IF_FROZEN = 512, 36  # These pay for transforming the weights, or for reading 16/9 as many.
@@ -58,6 +58,8 @@ class Convolution:
 
     @staticmethod
     def find(op: Generic, image: Read, weights: Read) -> Convolution | None:
+        for tap in (loop for steps in image.steps for loop, step in steps.items() if loop >= op.rank and step == -1):
+            image, weights = (backwards(read, tap, op.extents[tap]) for read in (image, weights))  # as in a gradient
         windows = [sorted(steps) for steps in image.steps if list(steps.values()) == [ONE, ONE]]
         types = op.element, image.element.type, weights.element.type
         if len(windows) != 2 or len(op.extents) != op.rank + 3 or not all(isinstance(x, ir.F32Type) for x in types):

@@ -19,6 +19,15 @@ def in_order(read: Read, order: Sequence[int]) -> Read:
     return replace(read, steps=tuple({order.index(loop): step for loop, step in x.items()} for x in read.steps))
 
 
+def backwards(read: Read, loop: int, extent: Size) -> Read:
+    """The same read in an op that runs one loop the other way."""
+    starts = tuple(
+        start + steps.get(loop, 0) * (extent - 1) for start, steps in zip(read.starts, read.steps, strict=True)
+    )
+    steps = tuple({i: -step if i == loop else step for i, step in own.items()} for own in read.steps)
+    return replace(read, starts=starts, steps=steps)
+
+
 def whole_read(tensor: ir.Value, loops: Sequence[int]) -> Read:
     """Reads all of a tensor, with a loop along each dimension."""
     return Read(tensor, tensor, (Size.of(0),) * len(loops), tuple({loop: ONE} for loop in loops))

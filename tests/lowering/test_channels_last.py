@@ -74,3 +74,24 @@ def test_the_host_chooses_winograd_by_the_sizes(tmp_path, capsys):
     (path := tmp_path / "a.ss").write_text(SOURCE.split("fn chain")[0])
     assert ssc([str(path), "--target", "cpu", "--emit", "kernels"]) == 0
     assert "only when Winograd's algorithm pays" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("taken", "side", "window", "stride"), [(48, 24, 3, 1), (30, 11, 3, 2), (17, 10, 4, 2), (3, 9, 2, 3)]
+)
+def test_both_gradients(taken, side, window, stride):
+    x, k = small(1, taken, side, side + 1).requires_grad_(), small(48, taken, window, window).requires_grad_()
+    types = f"x: [1 {taken} h={side} w={side + 1}], k: [48 {taken} {window} {window}]"
+    ours = shapescript.compile(f"fn f({types}) -> [1 48 ?y ?z] = conv(x, k, over=(h, w), stride={stride}, padding=1)").f
+    results = ours(x, k), F.conv2d(x, k, None, stride, 1)
+    pull = small(*results[1].shape)
+    assert all(map(torch.equal, *(torch.autograd.grad(y, (x, k), pull) for y in results)))
+
+
+@pytest.mark.parametrize("window", [3, 4])
+def test_a_transposed_convolution_keeps_a_nan_to_its_window(window, backend):
+    text = f"fn f(x: [b 2 n], k: [2 3 {window}]) -> [b 3 ?m] = conv_transpose(x, k, over=n, stride=2, padding=1)"
+    x, k = small(1, 2, 9), small(2, 3, window)
+    x[0, 1, 4] = torch.nan
+    wanted = F.conv_transpose1d(x.double(), k.double(), None, 2, 1).float()
+    torch.testing.assert_close(shapescript.compile(text, backend=backend).f(x, k), wanted, equal_nan=True)

@@ -43,3 +43,15 @@ def test_the_wide_weights_are_never_in_memory(tmp_path, capsys, target):
     assert ssc([str(path), "--target", target, "--emit", "kernels"]) == 0
     counts = [line for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
     assert len(counts) >= 3 and all(line.endswith(": 1 kernel") for line in counts)
+
+
+def test_weights_are_widened_inside_a_product_with_all_heads(tmp_path, capsys):
+    (path := tmp_path / "a.ss").write_text(
+        "from std.q4 import Projection, project\n"
+        "fn f(x: [n 3 3 64], p: Projection(576, 40)) -> [n 40] = rearrange(x, n h g d -> n (h g d)) |> project(p)"
+    )
+    assert ssc([str(path), "--target", "cpu", "--emit", "kernels"]) == 0
+    assert "f: 1 kernel" in capsys.readouterr().out
+    weights = {"weight": torch.randint(256, (40, 18, 16)).byte(), "scale": small(40, 18)}
+    for x in (small(1, 3, 3, 64), small(9, 3, 3, 64)):
+        assert torch.equal(*(shapescript.load(path, backend=name).f(x, weights) for name in ("native", "torch")))
