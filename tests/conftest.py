@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import zlib
+from collections import Counter
 
 import ptx
 import pytest
@@ -38,13 +39,21 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    cases = Counter()
+
     def is_long(item):
         mark = item.get_closest_marker("long")
-        return mark is not None and re.search(mark.kwargs.get("cases", ""), item.name.partition("[")[2])
+        if mark and re.search(mark.kwargs.get("cases", ""), item.name.partition("[")[2]):
+            return True
+        cases[test := item.nodeid.partition("[")[0]] += 1
+        return item.get_closest_marker("sampled") is not None and cases[test] % 4 != 1
 
     if not IS_LONG and not any(map(config.getoption, ("--ptx", "--c-library", "--xla"))):
-        config.hook.pytest_deselected(items=list(filter(is_long, items)))
-        items[:] = [item for item in items if not is_long(item)]
+        config.hook.pytest_deselected(items=(left := list(filter(is_long, items))))
+        items[:] = sorted(set(items) - set(left), key={item: i for i, item in enumerate(items)}.get)
+    items.sort(
+        key=lambda item: item.path.name != "test_doctor.py"
+    )  # At the end, its slowest test would leave a core idle.
     gc.freeze()  # Each full collection would go through all that PyTorch, JAX and transformers have imported.
 
 

@@ -64,6 +64,7 @@ def test_a_target_overrides_devices_with_a_note(run):
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: Path(path).stem)
 @pytest.mark.parametrize("stage", ["ss", "linalg", "fused"])
 @pytest.mark.long(cases=r"gpt|resnet")
+@pytest.mark.sampled
 def test_mlir_stages_parse_again(run, path, stage):
     status, out, _ = run("ssc", path, "--emit", stage)
     with session():
@@ -127,6 +128,7 @@ def test_build_writes_a_module_with_its_checks(run):
     assert "DomainError: good.ss:3:10: argument `x` of `twice` should be Unit" in python("-c", script).stderr
 
 
+@pytest.mark.long
 def test_run_imports_ss_files(run):
     Path("script.py").write_text(
         "import sys, torch\nfrom good import twice\nprint(twice(torch.full([1], float(sys.argv[1]))).item())\n"

@@ -10,7 +10,7 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, sizes
-from shapescript.dialect.builder import Builder
+from shapescript.dialect.builder import Builder, Value
 from shapescript.dialect.lines import Line
 
 
@@ -52,5 +52,5 @@ def _reversed(g: Builder, first: ir.OpView, scan: ir.OpView, last: ir.OpView) ->
         return [range(axis), range(axis, axis + 1), range(axis + 1, ops.tensor_type(window.result).rank)]
 
     flat, type_ = g.wrap(first.operands[0]).regroup(groups(first)), ops.tensor_type(last.result)
-    totals = g.emit("ss.scan", flat.type, [flat], function=mlir.text(scan, "function"), reversed=True)
+    totals: Value = g.emit("ss.scan", flat.type, [flat], function=mlir.text(scan, "function"), reversed=True)
     return g.conform(totals.ungroup(groups(last), type_.shape), type_).ir

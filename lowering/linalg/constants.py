@@ -25,7 +25,8 @@ class Constants:
         ops = list(mlir.walk(function))[1:]
         frozen = [op.result for op in ops if FROZEN in op.attributes]
         self._symbols = {symbol for value in frozen for size in shapes.of(value) for symbol in size.symbols()}
-        self.sources = {value: frozenset([value]) for value in frozen}  # the arguments that each constant comes from
+        # The arguments that each constant comes from.
+        self.sources: dict[ir.Value, frozenset[ir.Value]] = {value: frozenset([value]) for value in frozen}
         for op in ops if frozen else ():
             if (inputs := self._inputs(op)) is not None and all(value in self.sources for value in inputs):
                 self.sources[op.result] = frozenset().union(*(self.sources[value] for value in inputs))

@@ -52,7 +52,7 @@ def instances():
 
 
 @pytest.mark.parametrize(("text", "dtypes"), list(instances()))
-@pytest.mark.long(cases=r"^(?!0\('f32|1\('u8|2\('f64|4\('bf16)")
+@pytest.mark.long(cases=r"^(?!1\('u8|2\('f64)")
 def test_kernels_compile(text, dtypes):
     for kernel in kernels_of(text, dtypes):
         assert check_cubin(kernel) or kernel.is_optional

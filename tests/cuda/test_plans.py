@@ -118,6 +118,7 @@ def check_plans(each_plan, function, twin, calls, dtype):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.long(cases=r"^chain|epilogue")
+@pytest.mark.sampled
 def test_each_plan(name, each_plan):
     text, twin, calls = PROGRAMS[name]
     check_plans(each_plan, compiled(text), twin, calls, torch.bfloat16 if name != "softmax" else torch.float32)

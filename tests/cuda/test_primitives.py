@@ -298,6 +298,7 @@ def test_compiled_scans(launches):
 
 
 @pytest.mark.ptx
+@pytest.mark.long
 def test_compiled_sorts(launches, monkeypatch):
     monkeypatch.setattr(sort, "LONGEST_MERGED", radix.TILE)
     monkeypatch.setattr(sort, "MOST_MERGED", radix.TILE)

@@ -85,6 +85,7 @@ def compiled(text):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled
 def test_values(name, emulator, monkeypatch):
     monkeypatch.setitem(pipeline._BUDGETS, "cuda", replace(budget.CUDA, long_row=8192))
     guard_new_tensors(monkeypatch)

@@ -51,6 +51,7 @@ def test_an_entry_is_found_again_by_what_the_code_depends_on(call):
     ]
 
 
+@pytest.mark.long
 def test_processes_that_compile_at_once_and_then_one_that_needs_no_compiler(folder):
     eight = "import os, shapescript.compiler, shapescript.modules\nos.fork(), os.fork(), os.fork()\n"
     assert start(eight + CALL).communicate()[0] == "[2.0]" * 8

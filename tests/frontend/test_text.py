@@ -59,6 +59,7 @@ def check(module, names, path):
 
 @pytest.mark.parametrize("names", NAMES, ids=lambda names: names[0])
 @pytest.mark.filterwarnings(r"ignore:\s*warning.W0201")
+@pytest.mark.sampled
 def test_on_every_backend(names, backend, path):
     path.write_text(program(*names), encoding="utf-8")
     check(vars(shapescript.load(path, backend=backend)).get, names, path)

@@ -94,6 +94,11 @@ class Case:
         with warnings.catch_warnings(action="ignore"):
             return shapescript.compile(self.program.source(), str(PATH.with_suffix("")), backend=backend).f
 
+    def freezing(self, function):
+        """Freezes every argument but the first, unless it is `mut`."""
+        chosen = [i for i, each in enumerate(self.program.main.parameters) if i and not each.is_mut]
+        return lambda *given: function(*(shapescript.freeze(x) if i in chosen else x for i, x in enumerate(given)))
+
     def outcome(self, function, number, forward=contextlib.nullcontext, backward=contextlib.nullcontext):
         """The results, the arguments afterwards and the gradients, or the error's text."""
         arguments, parameters = self.arguments(number), self.program.main.parameters
@@ -124,6 +129,7 @@ class Case:
             low_thresholds() if self.seed % 2 else contextlib.nullcontext(),
         ):
             ours, oracle = self.compiled(self.backend), self.compiled("torch")
+            ours = ours if self.seed % 3 or self.program.for_gradients else self.freezing(ours)
             return sum(self.compare(ours, oracle, number) for number in self.rounds)
 
     def compare(self, ours, oracle, number):

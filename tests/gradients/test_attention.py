@@ -147,6 +147,7 @@ def check(name, backend, values, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("name", ["by_logarithms", "layers", "keys_first", "squared", "two_parts", "biased", "grouped"])
+@pytest.mark.sampled
 def test_gradients_on_a_cpu(name):
     check(name, "native", arguments(name))
 
@@ -222,6 +223,7 @@ def entries(name, device):
     ("name", "device"),
     [*((name, "cuda") for name in CAUSAL + OTHERS), *((name, "cpu") for name in ("builtin", "biased", "one_head"))],
 )
+@pytest.mark.sampled
 def test_no_tensor_grows_with_the_square_of_the_length(name, device):
     (forward, early), (backward, both) = entries(name, device)
     assert forward == backward == 1

@@ -94,6 +94,7 @@ def test_second_derivatives(group):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.sampled
 def test_gradcheck(group):
     f = shapescript.compile(joined(GROUPS[group], PARAMETERS)).f
     assert torch.autograd.gradcheck(f, arguments())

@@ -64,6 +64,7 @@ def test_the_word_model_learns_a_text_and_continues_it_in_a_new_process(tmp_path
     assert text == "the pilot keeps a notebook by the wheel.\n"
 
 
+@pytest.mark.long
 def test_the_network_solves_the_spring(capsys):
     runpy.run_path(str(EXAMPLES / "training/spring.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) < 0.01

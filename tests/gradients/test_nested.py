@@ -55,6 +55,7 @@ def test_a_loss_with_a_second_derivative(backend):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.long
 def test_gradients_nest_through_loops_branches_and_lookups(backend):
     torch.manual_seed(0)
     w, x, ids, h = normal(3, 3), normal(4, 3), torch.tensor([2, 0, 2]), torch.zeros(3, dtype=torch.float64)

@@ -114,6 +114,7 @@ def close(got, want):
     [(name, "native") for name in ("recurrent", "in_place", "until", "nested", "branching")]
     + [("until", "cuda-interpreter")],
 )
+@pytest.mark.sampled
 def test_control_flow(modules, name, backend):
     for arguments in (sequence(2, 4), sequence(1, 1), sequence(0, 2), sequence(2, 0)):
         close(*(outcome(getattr(modules[b], name), arguments) for b in (backend, "torch")))

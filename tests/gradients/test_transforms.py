@@ -63,6 +63,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.sampled
 def test_a_model_with_a_list(use):
     torch.manual_seed(0)
     arguments = normal(2, 4, 3), normal(3, 3), normal(3, 3), normal()
@@ -78,6 +79,7 @@ def test_a_model_with_a_list(use):
         ("cuda-interpreter", func.hessian),
     ],
 )
+@pytest.mark.sampled
 def test_transforms_nest(backend, use):
     found = []
     for f in (lambda x: compiled(backend).wave(x)[0], lambda x: (x.sin() * x.cumsum(0)).sum()):

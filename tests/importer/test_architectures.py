@@ -10,6 +10,7 @@ from shapescript.importer.backend import compile_graph
 
 @pytest.mark.parametrize("name", ["bert", "llama", "resnet"])
 @torch.no_grad()
+@pytest.mark.sampled
 def test_an_architecture_needs_nothing_of_pytorchs(name):
     torch._dynamo.reset()
     model, inputs = build(name)

@@ -35,6 +35,7 @@ def arguments():
 # These kernels are only interpreted, as compiling them is slow and other tests here do so.
 @pytest.mark.parametrize("backend", ["native", "torch", "cuda-interpreter"])
 @pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.sampled
 def test_updates_are_pytorchs(backend, name):
     body = textwrap.indent(textwrap.dedent(UPDATES[name]), "    ")
     ours = shapescript.compile(f"fn f({PARAMETERS}) -> f64[a b c]:{body}    return x", backend=backend).f

@@ -65,9 +65,10 @@ def cases(count):
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 @pytest.mark.parametrize(("backend", "seed"), cases(5))
 @pytest.mark.long(cases=r"cuda-interpreter-1-conv\]")
+@pytest.mark.sampled
 def test_a_convolution(name, backend, seed):
     p = Options(name, seed)
-    groups, taken, made = p.random.choice([1, 1, 2, 3]), p.random.choice([1, 2, 6]), p.random.choice([1, 5, 7])
+    groups, taken, made = p.random.choice([1, 1, 2, 3]), p.random.choice([1, 2, 6]), p.random.choice([1, 7, 19])
     window, options = (
         p.each(1, 3),
         {"stride": p.each(1, p.random.choice([1, 3])), "padding": p.each(0, 2), "dilation": p.each(1, 2)},
@@ -95,6 +96,7 @@ def test_a_convolution(name, backend, seed):
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
 @pytest.mark.parametrize(("backend", "seed"), cases(4))
 @pytest.mark.long(cases=r"cuda-interpreter-1-max")
+@pytest.mark.sampled
 def test_a_pool(name, backend, seed):
     p = Options(name, seed)
     window, flags = p.each(1, 4), {"ceil_mode": p.random.random() < 0.5}

@@ -136,6 +136,7 @@ fn f(x: [n], w: [K]) -> [(n - K + 1)]:
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.sampled
 def test_a_lookup_in_a_loop_adds_only_to_what_it_read(name):
     source = looping(LOOKUPS[name])
     for training in (Training((0, 1)), Training((0, 1), (0, 1, 2))):
@@ -160,6 +161,7 @@ fn f(x: [n m], w: [K L]) -> [(n - K + 1) (m - L + 1)]:
     ],
     ids=["short filter", "long filter", "known filter", "two axes"],
 )
+@pytest.mark.sampled
 def test_a_correlation_sums_over_its_shorter_axis(source, small, large, shapes):
     job = growth(source, "cpu", small, large)
     assert growth(source, "cpu", small, large, Training((0, 1), (0,))) <= 1.1 * job
@@ -183,6 +185,7 @@ fn f(x: [d], w: [d d], most: size) -> [d]:
 
 
 @pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
+@pytest.mark.sampled
 def test_a_loop_that_breaks_keeps_only_the_steps_that_it_takes(backend):
     """No machine has room for the steps that it may take."""
     torch.manual_seed(0)

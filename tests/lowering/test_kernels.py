@@ -131,7 +131,7 @@ PROGRAMS = {
 
 def stage_of(text, stage="kernels", device="cpu"):
     function = program.check(Source("f.ss", text)).main.functions["f"]
-    return compiler.show_stage(stage, [(function, (), None)], device, "", "")
+    return compiler.show_stage(stage, [(function, (), None)], device, "x86-64-v4", "")
 
 
 def check_values(function, twin, calls):
@@ -174,6 +174,7 @@ def test_values_with_the_registers_of_neon(name, monkeypatch):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.long(cases=r"causal")
+@pytest.mark.sampled
 def test_values_under_the_interpreter(name):
     _, text, twin, calls = PROGRAMS[name]
     small = [shapes for shapes in calls if sum(map(math.prod, shapes)) < 21_000 and shapes != [(701,), (701,)]]

@@ -80,6 +80,7 @@ def assert_close(got, want):
 
 @compiled
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.sampled
 def test_a_decoder_scores_every_position(name, backend, tmp_path):
     program, weights, original = twins(name, backend, tmp_path)
     for shape in ((2, 19), (1, 1)):
@@ -89,6 +90,7 @@ def test_a_decoder_scores_every_position(name, backend, tmp_path):
 
 @compiled
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.sampled
 def test_the_cache_stands_for_the_tokens_before(name, backend, tmp_path):
     program, weights, original = twins(name, backend, tmp_path)
     ids = torch.randint(53, (2, 9))

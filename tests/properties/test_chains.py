@@ -32,6 +32,7 @@ def outcome(chain, dtype, backend, trains):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.long(cases=r"^[37]\]")
+@pytest.mark.sampled
 def test_chain(seed, each_plan):
     chain, trains = Chain(Random(seed)), seed % 4 == 3
     arguments = list(map(guarded, chain.arguments()))

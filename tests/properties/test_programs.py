@@ -22,6 +22,7 @@ SAMPLE = {("native", False): 28, ("cuda-interpreter", False): 12, ("native", Tru
 @pytest.mark.parametrize(
     ("backend", "for_gradients", "seed"), [(*kind, seed) for kind, count in SAMPLE.items() for seed in range(count)]
 )
+@pytest.mark.sampled
 def test_backends_agree(backend, for_gradients, seed):
     case = Case.of(seed, backend, for_gradients)
     print(case)
@@ -68,6 +69,7 @@ def test_the_generator_writes_all_of_the_language(monkeypatch):
     assert not missing
 
 
+@pytest.mark.long
 def test_a_failure_shrinks_to_its_cause():
     def fails(case):
         return "  break" in case.program.main.source()

@@ -229,6 +229,7 @@ def test_the_older_tracer_is_refused(m):
         torch.jit.trace(lambda x, w: m.layer(x, w), (x, w))
 
 
+@pytest.mark.long
 def test_pickling_to_another_process(m, tmp_path):
     (tmp_path / "small.ss").write_text("dim K = 2\nfn times(x: [n]) -> [n] = x * K\n")
     times = shapescript.load(tmp_path / "small.ss", define={"K": 5}, backend="torch").times

@@ -134,6 +134,7 @@ def test_a_parameter_is_updated_without_gradients():
     assert weight.tolist() == [2, 2]
 
 
+@pytest.mark.long
 def test_pytorch_may_be_imported_later(source):
     script = """
 import sys, shapescript

@@ -4,12 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from shapescript import commands, doctor, timing
 from shapescript.doctor import checks
 
 
+@pytest.mark.long
 def test_all_is_well_here(capsys):
     assert commands.shapescript(["doctor"]) == 0
     out = capsys.readouterr().out

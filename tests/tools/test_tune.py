@@ -57,6 +57,7 @@ def test_winners_reach_a_later_load_and_a_ssx(folder, second_is_fastest, capsys)
     assert [(entry.code.choices, entry.code.tunings) for entry in f._executable.entries.loaded()] == [([], [])]
 
 
+@pytest.mark.long
 def test_both_passes_are_tuned(folder, second_is_fastest, capsys):
     assert commands.shapescript(["tune", "f.ss", "f", "m=10", "k=30", "n=70", "--grad"]) == 0
     assert commands.ssc(["f.ss", "--target", "cpu", "--arch", "native", "--grad"]) == 0
