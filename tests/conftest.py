@@ -34,6 +34,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "long(cases=''): leave the cases whose names match a pattern to `make test-long`"
     )
+    config.addinivalue_line("markers", "sampled: leave all but every fourth case to `make test-long`")
     if config.getoption("numprocesses", None):  # The workers share the cores, so a thread that spins holds another up.
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

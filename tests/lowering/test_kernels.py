@@ -151,6 +151,8 @@ def test_number_of_kernels(name, device):
     kernels, text, _, _ = PROGRAMS[name]
     if device == "cuda" and name in ("compaction that is only summed", "column statistics", "long sum of products"):
         kernels = 1  # A GPU combines partial results in the kernel that makes them.
+    if (device, name) == ("cpu", "convolution"):
+        kernels = 2  # The host chooses between two algorithms, and the result of either is then transposed.
     assert stage_of(f"fn f{text}", device=device).startswith(f"f: {kernels} kernel")
 
 
