@@ -52,5 +52,6 @@ def _reversed(g: Builder, first: ir.OpView, scan: ir.OpView, last: ir.OpView) ->
         return [range(axis), range(axis, axis + 1), range(axis + 1, ops.tensor_type(window.result).rank)]
 
     flat, type_ = g.wrap(first.operands[0]).regroup(groups(first)), ops.tensor_type(last.result)
-    totals: Value = g.emit("ss.scan", flat.type, [flat], function=mlir.text(scan, "function"), reversed=True)
-    return g.conform(totals.ungroup(groups(last), type_.shape), type_).ir
+    totals = g.emit("ss.scan", flat.type, [flat], function=mlir.text(scan, "function"), reversed=True)
+    result: Value = g.conform(totals.ungroup(groups(last), type_.shape), type_)
+    return result.ir
