@@ -23,7 +23,7 @@ from shapescript.lowering.native.code import Int, Values
 from shapescript.lowering.native.lanes import memory_type
 
 STRIP_STEPS = 512  # in a block of strips, which need no room on the stack
-_UNROLLED_FROM, _UNROLLED_DEPTH = 12, 64  # A microkernel is unrolled if it has this many sums, and this many steps.
+_UNROLLED_FROM, _UNROLLED_DEPTH = 12, 256  # A microkernel is unrolled if it has this many sums, and this many steps.
 _SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
 _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
