@@ -21,7 +21,7 @@ def reverse_scans(module: ir.Module) -> None:
             first = None if scan is None else mlir.defined_by(_before_reshapes(scan.operands[0]), "ss.window")
             if scan is not None and first is not None and _flips(first, scan) and _flips(op, scan):
                 with ir.InsertionPoint(op), scan.location:
-                    op.result.replace_all_uses_with(_reversed(Builder.resume(function), first, scan, op))
+                    op.result.replace_all_uses_with(_reversed(Builder.resume(function), first, scan, op).ir)
         mlir.erase_dead_ops(mlir.body(function))
 
 
@@ -46,12 +46,11 @@ def _flips(window: ir.OpView, scan: ir.OpView) -> bool:
     return axis is not None and is_whole and ops.lines_of(window) == flipped
 
 
-def _reversed(g: Builder, first: ir.OpView, scan: ir.OpView, last: ir.OpView) -> ir.Value:
+def _reversed(g: Builder, first: ir.OpView, scan: ir.OpView, last: ir.OpView) -> Value:
     def groups(window: ir.OpView) -> list[range]:
         axis = _axis(window, scan) or 0
         return [range(axis), range(axis, axis + 1), range(axis + 1, ops.tensor_type(window.result).rank)]
 
     flat, type_ = g.wrap(first.operands[0]).regroup(groups(first)), ops.tensor_type(last.result)
     totals = g.emit("ss.scan", flat.type, [flat], function=mlir.text(scan, "function"), reversed=True)
-    result: Value = g.conform(totals.ungroup(groups(last), type_.shape), type_)
-    return result.ir
+    return g.conform(totals.ungroup(groups(last), type_.shape), type_)
