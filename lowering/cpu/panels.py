@@ -49,12 +49,16 @@ class Panels(Routine):
             self.shape.result, STEPS * (_BAND if self.copies_bands else _TALLEST * is_narrow)
         )
         span = (self.depth * self.right_step).max(self.columns * self.right_column)
-        self.most_steps = STRIP_STEPS if self.reads_strips and not is_narrow and not self.copies_bands else STEPS
         self.may_be_far = (span.known or _FAR) >= _FAR and (self.depth.known or STEPS) > STEPS // 2
         self.is_far, step = span > _FAR - 1, Int(STEPS * self.terms)
-        if self.shape.strip_width:
-            step = Int(self.most_steps * self.terms)
-        elif self.may_be_far and self.right_column.known == 1 and (self.rows.known or 0) <= _FEW_ROWS:
+        if self.reads_strips and not is_narrow and not self.copies_bands:
+            step = Int(STRIP_STEPS * self.terms)
+        elif (
+            not self.strip_width
+            and self.may_be_far
+            and self.right_column.known == 1
+            and (self.rows.known or 0) <= _FEW_ROWS
+        ):
             # Each element is used only a few times, so memory sets the pace: read a few whole rows side by side.
             shallow = (self.depth // _MOST_BLOCKS * 2).max(_SHALLOW).min(step)
             step = Int(select(op("arith.andi", self.rows < _FEW_ROWS + 1, self.is_far), shallow.ir, step.ir))

@@ -17,7 +17,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, scalars, sizes
 from shapescript.lowering.fusion.elementwise import ElementwiseFuser, Site
 from shapescript.lowering.linalg.generics import PROLOGUE, Generic, Input, loop_index, make_generic
-from shapescript.lowering.linalg.shapes import Shapes, element_bytes
+from shapescript.lowering.linalg.shapes import Shapes
 
 _MOST_COST = 24
 
@@ -82,10 +82,7 @@ def _is_prologue(op: Generic) -> bool:
     found = Generic(users[0], op.shapes).contraction if users[0].operation.block == op.op.operation.block else None
     if found is None or found.right.has_prologue or found.right.reads[0].tensor != op.result:
         return False
-
-    def bytes_in(tensor: ir.Value) -> int:
-        return sizes.estimate(sizes.product(op.shapes.of(tensor))) * element_bytes(tensor.type.element_type)
-
+    bytes_in = op.shapes.estimated_bytes
     return sum(bytes_in(value) for value, _ in op.inputs) < bytes_in(op.result)
 
 

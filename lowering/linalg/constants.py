@@ -10,11 +10,11 @@ from collections.abc import Iterable
 
 from torch_mlir import ir
 
-from shapescript.dialect import mlir, sizes
+from shapescript.dialect import mlir
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.intrinsics import FROZEN
-from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor
+from shapescript.lowering.linalg.shapes import VIEWS, Shapes, is_tensor
 
 _SMALL = 1 << 16  # bytes
 
@@ -56,10 +56,7 @@ class Constants:
             return None
         return [*(value for value, _ in generic.inputs), *generic.gathered]
 
-    def bytes_in(self, tensor: ir.Value) -> int:
-        return sizes.estimate(sizes.product(self.shapes.of(tensor))) * element_bytes(tensor.type.element_type)
-
     def is_worth_keeping(self, tensor: ir.Value) -> bool:
         """A constant that is much larger than its sources, such as widened weights, is better made again."""
-        sources = self.sources.get(tensor, ())
-        return bool(sources) and self.bytes_in(tensor) < max(2 * sum(map(self.bytes_in, sources)), _SMALL)
+        sources, bytes_in = self.sources.get(tensor, ()), self.shapes.estimated_bytes
+        return bool(sources) and bytes_in(tensor) < max(2 * sum(map(bytes_in, sources)), _SMALL)

@@ -188,6 +188,9 @@ class Shapes:
                 return self.of(mlir.terminator(mlir.body(op)).operands[position])
         return self.of(op.operands[position - len(op.results)])
 
+    def estimated_bytes(self, tensor: ir.Value) -> int:
+        return sizes.estimate(sizes.product(self.of(tensor))) * element_bytes(tensor.type.element_type)
+
     def layout(self, value: ir.Value) -> Layout:
         """A tensor that is not a view is dense."""
         op, shape = mlir.defined_by(value, *VIEWS), self.of(value)
