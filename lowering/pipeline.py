@@ -5,7 +5,7 @@
 | `ss` | The `ss` dialect, simplified |
 | `linalg` | Generics on tensors, and calls for what linalg cannot express |
 | `fused` | Untiled `kernel.fused` ops |
-| `buffers` | Also the copies and the releases that updating in place needs |
+| `buffers` | Also the copies and the releases that updating in place needs, and a mark on each loop that is one kernel |
 | `scheduled` | The target's schedule on each kernel |
 | `tiled` | On a CPU, also the host's arithmetic for the tile sizes |
 """
@@ -49,6 +49,7 @@ from shapescript.lowering.fusion.prologues import fuse_prologues
 from shapescript.lowering.fusion.updates import expose_copies, fuse_updates
 from shapescript.lowering.host.program import HostProgram
 from shapescript.lowering.kernel.ops import verify_kernels
+from shapescript.lowering.kernel.recurrences import mark_recurrences
 from shapescript.lowering.linalg.from_ss import lower_to_linalg
 from shapescript.lowering.native.code import Unit
 from shapescript.lowering.native.library import to_llvm
@@ -95,7 +96,7 @@ def passes(device: str, is_tunable: bool = False, cpu: Cpu = X86_64[-1]) -> dict
                 partial(fuse, budget=limits),
             ]
         ),
-        "buffers": [plan_buffers, verify_buffers, verify_kernels],
+        "buffers": [plan_buffers, verify_buffers, verify_kernels, mark_recurrences],
         "scheduled": [partial(schedule_for_cuda if on_gpu else schedule_for_cpu, is_tunable=is_tunable)],
         "tiled": [] if on_gpu else [size_tiles],
     }

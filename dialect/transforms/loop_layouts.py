@@ -21,12 +21,24 @@ from shapescript.dialect.builder import Builder, Value
 
 T = TypeVar("T")
 _FEW = 8  # With fewer columns or rows than this, little of a cache line is wasted.
+_ELEMENTWISE = (
+    "ss.map",
+    "ss.slice",
+    "ss.update",
+    "ss.rearrange",
+    "ss.broadcast",
+    "ss.size",
+    "ss.symbol",
+    "arith.constant",
+)
 
 
 def transpose_around_loops(module: ir.Module) -> None:
     for function in mlir.functions(module):
         g = Builder.resume(function)
         for loop in [op for op in mlir.walk(function) if op.name == "scf.for" and "breaks" not in op.attributes]:
+            if _is_elementwise(loop):
+                continue
             for position in range(len(loop.results)):
                 _transpose_carried(g, loop, position)
             body = mlir.body(loop)
@@ -38,6 +50,19 @@ def transpose_around_loops(module: ir.Module) -> None:
                         turned = _turned(g.wrap(source))
                     for op in reads:
                         _rewrite(g, op, turned)
+
+
+def _is_elementwise(loop: ir.OpView) -> bool:
+    """Whether the loop will most likely become one kernel, which transposes a few columns at a time in the cache."""
+    body = list(mlir.body(loop).operations)
+    updates = [op for op in body if op.name == "ss.update"]
+    written = [
+        *(op.operands[1] for op in updates),
+        *(x for x in body[-1].operands if not mlir.defined_by(x, "ss.update")),
+    ]
+    if not all(op.name in _ELEMENTWISE for op in body[:-1]) or not all(isinstance(x.type, ops.Tensor) for x in written):
+        return False
+    return len({sizes.product(ops.tensor_type(x).shape) for x in written}) == 1
 
 
 def _is_outside(value: ir.Value, loop: ir.OpView) -> bool:

@@ -22,12 +22,14 @@ from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.plans import Plan
 from shapescript.lowering.cuda.primitives import run_primitive
 from shapescript.lowering.cuda.printer import Printer
+from shapescript.lowering.cuda.recurrences import LANES, print_recurrence
 from shapescript.lowering.cuda.schedule import read_schedule
 from shapescript.lowering.cuda.shares import count_shares
 from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.host.protocols import Host, RangeCheck
 from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.kernel.recurrences import Recurrence
 from shapescript.lowering.linalg.shapes import is_tensor
 from shapescript.lowering.locations import source_lines
 from shapescript.lowering.native import code
@@ -113,6 +115,10 @@ class CudaBackend:
         run_primitive(
             host, lambda kernel: self._handle(replace(kernel, plan=primitive.name)), primitive, buffers, extents
         )
+
+    def run_recurrence(self, host: Host, recurrence: Recurrence, arguments: Sequence[ir.Value], steps: Int) -> None:
+        blocks = sizes.cdiv(sizes.product(recurrence.lanes), LANES)
+        host.launch(self._handle(print_recurrence(recurrence)), arguments, Int(host.size(blocks)))
 
     def run_kernel(self, host: Host, kernel: Kernel, checks: Sequence[RangeCheck]) -> None:
         usual, candidates = read_schedule(kernel)

@@ -11,7 +11,7 @@ from shapescript.dialect import mlir
 from shapescript.dialect.sizes import ZERO, Size
 from shapescript.lowering.cuda.blocks import Dim
 from shapescript.lowering.cuda.places import Places
-from shapescript.lowering.cuda.spelling import constant, slots, spell
+from shapescript.lowering.cuda.spelling import constant, scalar_from_slot, slots, spell
 from shapescript.lowering.cuda.steps import Element, Place, Source, Step, moved
 from shapescript.lowering.cuda.text import Block
 from shapescript.lowering.kernel.masked_loops import STEPS, margin_of
@@ -61,8 +61,7 @@ class Bodies:
             return Block(self.text.let("c", constant(number, value.type)))
         if isinstance(value.type, ir.IndexType):
             return self.places.size(self.steps.kernel.shapes.read(value), is_wide=True)
-        decode = {"f64": "{}.to(tl.float64, bitcast=True)", "i1": "{} != 0"}.get(str(value.type), "{}")
-        return Block(self.text.let("c", decode.format(self.places.argument(value, "scalar"))))
+        return Block(self.text.let("c", scalar_from_slot(self.places.argument(value, "scalar"), value.type)))
 
     def _gather(self, step: Step, op: ir.OpView, place: Sequence[Block], order: Sequence[Dim]) -> Block:
         """Every gather is masked to its source's bounds, as a failed check has not stopped the device."""

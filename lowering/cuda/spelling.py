@@ -72,6 +72,11 @@ def constant(value: float, type_: ir.Type, shape: Sequence[int] = ()) -> str:
     return text + f".to({type_name(type_)})" * bool(type_.width < 32)
 
 
+def scalar_from_slot(name: str, type_: ir.Type) -> str:
+    """The host passes every scalar as an i64."""
+    return {"f64": "{}.to(tl.float64, bitcast=True)", "i1": "{} != 0"}.get(str(type_), "{}").format(name)
+
+
 def slots(count: int) -> list[str]:
     """Operands for `spell` that leave a template."""
     return [f"{{{i}}}" for i in range(count)]

@@ -20,10 +20,11 @@ from shapescript.dialect.attributes import from_attribute
 from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DTYPES, DType
 from shapescript.lowering.host.protocols import Backend, Device, RangeCheck
-from shapescript.lowering.kernel.ops import FUSED, PLANS, destinations
+from shapescript.lowering.kernel.ops import FUSED, PLANS, RECURRENCE, destinations
 from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.kernel.reading import read_kernel
-from shapescript.lowering.kernel.workload import Workload, plain_workload, workload_of
+from shapescript.lowering.kernel.recurrences import Recurrence, location_of
+from shapescript.lowering.kernel.workload import Workload, plain_workload, recurrence_workload, workload_of
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel, root_of
 from shapescript.lowering.locations import source_lines
@@ -34,6 +35,8 @@ from shapescript.lowering.native.target import Cpu
 from shapescript.runtime import abi
 
 _QUICK_STEPS = 1 << 16  # A loop on scalars alone looks for a signal only this seldom.
+# A recurrence's launch takes about this many instructions of single lanes. Fewer lanes than these are no quicker.
+_MOST_WORK, _QUICK_LANES, _FEWEST_STEPS = 1 << 30, 64, 64
 _CHECK = "it only checks values"
 
 
@@ -249,6 +252,10 @@ class HostProgram:
 
     def on_scf_for(self, op: ir.OpView) -> list[ir.Value]:
         start, stop, _, *initial = map(self.value, op.operands)
+        if RECURRENCE in op.attributes:
+            with location_of(op):
+                self.recurrence(Recurrence(op, self.shapes), Int(start), Int(stop))
+            return initial
         types = [integer(), *(value.type for value in initial)]
         loop = scf.WhileOp(types, [start, *initial])
         with ir.InsertionPoint(test := loop.before.blocks.append(*types)):
@@ -266,6 +273,20 @@ class HostProgram:
             scf.YieldOp([(Int(step.arguments[0]) + 1).ir, *self.block(mlir.body(op))])
         return mlir.results(loop)[1:]
 
+    def recurrence(self, recurrence: Recurrence, start: Int, stop: Int) -> None:
+        """A very long one takes several launches, so that it can be interrupted."""
+        self.announce(recurrence_workload(recurrence))
+        arguments = [self.bits(self.value(x)) for x in (*recurrence.buffers.values(), *recurrence.scalars)]
+        work = Int(self.size(sizes.product(recurrence.lanes))).max(_QUICK_LANES) * max(recurrence.cost, 1)
+        most = (Int(_MOST_WORK) // work).max(_FEWEST_STEPS)
+
+        def launch(first: Int) -> None:
+            self.tell("poll")
+            end = first + most.min(stop - first)
+            self.backend.run_recurrence(self, recurrence, [*arguments, first.ir, end.ir], end - first)
+
+        code.repeat(start, stop, most, launch)
+
     def on_kernel_fused(self, op: ir.OpView) -> list[ir.Value]:
         kernel = read_kernel(op)
         self.shapes = kernel.shapes  # The back end will ask for sizes in the kernel's own symbols.
@@ -275,6 +296,9 @@ class HostProgram:
         with self.taking_checks() as checks:
             self.backend.run_kernel(self, kernel, checks)
         return [self.values[result] for result in op.results]
+
+    def on_unfilled(self, op: ir.OpView) -> list[ir.Value]:
+        return [self.allocate(op.result)]
 
     def on_workers(self, op: ir.OpView) -> list[ir.Value]:
         return [self.workers.ir]

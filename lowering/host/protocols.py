@@ -13,6 +13,7 @@ from shapescript.dialect.sizes import Size
 from shapescript.dialect.types import DType
 from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.kernel.recurrences import Recurrence
 from shapescript.lowering.native.code import Int
 
 
@@ -70,6 +71,9 @@ class Backend(Protocol):
     def run_primitive(
         self, host: Host, primitive: Primitive, buffers: Sequence[ir.Value], extents: Sequence[Size]
     ) -> None: ...
+
+    def run_recurrence(self, host: Host, recurrence: Recurrence, arguments: Sequence[ir.Value], steps: Int) -> None:
+        """`arguments` are its buffers, its scalars, its first step and the one to stop at, which are `steps` apart."""
 
 
 class Device(Backend, Protocol):

@@ -42,17 +42,19 @@ FUSED, YIELD, PARTIALS = "kernel.fused", "kernel.yield", "kernel.partials"
 LOOPS, MASKED_LOOP = "kernel.loops", "kernel.masked_loop"  # attributes of a generic
 REASON, MASKED, FEW_ROWS, SCHEDULE = "reason", "masked", "few_rows", "schedule"  # attributes of a kernel
 PLANS = "ss.plans"  # marks an `scf.if` whose branches give the same values with different kernels
+RECURRENCE = "ss.recurrence"  # marks an `scf.for` that runs as one kernel, with all the kernels in it
 Replacements = Mapping[ir.Value, ir.Value]  # the values that now stand for the results of some ops
 _ALLOWED_INSIDE = ("linalg.generic", "linalg.fill", "tensor.empty", "tensor.insert_slice", PARTIALS, YIELD, *VIEWS)
 
 
 def kernels_in(module: ir.Module) -> list[ir.OpView]:
-    """Lists the kernels in program order, including those in loops and branches."""
+    """Lists the kernels in program order, including those in loops and branches, but not those of a recurrence."""
 
     def in_op(op: ir.OpView) -> list[ir.OpView]:
         if op.operation.name == FUSED:
             return [op]
-        return [kernel for block in mlir.blocks(op) for inner in block.operations for kernel in in_op(inner)]
+        blocks = [] if RECURRENCE in op.attributes else mlir.blocks(op)
+        return [kernel for block in blocks for inner in block.operations for kernel in in_op(inner)]
 
     return [kernel for function in mlir.functions(module) for kernel in in_op(function)]
 

@@ -51,9 +51,9 @@ def _loading_time(op: Generic) -> Size:
     return sizes.product(op.extents[loop] for loop in op.contraction.right.loops) * 4 if op.contraction else ZERO
 
 
-def read_kernel(op: ir.OpView) -> Kernel:
-    """The run-time sizes are named `s0`, `s1` and so on, starting with the kernel's size operands."""
-    shapes, body = Shapes(), mlir.body(op)
+def read_kernel(op: ir.OpView, shapes: Shapes | None = None) -> Kernel:
+    """Without `shapes`, the run-time sizes are named `s0`, `s1` and so on, starting with the kernel's size operands."""
+    shapes, body = shapes or Shapes(), mlir.body(op)
     operands = [shapes.read(value) for value in ops.size_operands(op)]
     generics = [Generic(inner, shapes) for inner in body.operations if inner.name == "linalg.generic"]
     loops = zip(*(ops.loops_of(generic.op) for generic in generics), strict=True)

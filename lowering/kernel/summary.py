@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.lowering.kernel.ops import FUSED, PLANS, REASON
+from shapescript.lowering.kernel.ops import FUSED, PLANS, REASON, RECURRENCE
 from shapescript.lowering.kernel.primitives import PRIMITIVES
+from shapescript.lowering.kernel.recurrences import WHOLE_LOOP, location_of
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.locations import source_lines
 
@@ -33,7 +34,10 @@ def _conditions(op: ir.Operation) -> list[str]:
 def summarise_kernels(module: ir.Module) -> list[KernelSummary]:
     summaries = []
     for op in (op for function in mlir.functions(module) for op in mlir.walk(function)):
-        if op.operation.name == FUSED:
+        if RECURRENCE in op.attributes:
+            steps = sum(inner.name == "linalg.generic" for inner in mlir.walk(op))
+            summaries.append(KernelSummary(source_lines(location_of(op)), steps, WHOLE_LOOP, None))
+        elif op.operation.name == FUSED and RECURRENCE not in mlir.parent(op).attributes:
             steps = sum(inner.name == "linalg.generic" for inner in mlir.body(op).operations)
             reason, instead = ir.StringAttr(op.attributes[REASON]).value, " and ".join(_conditions(op.operation))
             summaries.append(KernelSummary(source_lines(op.location), steps, reason, instead or None))

@@ -13,6 +13,7 @@ from shapescript.dialect.sizes import ZERO, Size
 from shapescript.lowering.kernel.axes import work
 from shapescript.lowering.kernel.ops import REASON
 from shapescript.lowering.kernel.reading import Kernel
+from shapescript.lowering.kernel.recurrences import WHOLE_LOOP, Recurrence
 from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.shapes import Shapes, element_bytes, root_of
 from shapescript.lowering.locations import caller_places, source_places
@@ -75,6 +76,14 @@ def workload_of(kernel: Kernel) -> Workload:
     parts = [(op.op.location, 1 + abs(sizes.estimate(work(op)))) for op in kernel.ops]
     described = _described(parts, mlir.text(kernel.op, REASON))
     return Workload(described, sum(map(_flops, kernel.ops), ZERO), _bytes(kernel))
+
+
+def recurrence_workload(recurrence: Recurrence) -> Workload:
+    ops, lanes = [step.op for step in recurrence.steps], sizes.product(recurrence.lanes)
+    moving = {x.root for x in recurrence.layouts if x.offset.symbols()}
+    moved = recurrence.count * lanes * sum(element_bytes(root.type.element_type) for root in moving)
+    described = _described([(op.op.location, 1 + op.cost) for op in ops], WHOLE_LOOP)
+    return Workload(described, recurrence.count * sum(map(_flops, ops), ZERO), moved)
 
 
 def plain_workload(reason: str, shapes: Shapes, tensors: Sequence[ir.Value] = ()) -> Workload:
