@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from torch_mlir import ir
 
-from shapescript.dialect.scalars import select
-from shapescript.lowering.cpu.routines import STEPS, UNROLLED, Routine
+from shapescript.dialect.scalars import op, select
+from shapescript.lowering.cpu.routines import UNROLLED, Routine
 from shapescript.lowering.linalg.shapes import element_bytes
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import CACHE_LINE, Int, Values
 from shapescript.lowering.native.lanes import memory_type
 
+_MANY_PIECES = 10
 Fetch = Callable[[Int], None]  # An unrolled microkernel calls it in each turn, with the step that it is at.
 Accumulate = Callable[[Int, Int, Values, Fetch], Values]  # the microkernel, on a range of steps
 
@@ -38,16 +39,20 @@ class Fetcher:
 
 
 class LineFetcher(Fetcher):
-    """For an operand with any strides. The microkernel pauses for each request."""
+    """For an operand with any strides. The microkernel pauses for each request, or with many rows once for a few."""
 
-    def __init__(self, routine: Routine, first: Int, depth: Int, column: Int, pieces: Int, is_far: ir.Value) -> None:
-        self.routine, self.width = routine, routine.widest * routine.lanes
-        self.start = _next_panel(routine, first, depth, column)
+    def __init__(
+        self, routine: Routine, first: Int, depth: Int, column: Int, pieces: Int, is_far: ir.Value, most_steps: int
+    ) -> None:
+        self.routine, self.width, self.most_steps = routine, routine.widest * routine.lanes, most_steps
+        self.start, are_many = _next_panel(routine, first, depth, column), pieces > _MANY_PIECES - 1
+        steps, whole = (depth + (routine.terms - 1)) // routine.terms, Int(most_steps).ir
         self.pause = Int(
-            select(is_far, (pieces - pieces % UNROLLED).max(2).ir, Int(STEPS).ir)
-        )  # the steps between two requests
-        steps = (depth + (routine.terms - 1)) // routine.terms
-        self.requests = (steps + self.pause - 1) // self.pause  # in each piece
+            select(is_far, select(are_many, whole, (pieces - pieces % UNROLLED).max(2).ir), whole)
+        )  # steps
+        self.pauses = (steps + self.pause - 1) // self.pause  # in each piece
+        share = code.choose(op("arith.andi", is_far, are_many), lambda: [(steps // pieces.max(1) + 1).ir], [Int(0).ir])
+        self.burst = Int(share[0])  # the requests before each piece
 
     def request(self, number: Int) -> None:
         """There are as many requests as a full block has steps."""
@@ -57,7 +62,7 @@ class LineFetcher(Fetcher):
             offsets = [(number * routine.terms + i) * routine.right_step for i in range(routine.terms)]
             count = self.width
         else:
-            runs = STEPS // self.width  # in each column
+            runs = self.most_steps // self.width  # in each column
             offsets = [number // runs * routine.right_column + number % runs * count]
         for offset in offsets:
             address = code.advance(self.start, offset, memory_type(routine.shape.right))
@@ -66,10 +71,11 @@ class LineFetcher(Fetcher):
 
     def fold(self, piece: Int, steps: Int, totals: Values, accumulate: Accumulate) -> Values:
         def run(number: Int, sums: Values) -> Values:
-            self.request(piece * self.requests + number)
+            self.request(piece * self.pauses + number)
             return accumulate(number * self.pause, steps.min(number * self.pause + self.pause), sums, _nothing)
 
-        return code.fold(0, self.requests, 1, totals, run)
+        code.repeat(piece * self.burst, (piece + 1) * self.burst, 1, self.request)
+        return code.fold(0, self.pauses, 1, totals, run)
 
 
 class StripFetcher(Fetcher):

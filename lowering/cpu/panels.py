@@ -22,12 +22,18 @@ from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
 from shapescript.lowering.native.lanes import memory_type
 
-STRIP_STEPS = 512  # in a block of strips, which need no room on the stack
+DEEP_STEPS = 512  # in a block whose panel needs no room on the stack, or would not fit the first-level cache anyway
+_FIRST_LEVEL_BYTES = 32 << 10
+_LONG_PIECE = 128  # With this many steps, a piece of the rows has time to fetch the results that it will add to.
 _UNROLLED_FROM, _UNROLLED_DEPTH = 12, 256  # A microkernel is unrolled if it has this many sums, and this many steps.
-_SHALLOW, _FEW_ROWS = 8, 12  # the steps in a block, for this few rows against an operand too large for the cache
+# Against an operand that is too large for the cache: the most rows, its least stride, and the steps in a block
+_SHALLOW = ((96, 512, 64), (48, 512, 32), (12, 0, 8))
 _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
-_TALLEST, _BAND = 8, 48  # rows
+_TALLEST = 8  # rows
+_BAND_BYTES = 1152  # of one step, for all of a tile's rows
+_BAND_STEPS = STEPS + 8  # leaves room after each piece, which also spreads the pieces over the cache
+_FETCHED_STEPS = 4  # how far ahead the copy of a band asks for memory
 _COMPACT_BYTES = 512  # Steps of an operand that are at most this far apart are read in place.
 
 
@@ -38,30 +44,27 @@ class Panels(Routine):
         return bool(self.strip_width) and (self.shape.right == self.shape.result or self.shape.has_few_rows)
 
     def emit(self) -> None:
-        self.panel = code.stack_memory(
-            self.shape.result, (min((self.depth.known or STEPS) + self.lanes, STEPS) * self.widest + 1) * self.lanes
-        )
-        self.compact = _COMPACT_BYTES // element_bytes(self.shape.result)
+        self.compact, self.band = (size // element_bytes(self.shape.result) for size in (_COMPACT_BYTES, _BAND_BYTES))
         is_narrow = self.shape.left != self.shape.result
         is_turned = self.left_row.known == 1 and self.left_step.known != 1
         self.copies_bands = is_turned and (is_narrow or (self.left_step.known or _FAR) > self.compact)
+        is_deep = self.reads_strips or self.cpu.panel_bytes * STEPS > _FIRST_LEVEL_BYTES
+        self.most_steps = DEEP_STEPS if is_deep and not is_narrow and not self.copies_bands else STEPS
+        packed = 0 if self.reads_strips else min((self.depth.known or _FAR) + self.lanes, self.most_steps)
+        self.panel = code.stack_memory(self.shape.result, (packed * self.widest + 1) * self.lanes)
         self.rows_copy = code.stack_memory(
-            self.shape.result, STEPS * (_BAND if self.copies_bands else _TALLEST * is_narrow)
+            self.shape.result, _BAND_STEPS * self.band if self.copies_bands else STEPS * _TALLEST * is_narrow
         )
         span = (self.depth * self.right_step).max(self.columns * self.right_column)
         self.may_be_far = (span.known or _FAR) >= _FAR and (self.depth.known or STEPS) > STEPS // 2
-        self.is_far, step = span > _FAR - 1, Int(STEPS * self.terms)
-        if self.reads_strips and not is_narrow and not self.copies_bands:
-            step = Int(STRIP_STEPS * self.terms)
-        elif (
-            not self.strip_width
-            and self.may_be_far
-            and self.right_column.known == 1
-            and (self.rows.known or 0) <= _FEW_ROWS
-        ):
-            # Each element is used only a few times, so memory sets the pace: read a few whole rows side by side.
-            shallow = (self.depth // _MOST_BLOCKS * 2).max(_SHALLOW).min(step)
-            step = Int(select(op("arith.andi", self.rows < _FEW_ROWS + 1, self.is_far), shallow.ir, step.ir))
+        self.is_far, step = span > _FAR - 1, Int(self.most_steps * self.terms)
+        if not self.strip_width and self.may_be_far and self.right_column.known == 1:
+            # If each element is used only a few times, memory sets the pace: read a few whole rows side by side.
+            for most_rows, least_stride, steps in _SHALLOW:
+                if (self.rows.known or 0) <= most_rows and (self.right_step.known or _FAR) >= least_stride:
+                    suits = op("arith.andi", self.rows < most_rows + 1, self.right_step > least_stride - 1)
+                    shallow = (self.depth // _MOST_BLOCKS * 2).max(steps).min(step)
+                    step = Int(select(op("arith.andi", suits, self.is_far), shallow.ir, step.ir))
         # An empty sum still takes one block, which writes the zeros.
         code.repeat(
             0, self.depth.max(1), step, lambda first: self.block(first, (self.depth - first).min(step)), unroll=False
@@ -148,7 +151,7 @@ class Panels(Routine):
     def sweep(self, first: Int, depth: Int, registers: int, mask: ir.Value | None, column: Int) -> None:
         """Multiplies all rows by one panel, of which only the columns in `mask` may exist."""
         source = self.right_at(first, column)
-        height, compact = self.height(registers), self.compact
+        height, compact = self.height(self.widest if self.copies_bands else registers), self.compact
         if self.reads_strips:
             panel, stride = source, self.right_step.ir
         elif mask is not None or self.right_column.known != 1 or self.shape.right != self.shape.result:
@@ -165,19 +168,23 @@ class Panels(Routine):
         if registers == self.widest and self.strip_width:
             fetcher = StripFetcher(self, first, depth, column, pieces)
         elif registers == self.widest and self.may_be_far and 1 in (self.right_column.known, self.right_step.known):
-            fetcher = LineFetcher(self, first, depth, column, pieces, self.is_far)
+            fetcher = LineFetcher(self, first, depth, column, pieces, self.is_far, self.most_steps)
 
         def piece(rows: int, fetcher: Fetcher, row: Int) -> None:
             totals: Values = [mlir.constant(0, self.vector)] * (rows * registers)
             is_full = whole is self.rows
             own = [row + i if is_full or not i else (row + i).min(self.rows - 1) for i in range(rows)]
             if self.copies_bands:
-                factors = self.band_of_factors(first, depth, row, rows, _BAND - _BAND % height)
+                factors = self.band_of_factors(first, depth, row, rows, column)
             else:
                 factors = self.factors(first, depth, own)
+            places = [(at, column + j * self.lanes) for at in own for j in range(registers)]
+            if rows > 1 and registers == self.widest and (self.depth.known or _LONG_PIECE) >= _LONG_PIECE:
+                with code.when(depth > _LONG_PIECE - 1):
+                    for at, j in places:
+                        code.prefetch(code.advance(self.result, self.result_row_at(at) + j, self.shape.result))
             accumulate = partial(self.accumulate, *factors, panel, Int(stride))
             totals = fetcher.fold(row // height, self.steps(depth), totals, accumulate)
-            places = [(at, column + j * self.lanes) for at in own for j in range(registers)]
             self.write(first, totals[::-1], places[::-1], mask)  # The last row is written after those that overhang.
 
         code.repeat(0, whole, height, partial(piece, height, fetcher), unroll=False)
@@ -200,28 +207,48 @@ class Panels(Routine):
         code.repeat(0, self.steps(depth), self.lanes, copy, unroll=False)
         return copies, Int(1)
 
-    def band_of_factors(self, first: Int, depth: Int, row: Int, rows: int, band: int) -> tuple[Values, Int]:
-        """The same for a transposed operand. Far apart, its steps would evict each other, so a band is copied."""
+    def band_of_factors(self, first: Int, depth: Int, row: Int, rows: int, column: Int) -> tuple[Values, Int]:
+        """The same for a transposed operand, whose steps are far apart. A band of rows is packed, piece by piece.
+
+        If one band holds all the rows, the copy that is made for a block's first panel serves the others too.
+        """
+        height, element = self.height(self.widest), self.shape.result
+        band, stored = self.band - self.band % height, min(1 << (height - 1).bit_length(), self.lanes)
+
+        def place(i: Int, step: Int) -> ir.Value:
+            return code.advance(self.rows_copy, (i - i % height) * _BAND_STEPS + step * height + i % height, element)
 
         def copied() -> Values:
-            def copy(step: Int) -> None:
-                for i in range(0, _BAND, self.lanes):
-                    at, k = partial(self.left_at, row + i), first + step * self.terms
-                    mask = code.first_lanes((self.rows - row - i).max(0).min(self.lanes), self.lanes)
-                    line = self.across_sum(at, k, first + depth, Int(1), self.shape.left, mask)
-                    code.store(line, code.advance(self.rows_copy, step * _BAND + i, self.shape.result))
+            count = (self.rows - row).min(band)
 
-            with code.when(row % band < 1):
+            def piece(step: Int, is_whole: bool, number: Int) -> None:
+                """What is stored past a piece's step is overwritten by its next step."""
+                start, k = number * height, first + step * self.terms
+                for i in range(0, height, self.lanes):
+                    at = partial(self.left_at, row + start + i)
+                    mask = (
+                        None if is_whole else code.first_lanes((count - start - i).max(0).min(self.lanes), self.lanes)
+                    )
+                    code.prefetch(at(k + _FETCHED_STEPS))
+                    value = self.across_sum(at, k, first + depth, Int(1), self.shape.left, mask)
+                    address = code.advance(self.rows_copy, start * _BAND_STEPS + step * height + i, element)
+                    code.store(code.shuffle(value, value, range(stored)), address)
+
+            def copy(step: Int) -> None:
+                whole = (count - self.lanes).max(0) // height
+                code.repeat(0, whole, 1, partial(piece, step, True), unroll=False)
+                code.repeat(whole, (count + (height - 1)) // height, 1, partial(piece, step, False), unroll=False)
+
+            with code.when(op("arith.andi", row % band < 1, op("arith.ori", column < 1, self.rows > band))):
                 code.repeat(0, self.steps(depth), 1, copy, unroll=False)
-            return [code.advance(self.rows_copy, row % band, self.shape.result), Int(_BAND).ir]
+            return [place(row % band, Int(0)), Int(height).ir]
 
         if self.shape.left != self.shape.result or self.left_step.known is not None:
             start, stride = copied()
         else:
-            start, stride = code.choose(
-                self.left_step > self.compact, copied, [self.left_at(row, first), self.left_step.ir]
-            )
-        return [code.advance(start, i, self.shape.result) for i in range(rows)], Int(stride)
+            in_place = [self.left_at(row, first), self.left_step.ir]
+            start, stride = code.choose(self.left_step > self.compact, copied, in_place)
+        return [code.advance(start, i, element) for i in range(rows)], Int(stride)
 
     def accumulate(
         self,

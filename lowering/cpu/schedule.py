@@ -14,7 +14,7 @@ whole. A tile is therefore one run of consecutive rows, and its loops can be mer
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from torch_mlir import ir
@@ -25,9 +25,11 @@ from shapescript.lowering.kernel.axes import FusedOps
 from shapescript.lowering.kernel.masked_loops import MaskedLoop
 from shapescript.lowering.kernel.reading import Kernel, read_kernel
 from shapescript.lowering.linalg.generics import Generic
+from shapescript.lowering.linalg.shapes import element_bytes
 
 ROW_MULTIPLE, VECTOR_MULTIPLE = 24, 64  # These fill whole microkernels, and whole vectors.
 _MASKED_ROWS = 72  # A tile runs as far along a masked loop as its last row needs, so a lower tile wastes less.
+_WIDE_ROWS = 144  # This many rows of `f64` fill the band that a transposed operand is packed into.
 _CANDIDATES = ((25, 100), (50, 100), (200, 100), (400, 100), (100, 50), (100, 200))
 
 
@@ -124,7 +126,14 @@ def choose_schedule(fused: FusedOps, masked: MaskedLoop | None, is_tunable: bool
     # The tiles of a sum decide how it rounds, so the tuner may not change them.
     candidates = [x for x in _CANDIDATES if columns or x[1] == 100] if is_tunable and axes and not fused.sums else []
     rows = [k for k in axes if k not in columns]
-    return Balanced(rows, columns, _row_multiple(fused), _MASKED_ROWS if masked else 0, candidates=candidates)
+    usual = Balanced(rows, columns, _row_multiple(fused), _MASKED_ROWS if masked else 0, candidates=candidates)
+    return replace(usual, rows_for_weights=_WIDE_ROWS) if any(map(_packs_wide_rows, fused.ops)) else usual
+
+
+def _packs_wide_rows(op: Generic) -> bool:
+    """Whether it is a contraction in `f64` whose left operand is transposed."""
+    last = op.contraction.left.reads[0].steps[-1] if op.contraction else {}
+    return element_bytes(op.element) == 8 and any(loop < op.rank for loop in last)
 
 
 def strip_axes(fused: FusedOps) -> set[int]:

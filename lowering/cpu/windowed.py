@@ -18,7 +18,7 @@ from torch_mlir import ir
 from shapescript.dialect import sizes
 from shapescript.dialect.scalars import compare
 from shapescript.dialect.sizes import Size
-from shapescript.lowering.cpu.panels import STRIP_STEPS, Panels
+from shapescript.lowering.cpu.panels import DEEP_STEPS, Panels
 from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Shape, column_multiple
 from shapescript.lowering.cpu.scope import Scope
 from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
@@ -142,7 +142,7 @@ class WindowedPanels(Panels):
             self.address(self.output, Int(0)),
         ]
         super().__init__(scope.unit, scope.cpu, shape, [*addresses, *(x.ir for x in given if x.known is None)])
-        self.tables = {stream: code.stack_memory(code.integer(), STRIP_STEPS) for stream in (sides.left, *self.streams)}
+        self.tables = {stream: code.stack_memory(code.integer(), DEEP_STEPS) for stream in (sides.left, *self.streams)}
         self.pieces = code.stack_memory(code.integer(), 4 * self.lanes * (len(self.streams) + 2))
         self.row_places = code.stack_memory(code.integer(), 2 * _BAND)
 
