@@ -38,6 +38,7 @@ from shapescript.lowering.cpu.partial_sums import fuse_sums
 from shapescript.lowering.cpu.schedule import schedule_for_cpu
 from shapescript.lowering.cpu.split_reductions import split_reductions
 from shapescript.lowering.cpu.strips import pack_in_strips
+from shapescript.lowering.cpu.symmetric import halve_symmetric_products
 from shapescript.lowering.cpu.tile_sizes import size_tiles
 from shapescript.lowering.cuda.backend import CudaBackend, Listed
 from shapescript.lowering.cuda.schedule import schedule_for_cuda
@@ -45,6 +46,7 @@ from shapescript.lowering.errors import blamed
 from shapescript.lowering.fusion import budget
 from shapescript.lowering.fusion.elementwise import fuse_elementwise
 from shapescript.lowering.fusion.fuse import fuse
+from shapescript.lowering.fusion.inserted_zeros import skip_inserted_zeros
 from shapescript.lowering.fusion.prologues import fuse_prologues
 from shapescript.lowering.fusion.updates import expose_copies, fuse_updates
 from shapescript.lowering.host.program import HostProgram
@@ -82,10 +84,18 @@ def passes(device: str, is_tunable: bool = False, cpu: Cpu = X86_64[-1]) -> dict
         "linalg": [form_range_checks if on_gpu else reverse_scans, lower_to_linalg],
         # A GPU shares a long reduction out inside its kernel, and pays most for launches.
         "fused": (
-            [expose_copies, fuse_elementwise, fuse_prologues, partial(fuse, budget=limits), fuse_updates]
+            [
+                expose_copies,
+                fuse_elementwise,
+                skip_inserted_zeros,
+                fuse_prologues,
+                partial(fuse, budget=limits),
+                fuse_updates,
+            ]
             if on_gpu
             else [
                 fuse_elementwise,
+                skip_inserted_zeros,
                 narrow_integer_products,
                 fuse_prologues,
                 put_channels_last,
@@ -94,6 +104,7 @@ def passes(device: str, is_tunable: bool = False, cpu: Cpu = X86_64[-1]) -> dict
                 partial(fuse_sums, budget=limits),
                 split_reductions,
                 partial(fuse, budget=limits),
+                halve_symmetric_products,
             ]
         ),
         "buffers": [plan_buffers, verify_buffers, verify_kernels, mark_recurrences],

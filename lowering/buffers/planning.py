@@ -20,8 +20,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.lowering.buffers.overwriting import parts_outliving, roots_taken, wait_for_readers
 from shapescript.lowering.buffers.ownership import OVERWRITES, declare_writes, makes_buffers, roots_read, taken_operands
-from shapescript.lowering.kernel.axes import FusedOps
-from shapescript.lowering.kernel.ops import FUSED, make_kernel
+from shapescript.lowering.kernel.ops import FUSED, kernel_of
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.generics import Generic, make_copy
 from shapescript.lowering.linalg.shapes import Shapes, Window, is_tensor, root_of, whole
@@ -43,9 +42,7 @@ class _Planner:
 
     def copy(self, source: ir.Value, reason: str, into: tuple[ir.Value, Window] | None = None) -> ir.Value:
         op = Generic(mlir.owner(make_copy(self.shapes, source, self.shapes.of(source))), self.shapes)
-        result = make_kernel(FusedOps([op], [{op: loop} for loop in range(op.rank)]), [op], reason, into=into).result
-        op.op.erase()
-        return result
+        return kernel_of(op, reason, into)
 
     def run(self) -> None:
         stores = [op for op in self.body.operations if intrinsics.name_of(op) == "store"]

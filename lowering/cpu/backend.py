@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
@@ -69,6 +70,12 @@ class CpuBackend:
 
 def _run_tile(frame: Frame, tile: Int) -> None:
     frame.move_to(tile)
-    for stage in frame.kernel.stages:
-        with stage.op.op.location:
-            emit_stage(frame, stage)
+    with code.when(_meets_triangle(frame)) if frame.kernel.triangle else contextlib.nullcontext():
+        for stage in frame.kernel.stages:
+            with stage.op.op.location:
+                emit_stage(frame, stage)
+
+
+def _meets_triangle(frame: Frame) -> ir.Value:
+    rows, columns = (axis.span for axis in frame.kernel.triangle)
+    return frame.size(rows.origin) < frame.size(columns.origin + columns.extent)

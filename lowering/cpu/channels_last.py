@@ -65,6 +65,9 @@ class _Mover:
     def __init__(self, function: ir.OpView) -> None:
         self.shapes, self.moved = Shapes(), dict[ir.Value, _Moved]()
         self.constants = Constants(function, self.shapes)
+        ops = (Generic(op, self.shapes) for op in mlir.walk(function) if op.name == "linalg.generic")
+        # A contraction with one tap goes the way of those with more that read the same image.
+        self.images = {x.tensor for op in ops if op.gathered and op.contraction for x in op.reads if _slides(op, x)}
 
     def visit(self, op: Generic) -> None:
         if op.contraction:
@@ -112,7 +115,7 @@ class _Mover:
         channel = max(left.loops - right.loops, key=lambda loop: estimate(op.extents[loop]))
         pixels = estimate(sizes.product(op.extents[loop] for loop in right.loops - left.loops))
         suits = estimate(op.extents[channel]) >= _LEAST_CHANNELS and pixels >= _LEAST_PIXELS
-        return channel if suits and (sums_channels or _slides(op, image)) else None
+        return channel if suits and (sums_channels or _slides(op, image) or image.tensor in self.images) else None
 
     def from_new_layout(self, read: Read) -> Read:
         if (own := self.moved.get(read.tensor)) is None:

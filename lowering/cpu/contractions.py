@@ -19,7 +19,7 @@ from shapescript.lowering.cpu.paired_panels import Bf16Pairs, IntegerPairs, Vnni
 from shapescript.lowering.cpu.panels import Panels
 from shapescript.lowering.cpu.routines import FEW_ROWS_FOR_STRIPS, Routine, Shape, column_multiple
 from shapescript.lowering.cpu.scope import call_shared
-from shapescript.lowering.cpu.tile_panels import TilePanels
+from shapescript.lowering.cpu.tile_panels import IntegerTiles, TilePanels
 from shapescript.lowering.cpu.tiling import StridedLoop, TiledStage
 from shapescript.lowering.cpu.windowed import Sides, emit_windowed
 from shapescript.lowering.native import code, features
@@ -37,11 +37,9 @@ def _by_rows(rows: Int, many: Callable[[], None], few: Callable[[], None], most:
     return many() if rows.known > most else few()
 
 
-def _rows_to_choose_by(frame: Frame, loops: Sequence[StridedLoop]) -> Int:
-    """The rows of all tiles, if those are known. Then only one kind of code is made."""
-    rows = product(loop.extent for loop in loops)
-    whole = rows.substitute({axis.extent: axis.size for axis in frame.kernel.axes})
-    return frame.size(rows if whole.literal is None else whole)
+def _all_rows(frame: Frame, loops: Sequence[StridedLoop]) -> Size:
+    """The rows of all tiles. They choose the code, and so how a sum rounds, as a tile's depend on the number of threads."""
+    return product(loop.extent for loop in loops).substitute({axis.extent: axis.size for axis in frame.kernel.axes})
 
 
 def _call_routine(frame: Frame, shape: Shape, rows: Int, arguments: Sequence[ir.Value]) -> None:
@@ -62,7 +60,10 @@ def _call_routine(frame: Frame, shape: Shape, rows: Int, arguments: Sequence[ir.
         if frame.cpu.multiplies_by_lane:
             return call(NeonPanels)
         if isinstance(shape.result, ir.IntegerType) and shape.left != shape.result:
-            return first_offered([(features.has_vnni, VnniPairs)], IntegerPairs)
+            are_bytes = mlir.width(shape.left) == mlir.width(shape.right) == 8 and left_step == 1
+            return first_offered(
+                [(features.has_tiles, IntegerTiles), (features.has_vnni, VnniPairs)][not are_bytes :], IntegerPairs
+            )
         if is_bf16:
             kinds = [(features.has_tiles, TilePanels), (features.multiplies_bf16, Bf16Pairs)]
             return first_offered(kinds[left_step != 1 :], Panels)
@@ -91,19 +92,20 @@ def _emit_contraction(frame: Frame, stage: TiledStage, left: int, right: int) ->
     strides = row.strides[left], inner.strides[left], inner.strides[right], column.strides[right], row.strides[-1]
     types = [_type_of(stage.elements[left]), _type_of(stage.elements[right]), stage.op.element]
     outer_sums = [loop for loop in stage.reductions if loop is not inner]
+    all_rows = _all_rows(frame, [row])
     row_multiple = math.gcd(*(int(factor) for _, factor in row.extent.terms))
 
     def call(offsets: Sequence[Int], depth: Size, adds: bool) -> None:
-        sizes = (row.extent, column.extent, depth, *strides)
+        sizes = (all_rows, row.extent, column.extent, depth, *strides)
         known = tuple(size.literal for size in sizes)
         if stage.op.strip_width:  # Knowing the other sizes would gain little, and one routine can serve a whole model.
-            known = (*[None] * 3, *(1 if n == 1 else None for n in known[3:5]), 0, 0, None)
+            known = (0, *[None] * 3, *(1 if n == 1 else None for n in known[4:6]), 0, 0, None)
         multiples = 1 if stage.op.strip_width else row_multiple, column_multiple(stage)
         shape = Shape(types[0], types[1], types[2], known, *multiples, adds, stage.op.strip_width)
         passed = [frame.size(size).ir for size, n in zip(sizes, known, strict=True) if n is None]
         operands = zip((left, right, -1), types, strict=True)
         addresses = [code.advance(frame.address(stage.operands[i]), offsets[i], memory_type(t)) for i, t in operands]
-        _call_routine(frame, shape, _rows_to_choose_by(frame, [row]), [*addresses, *passed])
+        _call_routine(frame, shape, frame.size(all_rows), [*addresses, *passed])
 
     def nest(loops: Sequence[StridedLoop], offsets: Sequence[Int]) -> None:
         if outer_sums and len(loops) == len(outer_sums):
@@ -137,7 +139,7 @@ def _emit_windowed(frame: Frame, stage: TiledStage) -> None:
     panels = partial(call_shared, frame, stage, kind, lambda scope: emit_windowed(scope, stage))
     if stage.op.strip_width:
         return panels()
-    return _by_rows(_rows_to_choose_by(frame, sides.rows), panels, loops) if sides.suit_panels else loops()
+    return _by_rows(frame.size(_all_rows(frame, sides.rows)), panels, loops) if sides.suit_panels else loops()
 
 
 def emit_stage(frame: Frame, stage: TiledStage) -> None:

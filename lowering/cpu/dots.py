@@ -41,7 +41,12 @@ class Dots(Routine):
 
         def finish(row: Int) -> None:
             vectors = [code.load(self.place(row, lane), self.vector) for lane in range(self.lanes)]
-            self.write(first, [code.across(vectors, code.add)], [(row, column)], code.first_lanes(live, self.lanes))
+            self.write(
+                first,
+                [code.across(vectors, code.add)],
+                self.results_at(row, column),
+                code.first_lanes(live, self.lanes),
+            )
 
         code.repeat(0, live, 1, lambda lane: code.repeat(0, self.rows, 1, functools.partial(keep, lane), unroll=False))
         code.repeat(0, self.rows, 1, finish, unroll=False)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, scalars
-from shapescript.dialect.sizes import estimate
+from shapescript.dialect.sizes import estimate, product
 from shapescript.lowering.cpu.scope import Scope
 from shapescript.lowering.cpu.tiling import TiledStage
 from shapescript.lowering.linalg.generics import accumulator_dtype
@@ -25,6 +25,7 @@ Point = Mapping[int, Int]  # the position along each loop, by the loop's number
 _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.
 _BAND, _MOST_BANDS = 2, 128  # Bands grow rather than multiply, so that a long sum stays accurate.
 _AHEAD = 8192  # bytes
+_SQUARES_AHEAD = 4
 _SHORT = 16  # registers
 _ROWS = 4  # Short reductions go this many at a time, and share the shuffles that finish them.
 
@@ -76,6 +77,14 @@ class LoopNest:
             for lane in range(0, lanes.count or 0, code.CACHE_LINE // element_bytes(self.op.element)):
                 code.prefetch(code.advance(start, self.offset(-1, point) + lane, memory_type(self.op.element)))
 
+    def fetch_streams(self, point: Point, lanes: Lanes) -> None:
+        """A CPU's own prefetcher stops at the end of each page, and a reduction has nothing to do meanwhile."""
+        for operand in self.scope.streams if (lanes.count or 0) > self.width else ():
+            address, stride = self.address(operand, point)
+            bytes_ = (lanes.count or 0) * element_bytes(self.stage.elements[operand].type)
+            for line in range(0, bytes_ * (stride.known == 1), code.CACHE_LINE):
+                code.prefetch(code.advance(address, _AHEAD // 2 + line, code.integer(8)))
+
     def fetch_weights(self, first: Point, inner: Point, rows: int) -> None:
         """Several rows of weights that are read side by side confuse the CPU's own prefetcher. This asks for later ones in order."""
         assert self.op.contraction
@@ -125,6 +134,7 @@ class LoopNest:
         )
 
     def accumulate(self, total: ir.Value, point: Point, lanes: Lanes) -> ir.Value:
+        self.fetch_streams(point, lanes)
         multiply = mlir.defined_by(self.op.value, "arith.mulf") if self.op.combiner == "add" else None
         if multiply is not None and multiply.operation.block == self.op.block:
             a, b = self.compute(point, lanes, list(multiply.operands))
@@ -233,6 +243,8 @@ class LoopNest:
             self.nest([i for i in parallel if i != down], {}, functools.partial(self.in_squares, down, write))
         elif across is not None and self.sums_down_columns(across, summed):
             self.nest(parallel, {}, functools.partial(self.in_bands, summed[0]))
+        elif parallel and across is not None and self.has_narrow_sums(across):
+            self.nest(parallel[:-1], {}, functools.partial(self.narrow_rows, parallel[-1], summed))
         elif across is None or not self.stage.loops[across].is_reduction:
             self.nest(parallel, {}, row)
         else:
@@ -257,6 +269,31 @@ class LoopNest:
             together()
         else:
             code.either(extent < short, together, one_by_one)
+
+    def has_narrow_sums(self, across: int) -> bool:
+        """Whether each lane has a long reduction of its own, in rows too short to keep several under way."""
+        loop, terms = self.stage.loops[across], estimate(product(x.extent for x in self.stage.reductions))
+        is_narrow = loop is self.stage.parallel[-1] and (self.op.shape[-1].literal or 2**62) < self.width * _ROWS
+        return is_narrow and not loop.is_reduction and terms > 2 * _ROWS and self.cost <= 8 and not self.is_strided
+
+    def narrow_rows(self, loop: int, summed: Sequence[int], point: Point) -> None:
+        """Takes several rows at once. Past the end, the last is done again."""
+        across, extent = self.across, self.extents[loop]
+        assert across is not None
+
+        def rows(first: Int, column: Int, lanes: Lanes, _: Values) -> Values:
+            places = [{**point, loop: (first + i).min(extent - 1), across: column} for i in range(_ROWS)]
+
+            def add(inner: Point, sums: Values) -> Values:
+                return [self.accumulate(x, {**place, **inner}, lanes) for x, place in zip(sums, places, strict=True)]
+
+            for total, place in zip(
+                self.reduce(summed, {}, [self.identity(lanes.count)] * _ROWS, add), places, strict=True
+            ):
+                lanes.store(total, *self.address(-1, place))
+            return []
+
+        code.repeat(0, extent, _ROWS, lambda first: self.sweep([], functools.partial(rows, first), 1))
 
     def sums_down_columns(self, across: int, summed: Sequence[int]) -> bool:
         if self.stage.loops[across].is_reduction or len(summed) != 1:
@@ -310,36 +347,36 @@ class LoopNest:
         }
         squares = {i: code.stack_memory(type_, side * side) for i, type_ in types.items()}
 
-        def square(row: Int, column: Int) -> None:
-            height, width = ((self.extents[loop] - at).min(side) for loop, at in ((down, row), (across, column)))
+        def square(row: Int, column: Int, height: Int, width: Int) -> None:
             for i, type_ in types.items():
-                starts = (
-                    self.address(i, {**point, down: row, across: column + (width - 1).min(j)})[0] for j in range(side)
-                )
-                lines = [
-                    code.load(start, code.vector_of(type_, side), code.first_lanes(height, side)) for start in starts
-                ]
+                places = ({**point, down: row, across: column + (width - 1).min(j)} for j in range(side))
+                mask = None if height.known == side else code.first_lanes(height, side)
+                lines = [code.load(self.address(i, place)[0], code.vector_of(type_, side), mask) for place in places]
                 for j, line in enumerate(code.transposed(lines)):
                     code.store(line, code.advance(squares[i], j * side, type_))
 
-            def rows(mask: ir.Value | None) -> None:
-                def one_row(j: Int) -> None:
-                    self.staged = {i: code.advance(squares[i], j * side, type_) for i, type_ in types.items()}
-                    write({**point, down: row + j, across: column}, self.scope.lanes(side, mask))
-                    self.staged = {}
+            def one_row(j: Int) -> None:
+                self.staged = {i: code.advance(squares[i], j * side, type_) for i, type_ in types.items()}
+                # A CPU follows too few streams by itself.
+                code.prefetch(self.address(-1, {**point, down: row + j, across: column + _SQUARES_AHEAD * side})[0])
+                mask = None if width.known == side else code.first_lanes(width, side)
+                write({**point, down: row + j, across: column}, self.scope.lanes(side, mask))
+                self.staged = {}
 
-                code.repeat(0, height, 1, one_row)
+            code.repeat(0, height, 1, one_row)
 
-            # A masked store takes dozens of cycles on AMD's cores without AVX-512.
-            code.either(width < side, lambda: rows(code.first_lanes(width, side)), lambda: rows(None))
+        def any_square(column: Int, row: Int) -> None:
+            """A masked store takes dozens of cycles on AMD's cores without AVX-512, so only edges have one."""
+            height, width = ((self.extents[loop] - at).min(side) for loop, at in ((down, row), (across, column)))
+            whole, edge = (functools.partial(square, row, column, *x) for x in ([Int(side)] * 2, (height, width)))
+            code.either(height.min(width) < side, edge, whole)
 
         # Lines that lie far apart evict each other, so each is used up before the next column of squares.
         band = max(side, 2 * code.CACHE_LINE // min(map(element_bytes, types.values())))
 
         def column_of_squares(first: Int, column: Int) -> None:
-            code.repeat(
-                first, self.extents[down].min(first + band), side, lambda row: square(row, column), unroll=False
-            )
+            stop = self.extents[down].min(first + band)
+            code.repeat(first, stop, side, functools.partial(any_square, column), unroll=False)
 
         code.repeat(
             0,

@@ -1,8 +1,9 @@
-"""Microkernels for two narrow operands. Each lane holds two successive terms of the sum, and one instruction adds both."""
+"""Microkernels for two narrow operands. Each lane holds successive terms of the sum, and one instruction adds them all."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from torch_mlir import ir
 
@@ -16,53 +17,51 @@ from shapescript.lowering.native.lanes import Lanes, extend
 _PAIR_PRODUCTS = {16: "llvm.x86.sse2.pmadd.wd", 32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
 
 
-class _Pairs(Panels):
+class Packed(Panels):
     terms = 2
 
-    def in_high_half(self, widened: ir.Value) -> ir.Value:
-        """Gives i32 lanes with an element's 16 bits in the high half, and zeros in the low one."""
-        raise NotImplementedError
+    def in_low_bits(self, widened: ir.Value) -> ir.Value:
+        """Gives i32 lanes with an element's bits at the low end, and zeros above them."""
+        if isinstance(self.shape.result, ir.IntegerType):
+            return op("arith.andi", widened, mlir.constant((1 << 32 // self.terms) - 1, widened.type))
+        bits = op("arith.bitcast", widened, to=code.vector_of(code.integer(32), self.lanes))
+        return op("arith.shrui", bits, mlir.constant(16, bits.type))
 
     def across_sum(
         self, at: Callable[[Int], ir.Value], k: Int, stop: Int, stride: Int, type_: ir.Type, mask: ir.Value | None
     ) -> ir.Value:
-        def bits(term: Int) -> Values:
-            return [self.in_high_half(self.read(at(term), stride, type_, mask))]
+        def with_term(i: int, others: ir.Value) -> Values:
+            bits = self.in_low_bits(self.read(at(k + i), stride, type_, mask))
+            return [op("arith.ori", others, op("arith.shli", bits, mlir.constant(i * 32 // self.terms, bits.type)))]
 
-        (low,) = bits(k)
-        (high,) = code.choose(k + 1 < stop, lambda: bits(k + 1), [mlir.constant(0, low.type)])
-        both = op("arith.ori", op("arith.shrui", low, mlir.constant(16, low.type)), high)
-        return op("arith.bitcast", both, to=self.vector)
+        packed = self.in_low_bits(self.read(at(k), stride, type_, mask))
+        for i in range(1, self.terms):
+            (packed,) = code.choose(k + i < stop, partial(with_term, i, packed), [packed])
+        return op("arith.bitcast", packed, to=self.vector)
 
     def along_sum(self, address: ir.Value, stride: Int, type_: ir.Type, count: Int | None = None) -> ir.Value:
-        mask = None if count is None else code.first_lanes(count, 2 * self.lanes)
-        lanes = Lanes(self.unit, self.cpu, 2 * self.lanes, mask)
-        halves = lanes.vector(lanes.load(address, stride, type_))
-        halves = extend(halves, type_, 16) if mlir.width(type_) < 16 else halves
-        # A stride of 0 fills every lane, and the half past an odd end must be 0.
-        halves = halves if mask is None or stride.known != 0 else select(mask, halves, mlir.constant(0, halves.type))
-        return op("llvm.bitcast", halves, to=self.vector)
+        mask, bits = None if count is None else code.first_lanes(count, self.terms * self.lanes), 32 // self.terms
+        lanes = Lanes(self.unit, self.cpu, self.terms * self.lanes, mask)
+        terms = lanes.vector(lanes.load(address, stride, type_))
+        terms = extend(terms, type_, bits) if mlir.width(type_) < bits else terms
+        # A stride of 0 fills every lane, and the terms past the end must be 0.
+        terms = terms if mask is None or stride.known != 0 else select(mask, terms, mlir.constant(0, terms.type))
+        return op("llvm.bitcast", terms, to=self.vector)
 
     def as_pairs(self, element: ir.Type, *registers: ir.Value) -> Values:
         return [op("llvm.bitcast", x, to=code.vector_of(element, 2 * self.lanes)) for x in registers]
 
 
-class Bf16Pairs(_Pairs):
+class Bf16Pairs(Packed):
     features: tuple[str, ...] = ("+avx512bf16",)
-
-    def in_high_half(self, widened: ir.Value) -> ir.Value:
-        return op("arith.bitcast", widened, to=code.vector_of(code.integer(32), self.lanes))
 
     def multiply_add(self, factor: ir.Value, column: ir.Value, total: ir.Value) -> ir.Value:
         pairs = self.as_pairs(self.shape.left, column, factor)
         return code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", self.vector, [total, *pairs])
 
 
-class IntegerPairs(_Pairs):
+class IntegerPairs(Packed):
     """For `i8`, `u8` and `i16`, summed in `i32`. Every x86-64 CPU can multiply such pairs."""
-
-    def in_high_half(self, widened: ir.Value) -> ir.Value:
-        return op("arith.shli", widened, mlir.constant(16, widened.type))
 
     def multiply_add(self, factor: ir.Value, column: ir.Value, total: ir.Value) -> ir.Value:
         pairs = self.as_pairs(code.integer(16), column, factor)

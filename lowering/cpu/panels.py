@@ -24,8 +24,8 @@ from shapescript.lowering.native.lanes import memory_type
 
 DEEP_STEPS = 512  # in a block whose panel needs no room on the stack, or would not fit the first-level cache anyway
 _FIRST_LEVEL_BYTES = 32 << 10
-_LONG_PIECE = 128  # With this many steps, a piece of the rows has time to fetch the results that it will add to.
-_UNROLLED_FROM, _UNROLLED_DEPTH = 12, 256  # A microkernel is unrolled if it has this many sums, and this many steps.
+_LONG_PIECE, _WIDE_RESULT = 128, 1024  # steps, and columns
+_UNROLLED_FROM, _UNROLLED_DEPTH = 12, 128  # A microkernel is unrolled if it has this many sums, and this many steps.
 # Against an operand that is too large for the cache: the most rows, its least stride, and the steps in a block
 _SHALLOW = ((96, 512, 64), (48, 512, 32), (12, 0, 8))
 _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
@@ -61,8 +61,8 @@ class Panels(Routine):
         if not self.strip_width and self.may_be_far and self.right_column.known == 1:
             # If each element is used only a few times, memory sets the pace: read a few whole rows side by side.
             for most_rows, least_stride, steps in _SHALLOW:
-                if (self.rows.known or 0) <= most_rows and (self.right_step.known or _FAR) >= least_stride:
-                    suits = op("arith.andi", self.rows < most_rows + 1, self.right_step > least_stride - 1)
+                if (self.all_rows.known or 0) <= most_rows and (self.right_step.known or _FAR) >= least_stride:
+                    suits = op("arith.andi", self.all_rows < most_rows + 1, self.right_step > least_stride - 1)
                     shallow = (self.depth // _MOST_BLOCKS * 2).max(steps).min(step)
                     step = Int(select(op("arith.andi", suits, self.is_far), shallow.ir, step.ir))
         # An empty sum still takes one block, which writes the zeros.
@@ -178,11 +178,11 @@ class Panels(Routine):
                 factors = self.band_of_factors(first, depth, row, rows, column)
             else:
                 factors = self.factors(first, depth, own)
-            places = [(at, column + j * self.lanes) for at in own for j in range(registers)]
-            if rows > 1 and registers == self.widest and (self.depth.known or _LONG_PIECE) >= _LONG_PIECE:
-                with code.when(depth > _LONG_PIECE - 1):
-                    for at, j in places:
-                        code.prefetch(code.advance(self.result, self.result_row_at(at) + j, self.shape.result))
+            places = [place for at in own for place in self.results_at(at, column, registers)]
+            if rows > 1 and registers == self.widest and (worth := self.fetches_results(depth)) is not None:
+                with code.when(worth):
+                    for place in places:
+                        code.prefetch(place)
             accumulate = partial(self.accumulate, *factors, panel, Int(stride))
             totals = fetcher.fold(row // height, self.steps(depth), totals, accumulate)
             self.write(first, totals[::-1], places[::-1], mask)  # The last row is written after those that overhang.
@@ -190,6 +190,13 @@ class Panels(Routine):
         code.repeat(0, whole, height, partial(piece, height, fetcher), unroll=False)
         if whole is not self.rows:
             code.repeat(whole, self.rows, 1, partial(piece, 1, Fetcher()), unroll=False)
+
+    def fetches_results(self, depth: Int) -> ir.Value | None:
+        """Whether a piece asks for its results first: if it is long, or if their rows are too far apart for the cache."""
+        known, stride = self.depth.known, self.result_row.known
+        if known is not None and known < _LONG_PIECE and stride is not None and stride < _WIDE_RESULT:
+            return None
+        return op("arith.ori", depth > _LONG_PIECE - 1, self.result_row > _WIDE_RESULT - 1)
 
     def factors(self, first: Int, depth: Int, rows: Sequence[Int]) -> tuple[Values, Int]:
         """Where each row starts, and its stride. Narrow rows are copied, so that they can be broadcast from memory."""

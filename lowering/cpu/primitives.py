@@ -20,7 +20,7 @@ _STRIP = 64  # the columns in one tile of a `scan` or a `scatter`
 _MASK_LANES = 64
 _RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.
 _NARROW = 6  # Up to this many columns are scattered one by one.
-_FEW = 64  # Up to this many of the least keys are found without sorting the rest.
+_FEW = 16  # Up to this many of the least keys are found by insertion.
 
 
 def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Value], list[Int]]:
@@ -125,7 +125,7 @@ def _sort(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Valu
     keys, result = (advance(address, tile * length, element) for address in (keys, result))
     code.either(
         needed > _FEW,
-        lambda: _merge_sort(keys, result, length, scratch),
+        lambda: _least_many(keys, result, length, needed, scratch),
         lambda: _least_few(keys, result, length, needed),
     )
 
@@ -156,13 +156,38 @@ def _least_few(keys: ir.Value, result: ir.Value, length: Int, needed: Int) -> No
     code.fold(0, length * needed.min(1), 1, [Int(0).ir], offer)
 
 
+def _least_many(keys: ir.Value, result: ir.Value, length: Int, needed: Int, scratch: ir.Value) -> None:
+    """Gathers the keys that may be among the least. Each time that there are twice too many, it sorts and drops half."""
+    needed = needed.min(length)
+    room = (needed * 2).min(length)
+
+    def offer(i: Int, state: Values) -> Values:
+        (count, worst), key = state, code.load_slot(keys, i, integer())
+        is_last = i > length - 2
+
+        def sort(count: Int) -> Values:
+            _merge_sort(keys, result, count, scratch)
+            return [needed.ir, code.load_slot(keys, Int(code.load_slot(result, needed - 1, integer())), integer())]
+
+        def take() -> Values:
+            store(i.ir, advance(result, Int(count), integer()))
+            more = Int(count) + 1
+            return code.choose(op("arith.ori", is_last, more > room - 1), partial(sort, more), [more.ir, worst])
+
+        may_count = op("arith.ori", op("arith.ori", i < room, is_last), compare("slt", key, worst))
+        return code.choose(may_count, take, state)
+
+    code.fold(0, length, 1, [Int(0).ir] * 2, offer)
+
+
 def _merge_sort(keys: ir.Value, result: ir.Value, length: Int, scratch: ir.Value) -> None:
-    """Bottom up, to and fro between the result and the scratch memory."""
+    """Sorts the positions that `result` holds, bottom up, to and fro between there and the scratch memory."""
     element = integer()
     rounds = Int(64) - Int(op("math.ctlz", (length - 1).max(0).ir))
     is_odd = rounds % 2 > 0
     first, second = select(is_odd, scratch, result), select(is_odd, result, scratch)
-    code.repeat(0, length, 1, lambda i: store(i.ir, advance(first, i, element)))
+    with code.when(is_odd):
+        code.repeat(0, length, 1, lambda i: store(code.load_slot(result, i, element), advance(scratch, i, element)))
 
     def merge_round(number: Int, buffers: Values) -> Values:
         source, target = buffers

@@ -51,7 +51,8 @@ class Routine:
         self.unit, self.cpu, self.shape = unit, cpu, shape
         self.left, self.right, self.result, *rest = arguments
         passed = iter(rest)
-        self.rows, self.columns, self.depth, *strides = (Int(next(passed) if n is None else n) for n in shape.sizes)
+        given = (Int(next(passed) if n is None else n) for n in shape.sizes)
+        self.all_rows, self.rows, self.columns, self.depth, *strides = given  # The first are those of all tiles.
         self.left_row, self.left_step, self.right_step, self.right_column, self.result_row = strides
         self.strip_width = shape.strip_width
         if shape.strip_width:
@@ -82,9 +83,13 @@ class Routine:
         value = lanes.vector(lanes.load(address, stride, type_))
         return value if type_ == self.shape.result else lanes.widen(value, type_)
 
-    def write(self, first: Int, totals: code.Values, places: Sequence[tuple[Int, Int]], mask: ir.Value | None) -> None:
-        """Stores the sums of the block that starts at step `first`. A place is a row and a column."""
-        addresses = [code.advance(self.result, self.result_row_at(i) + j, self.shape.result) for i, j in places]
+    def results_at(self, row: Int, column: Int, registers: int = 1) -> list[ir.Value]:
+        """The addresses of some registers side by side, in a form that takes one of the CPU's registers for all."""
+        start = code.advance(self.result, self.result_row_at(row) + column, self.shape.result)
+        return [code.advance(start, j * self.lanes, self.shape.result) for j in range(registers)]
+
+    def write(self, first: Int, totals: code.Values, addresses: code.Values, mask: ir.Value | None) -> None:
+        """Stores the sums of the block that starts at step `first`."""
 
         def added() -> code.Values:
             return [code.add(code.load(at, self.vector, mask), x) for x, at in zip(totals, addresses, strict=True)]

@@ -44,6 +44,7 @@ class Balanced:
     most_rows: int = 0  # 0 sets no limit.
     tile_bytes: int = 96 << 10  # what a tile should touch, so that it stays in a core's own cache
     rows_for_weights: int = 264  # This many rows pay for loading an operand of any size that all rows share.
+    follows_cache: bool = False  # whether those rows grow and shrink with the machine's second-level cache
     most_columns: int = 256
     least_elements: int = 4096  # A tile of few rows widens to hold this many, and so reads longer runs of memory.
     candidates: Sequence[Sequence[int]] = ()  # the percentages of the rows and of the columns that the tuner may try
@@ -102,7 +103,12 @@ def schedule_for_cpu(module: ir.Module, is_tunable: bool = False) -> None:
     for op in ops.kernels_in(module):
         if ops.SCHEDULE not in op.attributes:
             kernel = read_kernel(op)
-            attach_schedule(op, choose_schedule(kernel, kernel.masked, is_tunable))
+            schedule = choose_schedule(kernel, kernel.masked, is_tunable)
+            if kernel.triangle and isinstance(schedule, Balanced):  # Small tiles follow the diagonal more closely.
+                schedule = replace(
+                    schedule, rows_for_weights=_WIDE_ROWS, follows_cache=False, most_columns=2 * VECTOR_MULTIPLE
+                )
+            attach_schedule(op, schedule)
 
 
 def attach_schedule(op: ir.OpView, schedule: CpuSchedule) -> None:
@@ -127,13 +133,16 @@ def choose_schedule(fused: FusedOps, masked: MaskedLoop | None, is_tunable: bool
     candidates = [x for x in _CANDIDATES if columns or x[1] == 100] if is_tunable and axes and not fused.sums else []
     rows = [k for k in axes if k not in columns]
     usual = Balanced(rows, columns, _row_multiple(fused), _MASKED_ROWS if masked else 0, candidates=candidates)
-    return replace(usual, rows_for_weights=_WIDE_ROWS) if any(map(_packs_wide_rows, fused.ops)) else usual
+    if turned := [
+        op for op in fused.ops if _has_turned_rows(op)
+    ]:  # Its rows must fit the band that they are packed in.
+        return replace(usual, rows_for_weights=_WIDE_ROWS) if element_bytes(turned[0].element) == 8 else usual
+    return replace(usual, follows_cache=not fused.sums and any(op.contraction for op in fused.ops))
 
 
-def _packs_wide_rows(op: Generic) -> bool:
-    """Whether it is a contraction in `f64` whose left operand is transposed."""
-    last = op.contraction.left.reads[0].steps[-1] if op.contraction else {}
-    return element_bytes(op.element) == 8 and any(loop < op.rank for loop in last)
+def _has_turned_rows(op: Generic) -> bool:
+    """Whether it is a contraction whose left operand is transposed."""
+    return op.contraction is not None and set(op.contraction.left.reads[0].steps[-1]) <= set(range(op.rank))
 
 
 def strip_axes(fused: FusedOps) -> set[int]:

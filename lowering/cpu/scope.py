@@ -15,7 +15,7 @@ from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cpu.frame import Frame
 from shapescript.lowering.cpu.tiling import TiledKernel, TiledStage
-from shapescript.lowering.linalg.shapes import Layout
+from shapescript.lowering.linalg.shapes import Layout, row_major
 from shapescript.lowering.native.code import Int, Unit
 from shapescript.lowering.native.lanes import Lanes, Memory, Spread
 from shapescript.lowering.native.target import Cpu
@@ -31,6 +31,7 @@ class Scope:
     cpu: Cpu
     addresses: list[ir.Value]  # of the stage's operands
     upcoming: list[ir.Value]  # of memory that is needed next, and is laid out as the stage's output is
+    streams: tuple[int, ...]  # the inputs that come from memory, and are read in order
     memories: dict[ir.Value, Memory]  # of what it gathers from
     scalars: dict[ir.Value, ir.Value]
     size: Callable[[Size], Int]
@@ -82,10 +83,24 @@ def _upcoming(kernel: TiledKernel, stage: TiledStage) -> list[Layout]:
     return list(found.values()) if len(kernel.stages) > 1 else []
 
 
+def _streams(kernel: TiledKernel, stage: TiledStage) -> tuple[int, ...]:
+    """An earlier stage of the kernel leaves what it has read in the cache."""
+    earlier = {x.root for other in kernel.stages[: kernel.stages.index(stage)] for x in other.operands}
+    whole = {axis.extent: axis.size for axis in kernel.axes}
+
+    def is_in_order(layout: Layout) -> bool:
+        pairs = sorted(zip(layout.strides, layout.shape, strict=True), key=lambda pair: -sizes.estimate(pair[0]))
+        return tuple(stride for stride, _ in pairs) == row_major([size.substitute(whole) for _, size in pairs])
+
+    inputs = stage.operands[:-1] if stage.op.combiner else ()
+    return tuple(i for i, layout in enumerate(inputs) if layout.root not in earlier and is_in_order(layout))
+
+
 def call_shared(frame: Frame, stage: TiledStage, kind: Hashable, emit: Callable[[Scope], None]) -> None:
     """`emit` writes the function, if no stage before has needed one of this `kind`."""
     scalars: list[ir.Value] = []
     body, upcoming = _describe_body(stage, scalars), _upcoming(frame.kernel, stage)
+    streams = _streams(frame.kernel, stage)
     used = [size for loop in stage.loops for size in (loop.extent, *loop.strides)]
     used += [stride for layout in stage.gathered.values() for stride in layout.strides]
     used += stage.origins.values()
@@ -109,11 +124,8 @@ def call_shared(frame: Frame, stage: TiledStage, kind: Hashable, emit: Callable[
 
             pairs = zip(stage.gathered.items(), sources, strict=True)
             memories = {value: Memory(at, list(map(size_of, layout.strides))) for (value, layout), at in pairs}
-            emit(
-                Scope(
-                    frame.unit, frame.cpu, addresses, ahead, memories, dict(zip(scalars, values, strict=True)), size_of
-                )
-            )
+            captured = dict(zip(scalars, values, strict=True))
+            emit(Scope(frame.unit, frame.cpu, addresses, ahead, streams, memories, captured, size_of))
 
     loops = tuple((loop.is_reduction, loop.dimension, kind != "loops" and loop.runs_on) for loop in stage.loops)
-    frame.unit.call(frame.unit.once((body, loops, extents, len(upcoming), kind), "stage", define), arguments)
+    frame.unit.call(frame.unit.once((body, loops, extents, len(upcoming), streams, kind), "stage", define), arguments)

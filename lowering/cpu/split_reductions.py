@@ -23,11 +23,11 @@ from shapescript.lowering.cpu.schedule import CpuSchedule, Split, attach_schedul
 from shapescript.lowering.cpu.tile_sizes import attach_tiles, emit_tiles
 from shapescript.lowering.kernel.axes import FusedOps
 from shapescript.lowering.kernel.ops import LOOPS, make_kernel
-from shapescript.lowering.linalg.generics import Generic, make_generic
+from shapescript.lowering.linalg.generics import Generic, Map, make_generic
 from shapescript.lowering.linalg.shapes import Shapes
 
 _COMBINES = "ss.combines"  # marks the op that combines a kernel's partial results, which is not split again
-_LARGEST_RESULT = 1 << 14
+_ENOUGH_ROWS, _LARGEST_RESULT = 32, 1 << 14
 _LONG, _TALL = 1 << 15, 1 << 10
 
 
@@ -36,12 +36,18 @@ def _may_be_as_long_as(op: Generic, length: int) -> bool:
     return bool(op.combiner) and not op.strip_width and (known is None or known >= length)
 
 
+def _widest(op: Generic) -> list[Map]:
+    """The loops of the inputs that have all of them."""
+    return [loops for _, loops in op.inputs if len(loops) == len(op.extents)]
+
+
 def is_worth_splitting(op: Generic) -> bool:
     result = sizes.product(op.shape).literal
+    widest = _widest(op)
     if result is not None and result <= _LARGEST_RESULT and _may_be_as_long_as(op, _LONG):
-        return True
+        # Enough rows keep the workers busy as they are, and can share a kernel with what reads them next.
+        return not (result >= _ENOUGH_ROWS and widest and all(loops[-1] >= op.rank for loops in widest))
     # Summing down columns: a tile of rows reads memory in order, and a strip of columns would not.
-    widest = [loops for _, loops in op.inputs if len(loops) == len(op.extents)]
     return bool(widest) and _may_be_as_long_as(op, _TALL) and all(loops[-1] < op.rank for loops in widest)
 
 
@@ -59,7 +65,9 @@ def split_reductions(module: ir.Module) -> None:
         reduced, parallel = range(op.rank, len(op.extents)), range(0 if op.contraction else op.rank)
         fused = FusedOps([op], [{op: loop} for loop in (*reduced, *parallel)])
         schedule = Split(list(range(len(reduced))), list(range(len(reduced), len(fused.axes))))
-        if not op.contraction and any(loops[-1:] == (len(op.extents) - 1,) for _, loops in op.inputs):
+        if not op.contraction and any(
+            loops[-1:] == (len(op.extents) - 1,) for loops in _widest(op) or [x for _, x in op.inputs]
+        ):
             schedule = replace(schedule, most_columns=64, least_steps=2048)  # Each ends in a sum across the lanes.
         with ir.InsertionPoint(op.op), op.op.location:
             (total,) = emit_in_parts(fused, [op], "its partial results are combined next", schedule)

@@ -48,7 +48,7 @@ def _pays(op: Generic, constants: Constants) -> bool:
     rows = sizes.product(op.extents[loop] for loop in op.contraction.left.loops - read.loops)
     slides = any(len(steps) > 1 for steps in op.contraction.left.reads[0].steps)
     return (
-        (is_constant or (slides and sizes.estimate(rows, unknown=1) >= _MANY_PIXELS))
+        (is_constant or (slides and sizes.estimate(rows) >= _MANY_PIXELS))
         and sizes.estimate(op.shape[-1]) >= CACHE_LINE // element_bytes(op.element)
         and sizes.estimate(sizes.product(extents)) <= sizes.estimate(sizes.product(op.shapes.of(read.tensor)))
     )

@@ -1,7 +1,7 @@
-"""The microkernel of a bf16 product on Intel's AMX.
+"""The microkernel of a product of bf16 or of 8-bit integers on Intel's AMX.
 
 AMX has eight tiles of 16 rows of 64 bytes. One instruction adds to a tile of 16 by 16 sums the product of 16 rows of
-32 terms and a tile of pairs, which is 16 steps of a `Bf16Pairs` panel. Here tiles 0 to 3 hold a square of 32 by 32
+32 or 64 terms and a tile that is 16 steps of a `Packed` panel. Here tiles 0 to 3 hold a square of 32 by 32
 sums, 4 and 5 its rows of the left operand, and 6 and 7 its columns of the panel.
 """
 
@@ -14,7 +14,7 @@ from torch_mlir.dialects import llvm
 
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op
-from shapescript.lowering.cpu.paired_panels import Bf16Pairs
+from shapescript.lowering.cpu.paired_panels import Packed
 from shapescript.lowering.cpu.routines import STEPS
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
@@ -31,10 +31,15 @@ def instruction(text: str, *operands: ir.Value) -> None:
     llvm.InlineAsmOp(None, list(operands), text, constraints, has_side_effects=True)
 
 
-class TilePanels(Bf16Pairs):
+class TilePanels(Packed):
     """The left operand's terms must be adjacent."""
 
-    features = ("+amx-tile", "+amx-bf16")
+    features = ("+amx-tile", "+amx-bf16", "+amx-int8")
+
+    @property
+    def product(self) -> str:
+        """The instruction that multiplies two tiles."""
+        return "tdpbf16ps"
 
     def emit(self) -> None:
         self.padded_rows = code.stack_memory(self.shape.result, 2 * SIDE * STEPS)
@@ -71,8 +76,10 @@ class TilePanels(Bf16Pairs):
 
         def copied() -> Values:
             def copy(i: Int, step: Int) -> None:
-                start = self.left_at((row + i).min(self.rows - 1), first + step * 2)
-                line = self.along_sum(start, Int(1), self.shape.left, (depth - step * 2).min(2 * SIDE))
+                start = self.left_at((row + i).min(self.rows - 1), first + step * self.terms)
+                line = self.along_sum(
+                    start, Int(1), self.shape.left, (depth - step * self.terms).min(self.terms * SIDE)
+                )
                 code.store(line, code.advance(self.padded_rows, i * STEPS + step, self.shape.result))
 
             code.repeat(
@@ -80,8 +87,8 @@ class TilePanels(Bf16Pairs):
             )
             return [self.padded_rows, Int(STEPS * 4).ir]
 
-        is_short = op("arith.ori", self.rows < row + count, compare("ne", (steps * 2).ir, depth.ir))
-        return code.choose(is_short, copied, [self.left_at(row, first), (self.left_row * 2).ir])
+        is_short = op("arith.ori", self.rows < row + count, compare("ne", (steps * self.terms).ir, depth.ir))
+        return code.choose(is_short, copied, [self.left_at(row, first), (self.left_row * (4 // self.terms)).ir])
 
     def multiply(self, rows: Values, halves: int, panel: ir.Value, panel_stride: int, count: int, steps: Int) -> None:
         """Leaves in `sums` the product of `halves` tiles of rows and `count` tiles of columns."""
@@ -95,7 +102,7 @@ class TilePanels(Bf16Pairs):
                 start = code.advance(panel, step * panel_stride + j * ROW_BYTES, byte)
                 instruction(f"tileloadd ($0,$1,1), %tmm{_RIGHT + j}", start, Int(panel_stride).ir)
             for i, j in pairs:
-                instruction(f"tdpbf16ps %tmm{_RIGHT + j}, %tmm{_LEFT + i}, %tmm{2 * i + j}")
+                instruction(f"{self.product} %tmm{_RIGHT + j}, %tmm{_LEFT + i}, %tmm{2 * i + j}")
 
         for i, j in pairs:
             instruction(f"tilezero %tmm{2 * i + j}")
@@ -106,5 +113,14 @@ class TilePanels(Bf16Pairs):
 
     def write_row(self, first: Int, row: Int, column: Int, count: int, mask: ir.Value | None, i: Int) -> None:
         starts = (code.advance(self.sums, (i * 2 + j) * SIDE, self.shape.result) for j in range(count))
-        places = [(row + i, column + j * SIDE) for j in range(count)]
+        places = self.results_at(row + i, column, count)
         self.write(first, [code.load(start, self.vector) for start in starts], places, mask)
+
+
+class IntegerTiles(TilePanels):
+    terms = 4
+
+    @property
+    def product(self) -> str:
+        left, right = ("su"[ir.IntegerType(type_).is_unsigned] for type_ in (self.shape.left, self.shape.right))
+        return f"tdpb{left}{right}d"

@@ -36,6 +36,7 @@ from shapescript.lowering.fusion import choices
 from shapescript.lowering.kernel import ops
 from shapescript.lowering.kernel.axes import FusedOps, work
 from shapescript.lowering.kernel.reading import read_kernel
+from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.shapes import Shapes, element_bytes, root_of
 
 _PARTIAL_WORK, _PARTIAL_STEPS = (
@@ -43,6 +44,7 @@ _PARTIAL_WORK, _PARTIAL_STEPS = (
     64,
 )  # the least work that a partial result is made for, and a divisor of its steps
 _WORK_PER_PARTIAL = 256  # A tile does this much work for each element of its partial results, so those cost little.
+_USUAL_CACHE = 1024  # KiB of a core's second-level cache, which the schedules' numbers are for
 _NOMINAL_WORKERS = 32  # The tiles of a sum decide its rounding, so they may not depend on the real number.
 _FOLDS: dict[str, Callable[[int, int], int]] = {"arith.minui": min, "arith.maxui": max, "arith.divui": int.__floordiv__}
 
@@ -110,6 +112,13 @@ class _Arithmetic:
     def workers(self, fused: FusedOps) -> Size:
         return Size.of(_NOMINAL_WORKERS) if fused.sums else choices.workers(self.shapes)
 
+    def for_the_cache(self, rows: int) -> Size:
+        """Scales rows that suit the usual cache to this machine's, by a factor from a half to two."""
+        told = intrinsics.call("cache_kibibytes", [], [ir.IndexType.get()]).result
+        size = scalars.select(scalars.compare("eq", told, 0), _USUAL_CACHE, told)
+        within = self.least(self.most(self.shapes.symbol(size), _USUAL_CACHE // 2), _USUAL_CACHE * 2)
+        return self.down(within * rows, _USUAL_CACHE)
+
     def scaled(self, size: Size, pick: ir.Value, percentages: Sequence[int]) -> Size:
         """Takes the percentage of `size` that `pick` names, counting from 1. With a pick of 0 it takes all."""
         factor = self.shapes.emit(Size.of(100))
@@ -154,7 +163,8 @@ def _wanted_rows(do: _Arithmetic, fused: FusedOps, schedule: Balanced, columns: 
             # The larger the operand that all rows share, the more rows should use it once it is loaded.
             right = op.contraction.right
             weights = fused.unshared_volume(op, right.loops) * columns * element_bytes(right.element.type)
-            reusing = do.least(do.most(do.down(weights, 1024), ROW_MULTIPLE), schedule.rows_for_weights)
+            most = do.for_the_cache(schedule.rows_for_weights) if schedule.follows_cache else schedule.rows_for_weights
+            reusing = do.least(do.most(do.down(weights, 1024), ROW_MULTIPLE), most)
             rows = do.most(rows, do.down(reusing, fused.unshared_volume(op, row_loops(op))))
     rows = do.most(rows, schedule.row_multiple)
     return do.least(rows, schedule.most_rows) if schedule.most_rows else rows

@@ -89,6 +89,7 @@ class TiledKernel:
                 zip(kernel.extents, kernel.sizes[::2], kernel.sizes[1::2], strict=True)
             )
         ]
+        self.triangle = [self.axes[k] for k in kernel.triangle]
         self.tiles = sizes.product(axis.count for axis in self.axes)
         tile = [axis.span for axis in self.axes]
         # The masked loop takes the lesser of these two numbers of steps.

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch_mlir import ir
@@ -52,6 +52,24 @@ class Nest:
             at, position = (position % extent.max(1), position // extent.max(1)) if i else (position, position)
             found = [offset + at * strides[stream] for offset, stream in zip(found, streams, strict=True)]
         return found
+
+    def each(self, first: Int, count: Int, streams: Sequence[int], body: Callable[[Int, Sequence[Int]], None]) -> None:
+        """Gives `body` each number below `count`, and the offsets that far after `first`. It divides once for each run."""
+
+        def run(number: Int) -> None:
+            start = number * self.run
+            offsets = self.offsets(start, streams)
+
+            def position(at: Int) -> None:
+                moved = [offset + at * self.strides[-1][i] for offset, i in zip(offsets, streams, strict=True)]
+                body(start + at - first, moved)
+
+            code.repeat((first - start).max(0), (first + count - start).min(self.run), 1, position, unroll=False)
+
+        if not self.extents:
+            body(Int(0), [Int(0)] * len(streams))
+        elif streams:
+            code.repeat(first // self.run, (first + count + self.run - 1) // self.run, 1, run, unroll=False)
 
 
 def _in_memory_order(loops: Sequence[StridedLoop], operand: int) -> list[StridedLoop]:
@@ -122,7 +140,7 @@ class WindowedPanels(Panels):
         )
         left_step = self.sum_nest.strides[-1][sides.left] if self.sides.left_is_strided else Int(1)
         # The right operand has no strides of its own, and each row's place is found from the nest.
-        given = [count, self.column_nest.volume, self.sum_nest.volume, Int(0), left_step, *[Int(0)] * 3]
+        given = [Int(0), count, self.column_nest.volume, self.sum_nest.volume, Int(0), left_step, *[Int(0)] * 3]
         rows: Size = sizes.product(loop.extent for loop in sides.rows)
         types = stage.elements[sides.left].type, self.value.type, stage.op.element
         has_few_rows = sizes.estimate(rows) <= FEW_ROWS_FOR_STRIPS
@@ -146,11 +164,11 @@ class WindowedPanels(Panels):
         self.pieces = code.stack_memory(code.integer(), 4 * self.lanes * (len(self.streams) + 2))
         self.row_places = code.stack_memory(code.integer(), 2 * _BAND)
 
-        def note(row: Int) -> None:
-            for i, offset in enumerate(self.row_nest.offsets(first_row + row, [sides.left, self.output])):
+        def note(row: Int, offsets: Sequence[Int]) -> None:
+            for i, offset in enumerate(offsets):
                 code.store(offset.ir, code.advance(self.row_places, row * 2 + i, code.integer()))
 
-        code.repeat(0, count, 1, note, unroll=False)
+        self.row_nest.each(first_row, count, [sides.left, self.output], note)
 
     def address(self, operand: int, offset: Int) -> ir.Value:
         element = memory_type(self.stage.operands[operand].root.type.element_type)
@@ -162,11 +180,11 @@ class WindowedPanels(Panels):
     def block(self, first: Int, depth: Int) -> None:
         streams = [*self.streams * (not self.shape.strip_width), *[self.sides.left] * (not self.sides.left_is_strided)]
 
-        def fill(step: Int) -> None:
-            for stream, offset in zip(streams, self.sum_nest.offsets(first + step, streams), strict=True):
+        def fill(step: Int, offsets: Sequence[Int]) -> None:
+            for stream, offset in zip(streams, offsets, strict=True):
                 code.store(offset.ir, code.advance(self.tables[stream], step, code.integer()))
 
-        code.repeat(0, depth, 1, fill, unroll=False)
+        self.sum_nest.each(first, depth, streams, fill)
         super().block(first, depth)
 
     def left_at(self, row: Int, k: Int) -> ir.Value:

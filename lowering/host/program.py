@@ -28,7 +28,7 @@ from shapescript.lowering.kernel.workload import Workload, plain_workload, recur
 from shapescript.lowering.linalg import intrinsics
 from shapescript.lowering.linalg.shapes import VIEWS, Shapes, element_bytes, is_tensor, ravel, root_of
 from shapescript.lowering.locations import source_lines
-from shapescript.lowering.native import code
+from shapescript.lowering.native import code, features
 from shapescript.lowering.native.code import Int, Unit, integer, pointer
 from shapescript.lowering.native.lanes import Lanes, Spread, held_type, memory_type
 from shapescript.lowering.native.target import Cpu
@@ -302,6 +302,10 @@ class HostProgram:
 
     def on_workers(self, op: ir.OpView) -> list[ir.Value]:
         return [self.workers.ir]
+
+    def on_cache_kibibytes(self, op: ir.OpView) -> list[ir.Value]:
+        unit, cpu = self.scalar.unit, self.scalar.cpu
+        return [(features.cache_kibibytes(unit) if cpu.architecture == "x86_64" else Int(0)).ir]
 
     def on_choose(self, op: ir.OpView) -> list[ir.Value]:
         return [self.choose(from_attribute(op.attributes["candidates"]))[1].ir]

@@ -19,6 +19,7 @@ One `kernel.fused` is one launch. It holds linalg ops on whole tensors, and says
 | `kernel.partials` | It stacks the results that the tiles give for a generic that reduces over a shared axis. |
 | `reason` | It tells the user why the kernel holds no more ops. |
 | `few_rows` | The host launches this kernel only when it has few rows. |
+| `triangle` | It names two shared axes. Only the results whose place along the first is at most that along the second are needed. |
 | `schedule` | The target adds this, to say how it will tile the kernel. |
 
 These ops are not registered with MLIR, because IRDL cannot declare any number of results of differing types.
@@ -41,6 +42,7 @@ from shapescript.lowering.linalg.shapes import VIEWS, Window, is_tensor, root_of
 FUSED, YIELD, PARTIALS = "kernel.fused", "kernel.yield", "kernel.partials"
 LOOPS, MASKED_LOOP = "kernel.loops", "kernel.masked_loop"  # attributes of a generic
 REASON, MASKED, FEW_ROWS, SCHEDULE = "reason", "masked", "few_rows", "schedule"  # attributes of a kernel
+TRIANGLE = "triangle"
 PLANS = "ss.plans"  # marks an `scf.if` whose branches give the same values with different kernels
 RECURRENCE = "ss.recurrence"  # marks an `scf.for` that runs as one kernel, with all the kernels in it
 Replacements = Mapping[ir.Value, ir.Value]  # the values that now stand for the results of some ops
@@ -132,6 +134,13 @@ def make_kernel(
             results.append(result)
         mlir.create(YIELD, [], results)
     return kernel
+
+
+def kernel_of(op: Generic, reason: str, into: tuple[ir.Value, Window] | None = None) -> ir.Value:
+    """Makes a kernel in the place of one elementwise op, which nothing reads yet."""
+    result = make_kernel(FusedOps([op], [{op: loop} for loop in range(op.rank)]), [op], reason, into=into).result
+    op.op.erase()
+    return result
 
 
 def with_sizes(kernel: ir.OpView, values: Sequence[ir.Value]) -> ir.OpView:

@@ -41,6 +41,10 @@ class Kernel(FusedOps):
         return ops.FEW_ROWS in self.op.attributes
 
     @property
+    def triangle(self) -> list[int]:
+        return ops.loops_of(self.op, ops.TRIANGLE) if ops.TRIANGLE in self.op.attributes else []
+
+    @property
     def work(self) -> Size:
         """Estimates the running time of all tiles together, in units of one multiply-add."""
         return sum((work(op) + _loading_time(op) for op in self.ops), ZERO)

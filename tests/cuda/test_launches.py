@@ -48,14 +48,20 @@ def test_a_launch_has_its_lines_and_resources(launches):
 
 def test_a_loop_shares_a_row_of_the_table(run):
     status, out, _ = run(
-        "fn f(x: [8], k: size) -> [8]:\n    for t in k:\n        x = sin(x)\n    return x", "f", "k=1000"
+        "fn f(x: [8], k: size) -> [8]:\n    for t in k:\n        x = x - mean(x)\n    return x", "f", "k=1000"
     )
     assert status == 0 and out.startswith("f on sm_90 with 132 multiprocessors: 1,002 launches")
     assert [line.split()[0] for line in out.splitlines()[1:] if line.endswith("f.ss:3")] == ["1,000"]
 
 
+def test_a_recurrence_takes_all_its_steps_in_one_launch(run):
+    source = "fn f(mut x: [b n]):\n    for t in range(1, n):\n        x[:, t] += tanh(x[:, t - 1])"
+    status, out, _ = run(source, "f", "b=16384", "n=500", "--format", "json")
+    assert status == 0 and [(launch["plan"], launch["blocks"]) for launch in json.loads(out)] == [("recurrence", 256)]
+
+
 def test_a_loop_that_is_too_long_to_list(run):
-    source = "fn f(x: [8], k: size) -> [8]:\n    for t in k:\n        x = sin(x)\n    return x"
+    source = "fn f(x: [8], k: size) -> [8]:\n    for t in k:\n        x = x - mean(x)\n    return x"
     status, out, err = run(source, "f", f"k={10**12}")
     assert (status, out) == (2, "") and "more than 100,000 launches" in err
 

@@ -45,6 +45,12 @@ PROGRAMS = {
             [(283, 531), (599, 531), (599,)],
         ],
     ),
+    "transposed left operand": (
+        1,
+        "(x: [70 m], w: [70 n]) -> [m n] = einsum(x, w: k m, k n -> m n)",
+        lambda x, w: x.T @ w,
+        [[(70, m), (70, n)] for m, n in ((3, 5), (131, 95), (137, 19), (1201, 70))],
+    ),
     "few rows, large weight": (
         1,
         "(x: [m k], w: [k n]) -> [m n] = x @ w",
@@ -152,7 +158,7 @@ def test_number_of_kernels(name, device):
     if device == "cuda" and name in ("compaction that is only summed", "column statistics", "long sum of products"):
         kernels = 1  # A GPU combines partial results in the kernel that makes them.
     if (device, name) == ("cpu", "convolution"):
-        kernels = 2  # The host chooses between two algorithms, and the result of either is then transposed.
+        kernels = 3  # The weights are packed for one of two algorithms, and the result of either is then transposed.
     assert stage_of(f"fn f{text}", device=device).startswith(f"f: {kernels} kernel")
 
 
@@ -164,7 +170,9 @@ def test_values_on_each_cpu(name, cpu, monkeypatch):
     check_values(shapescript.compile(f"fn f{text}").f, twin, calls)
 
 
-@pytest.mark.parametrize("name", ["chain", "transposed product", "causal attention", "transpose"])
+@pytest.mark.parametrize(
+    "name", ["chain", "transposed product", "transposed left operand", "causal attention", "transpose"]
+)
 def test_values_with_the_registers_of_neon(name, monkeypatch):
     """NEON's microkernels, in this machine's instructions. `make test-arm` runs the real ones."""
     own, (neon,) = target.family()[supported_cpus()[0]], target.AARCH64
@@ -250,8 +258,10 @@ def test_values_of_sums_over_the_rows(n, d, h):
     [
         ("fn f(x: [n m]) -> ([], [m], [n]) = sum(x), sum(x, over=n), sum(x, over=m)", [(1001, 777)]),
         (SUMS, [(4099, 19), (19, 37)]),
+        ("fn f(x: [m k], w: [n k]) -> [m n] = einsum(x, w: m k, n k -> m n)", [(52, 300), (40, 300)]),
+        ("fn f(x: [m k], w: [k n]) -> [m n] = x @ w", [(130, 300), (300, 512)]),
     ],
-    ids=["plain", "fused"],
+    ids=["plain", "fused", "a last tile of few rows", "tiles of fewer rows"],
 )
 def test_the_same_sums_give_the_same_bits_on_any_number_of_threads(text, shapes):
     function, arguments = shapescript.compile(text).f, [torch.randn(shape) for shape in shapes]

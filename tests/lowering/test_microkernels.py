@@ -33,8 +33,12 @@ def shape(axes, numbers):
 )
 def test_narrow_integers_are_summed_in_i32(cpu, a, left, b, right, monkeypatch):
     monkeypatch.setattr(modules, "supported_cpus", lambda: [cpu])
+    check_integers(a, left, b, right)
+
+
+def check_integers(a, left, b, right, name="model"):
     text = f"fn f(x: {a}[{left}], w: {b}[{right}]) -> i32[m n] = einsum(x to i32, w to i32: {left}, {right} -> m n)"
-    product = shapescript.compile(text).f
+    product = shapescript.compile(text, name).f
     torch.manual_seed(0)
     for numbers in SIZES:
         x, w = (torch.randint(1 << 16, shape(axes, numbers)).to(DTYPES[t]) for t, axes in ((a, left), (b, right)))
@@ -54,7 +58,16 @@ def test_the_extensions_are_in_the_machine_code(tmp_path, capsys):
     )
     assert ssc([str(path), "--target", "cpu", "--arch", "x86-64-v4", "--emit", "asm"]) == 0
     found = set(re.findall(r"\t(\w+)", capsys.readouterr().out))
-    assert found >= {"vpdpwssd", "vdpbf16ps", "syscall", "ldtilecfg", "tileloadd", "tdpbf16ps", "tilerelease"}
+    assert found >= {
+        "vpdpwssd",
+        "vdpbf16ps",
+        "syscall",
+        "ldtilecfg",
+        "tileloadd",
+        "tdpbf16ps",
+        "tdpbssd",
+        "tilerelease",
+    }
 
 
 class TileModel:
@@ -62,7 +75,9 @@ class TileModel:
 
     def __call__(self, text, *operands):
         name, numbers = text.split()[0], [int(number) for number in re.findall(r"%tmm(\d)", text)]
-        getattr(self, name)(*numbers, *operands)
+        if signs := re.fullmatch(r"tdpb([su])([su])d", name):
+            return self.integer_product(*signs.groups(), *numbers)
+        return getattr(self, name)(*numbers, *operands)
 
     def ldtilecfg(self, address):
         self.configuration, self.memory = address, code.stack_memory(code.integer(8), 8 * 1024)
@@ -114,6 +129,21 @@ class TileModel:
                 total = code.multiply_add(bf16(left, m, k * 4 + half), bf16(right, k, n + half), total)
             code.store(total, self.at(sums, m, n))
 
+        self.each_sum(sums, left, add)
+
+    def integer_product(self, left_sign, right_sign, right, left, sums):
+        def byte(sign, *place):
+            return op(f"arith.ext{sign}i", code.load(self.at(*place), code.integer(8)), to=code.integer(32))
+
+        def add(m, k, n):
+            total = code.load(self.at(sums, m, n), code.integer(32))
+            for i in range(4):
+                total = code.multiply_add(byte(left_sign, left, m, k * 4 + i), byte(right_sign, right, k, n + i), total)
+            code.store(total, self.at(sums, m, n))
+
+        self.each_sum(sums, left, add)
+
+    def each_sum(self, sums, left, add):
         def row(m):
             steps, width = self.row_bytes(left) // 4, self.row_bytes(sums)
             code.repeat(0, steps, 1, lambda k: code.repeat(0, width, 4, lambda n: add(m, k, n)))
@@ -121,14 +151,26 @@ class TileModel:
         code.repeat(0, self.rows(sums), 1, row)
 
 
-@pytest.mark.parametrize(("right", "is_frozen"), [("n k", False), ("k n", True)])
-def test_the_tile_code_on_a_model_of_amx(right, is_frozen, monkeypatch):
+@pytest.fixture
+def used(monkeypatch):
+    """Puts the model in the place of AMX, and gives the instructions that it has been asked for."""
     own, model, used = target.family()[supported_cpus()[0]], TileModel(), set()
     wide = replace(own, vector_bytes=64, registers=32, has_extensions=True, multiplies_by_lane=False)
     monkeypatch.setitem(target.CPUS, own.name, wide)
     monkeypatch.setattr(features, "has_tiles", lambda unit: mlir.constant(1, code.integer(1)))
     monkeypatch.setattr(tile_panels, "instruction", lambda text, *rest: (used.add(text.split()[0]), model(text, *rest)))
     monkeypatch.setattr(tile_panels.TilePanels, "features", ())
+    return used
+
+
+@pytest.mark.parametrize(("a", "b", "right"), [("u8", "i8", "n k"), ("i8", "u8", "k n")])
+def test_the_tile_code_for_integers(a, b, right, used):
+    check_integers(a, "m k", b, right, "modelled")
+    assert f"tdpb{a[0]}{b[0]}d".replace("i", "s") in used
+
+
+@pytest.mark.parametrize(("right", "is_frozen"), [("n k", False), ("k n", True)])
+def test_the_tile_code_on_a_model_of_amx(right, is_frozen, used):
     text = f"fn f(x: bf16[m k], w: bf16[{right}]) -> bf16[m n] = einsum(x, w: m k, {right} -> m n)"
     product = shapescript.compile(text, name="modelled").f
     torch.manual_seed(0)
