@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CORE := $(shell find runtime/core -type f)
 MLIR_LIBS = $$($(BIN)/python -c 'import torch_mlir._mlir_libs as libs; print(*libs.__path__)')
+# The tests start many processes, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo demo-c test test-c test-arm test-stablehlo test-models test-operators test-ptx test-long fuzz lint bench gpu-bundle clean
 
@@ -13,8 +15,8 @@ install: $(INSTALLED)
 # They make `ir.Value` generic in its type, which gets a default, so that it need not be spelt each time.
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(CORE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt torch scikit-build-core nanobind
-	$(BIN)/pip install --quiet -c constraints.txt --no-build-isolation -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch scikit-build-core nanobind
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt --no-build-isolation -e '.[dev]'
 	$(BIN)/python -m nanobind.stubgen --quiet --recursive -P -m torch_mlir._mlir_libs._mlir -O $(MLIR_LIBS)
 	sed -i 's/^_T = TypeVar(.*/from typing import Any\n_T = TypeVar("_T", bound=Type, default=Any)/' $(MLIR_LIBS)/_mlir/ir.pyi
 	touch $@
