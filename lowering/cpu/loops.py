@@ -23,7 +23,7 @@ from shapescript.lowering.native.lanes import Lanes, Spread, calls_libm, extreme
 
 Point = Mapping[int, Int]  # the position along each loop, by the loop's number
 _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.
-_BAND, _MOST_BANDS = 2, 128  # Bands grow rather than multiply, so that a long sum stays accurate.
+_BAND, _MOST_BANDS = 8, 128  # Bands grow rather than multiply, so that a long sum stays accurate.
 _AHEAD = 8192  # bytes
 _SQUARES_AHEAD = 4
 _SHORT = 16  # registers
@@ -60,7 +60,7 @@ class LoopNest:
         ]
         floats = [element_bytes(type_) for type_ in types if isinstance(type_, ir.FloatType)]
         self.width = scope.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
-        is_slow = any(map(calls_libm, self.op.nested)) or stage.gathered or self.is_strided
+        is_slow = any(map(calls_libm, self.op.nested)) or self.gathers_lanes or self.is_strided
         roomy = scope.cpu.registers >= 32
         self.cost = stage.cost
         self.unroll = 1 if is_slow or self.cost > 100 else 4 if roomy or self.cost < 8 else 2
@@ -68,6 +68,30 @@ class LoopNest:
     @property
     def is_strided(self) -> bool:
         return self.across is not None and any(stride not in (0, 1) for stride in self.stage.loops[self.across].strides)
+
+    @property
+    def gathers_lanes(self) -> bool:
+        """Whether a gather may read each lane from a place of its own, and not a run of a table's row."""
+        if not self.stage.gathered or self.across is None:
+            return False
+        loop = self.stage.loops[self.across]
+        varying = {x for x, stride in zip(self.stage.elements, loop.strides, strict=False) if stride != 0}
+        lanes = {
+            op.result
+            for op in self.stage.body
+            if op.name == "linalg.index" and mlir.number(op, "dim") == loop.dimension
+        }
+        for op in self.stage.body:
+            is_read = op.name == "tensor.extract"
+            if (
+                op.name == "scf.if"
+                or (is_read and (varying | lanes) & set(op.operands[:-1]))
+                or (is_read and op.operands[-1] in varying)
+            ):
+                return True
+            if (varying | lanes) & set(op.operands):
+                varying.add(op.result)
+        return False
 
     def offset(self, operand: int, point: Point) -> Int:
         return sum((position * self.strides[i][operand] for i, position in sorted(point.items())), Int(0))

@@ -10,6 +10,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op, select
 from shapescript.dialect.sizes import ZERO, Size, cdiv
+from shapescript.lowering.cpu.sorting import SCRATCH_BYTES, sort_row
 from shapescript.lowering.kernel.primitives import Primitive
 from shapescript.lowering.linalg.intrinsics import COMPACTION_BLOCK
 from shapescript.lowering.native import code
@@ -20,7 +21,6 @@ _STRIP = 64  # the columns in one tile of a `scan` or a `scatter`
 _MASK_LANES = 64
 _RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.
 _NARROW = 6  # Up to this many columns are scattered one by one.
-_FEW = 16  # Up to this many of the least keys are found by insertion.
 
 
 def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Value], list[Int]]:
@@ -112,105 +112,18 @@ def _scatter(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.V
         code.repeat(0, count, 1, row)
 
     live = (width - first).min(_STRIP)
-    code.either(
-        live > _NARROW,
-        lambda: rows_of(_STRIP, code.first_lanes(live, _STRIP), Int(1)),
-        lambda: rows_of(None, None, live),
-    )
+
+    def narrow() -> None:
+        code.either(live > 1, lambda: rows_of(None, None, live), lambda: rows_of(None, None, Int(1)))
+
+    code.either(live > _NARROW, lambda: rows_of(_STRIP, code.first_lanes(live, _STRIP), Int(1)), narrow)
 
 
 def _sort(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
     element = primitive.element
     (keys, result), (_, length, needed) = _unpack(arguments, 2, 3)
     keys, result = (advance(address, tile * length, element) for address in (keys, result))
-    code.either(
-        needed > _FEW,
-        lambda: _least_many(keys, result, length, needed, scratch),
-        lambda: _least_few(keys, result, length, needed),
-    )
-
-
-def _least_few(keys: ir.Value, result: ir.Value, length: Int, needed: Int) -> None:
-    """Insertion into a short sorted list, which most keys never enter."""
-
-    def key_at(rank: Int) -> ir.Value:
-        return code.load_slot(keys, Int(code.load_slot(result, rank, integer())), integer())
-
-    def offer(i: Int, worst: Values) -> Values:
-        key, size = code.load_slot(keys, i, integer()), needed.min(i + 1)
-
-        def shift(back: Int, gap: Values) -> Values:
-            before = size - 2 - back
-            moves = compare("slt", key, key_at(before))
-            with code.when(moves):
-                store(code.load_slot(result, before, integer()), advance(result, before + 1, integer()))
-            return [select(moves, before.ir, gap[0])]
-
-        def insert() -> Values:
-            (gap,) = code.fold(0, size - 1, 1, [(size - 1).ir], shift)
-            store(i.ir, advance(result, Int(gap), integer()))
-            return [key_at(size - 1)]
-
-        return code.choose(op("arith.ori", i < needed, compare("slt", key, worst[0])), insert, worst)
-
-    code.fold(0, length * needed.min(1), 1, [Int(0).ir], offer)
-
-
-def _least_many(keys: ir.Value, result: ir.Value, length: Int, needed: Int, scratch: ir.Value) -> None:
-    """Gathers the keys that may be among the least. Each time that there are twice too many, it sorts and drops half."""
-    needed = needed.min(length)
-    room = (needed * 2).min(length)
-
-    def offer(i: Int, state: Values) -> Values:
-        (count, worst), key = state, code.load_slot(keys, i, integer())
-        is_last = i > length - 2
-
-        def sort(count: Int) -> Values:
-            _merge_sort(keys, result, count, scratch)
-            return [needed.ir, code.load_slot(keys, Int(code.load_slot(result, needed - 1, integer())), integer())]
-
-        def take() -> Values:
-            store(i.ir, advance(result, Int(count), integer()))
-            more = Int(count) + 1
-            return code.choose(op("arith.ori", is_last, more > room - 1), partial(sort, more), [more.ir, worst])
-
-        may_count = op("arith.ori", op("arith.ori", i < room, is_last), compare("slt", key, worst))
-        return code.choose(may_count, take, state)
-
-    code.fold(0, length, 1, [Int(0).ir] * 2, offer)
-
-
-def _merge_sort(keys: ir.Value, result: ir.Value, length: Int, scratch: ir.Value) -> None:
-    """Sorts the positions that `result` holds, bottom up, to and fro between there and the scratch memory."""
-    element = integer()
-    rounds = Int(64) - Int(op("math.ctlz", (length - 1).max(0).ir))
-    is_odd = rounds % 2 > 0
-    first, second = select(is_odd, scratch, result), select(is_odd, result, scratch)
-    with code.when(is_odd):
-        code.repeat(0, length, 1, lambda i: store(code.load_slot(result, i, element), advance(scratch, i, element)))
-
-    def merge_round(number: Int, buffers: Values) -> Values:
-        source, target = buffers
-        run = Int(op("arith.shli", Int(1).ir, number.ir))
-
-        def merge(pair: Int) -> None:
-            start = pair * run * 2
-            middle, stop = length.min(start + run), length.min(start + run * 2)
-
-            def take(k: Int, cursors: Values) -> Values:
-                i, j = map(Int, cursors)
-                a, b = (code.load_slot(source, at.min(stop - 1), element) for at in (i, j))
-                in_order = compare("sle", *(code.load_slot(keys, Int(at), element) for at in (a, b)))
-                from_left = op("arith.andi", i < middle, op("arith.ori", j > stop - 1, in_order))
-                store(select(from_left, a, b), advance(target, k, element))
-                return [select(from_left, (i + 1).ir, i.ir), select(from_left, j.ir, (j + 1).ir)]
-
-            code.fold(start, stop, 1, [start.ir, middle.ir], take)
-
-        code.repeat(0, (length + run * 2 - 1) // (run * 2), 1, merge)
-        return [target, source]
-
-    code.fold(0, rounds, 1, [first, second], merge_round)
+    sort_row(keys, result, length, needed, scratch)
 
 
 def _fold_words(mask: ir.Value, length: Int, block: Int, total: Int, body: Callable[[Int, ir.Value, Int], None]) -> Int:
@@ -262,7 +175,7 @@ def share_out(primitive: Primitive, extents: Sequence[Size]) -> tuple[Size, Size
         case "scan", Size() as outer, Size() as length, Size() as inner:
             return outer * cdiv(inner, _STRIP), ZERO, outer * length * inner * 32
         case "sort", Size() as rows, Size() as length, _:
-            return rows, length * 8, rows * length * 256
+            return rows, length * SCRATCH_BYTES, rows * length * 256
         case "scatter", _, Size() as count, Size() as width:
             return cdiv(width, _STRIP), ZERO, count * width * 16
     (length,) = extents

@@ -15,7 +15,7 @@ from torch_mlir import ir
 
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op, select
-from shapescript.lowering.native import code, vector_math
+from shapescript.lowering.native import code, vector_math, wide_math
 from shapescript.lowering.native.code import Int, Unit, integer, lanes_of, vector_of
 from shapescript.lowering.native.target import Cpu
 
@@ -44,7 +44,7 @@ def extend(value: ir.Value, type_: ir.Type, bits: int) -> ir.Value:
 
 def calls_libm(inner: ir.OpView) -> bool:
     """Whether an op is always a call for each lane."""
-    is_function = inner.name.startswith("math.") and inner.name not in _IN_HARDWARE
+    is_function = inner.name.startswith("math.") and inner.name not in (*_IN_HARDWARE, *wide_math.F64_FUNCTIONS)
     return bool(inner.name == "arith.remf" or (is_function and not isinstance(inner.result.type, ir.F32Type)))
 
 
@@ -233,6 +233,8 @@ class Lanes:
             return vector_math.exp(values[0], by_ldexp=self.cpu.scales_vectors)
         if is_f32 and name in vector_math.F32_FUNCTIONS:
             return vector_math.F32_FUNCTIONS[name](values[0])
+        if not is_f32 and name in wide_math.F64_FUNCTIONS:
+            return wide_math.F64_FUNCTIONS[name](values[0])
         if not is_f32 and lanes and self.cpu.vector_abi and in_libm in _IN_LIBMVEC:
             return self._each_register(in_libm, values, lanes)
         if not is_f32 or lanes is None:

@@ -93,7 +93,13 @@ def test_the_gradient_of_a_strided_convolution_with_many_channels():
 
 def test_topk_keeps_the_first_of_equal_elements():
     function = shapescript.compile("fn f(x: [b n], k: size) -> ([b k], i64[b k]) = topk(x, k, over=n)").f
-    for n, k in [(17, 17), (18, 17), (34, 17), (35, 17), (1000, 40), (1000, 600), (1000, 16)]:
-        x = torch.stack([whole_numbers(n), torch.randn(n), torch.arange(n) / 2, -torch.arange(n) / 2])
+    for n, k in [(1, 1), (9, 0), (17, 17), (35, 8), (1000, 128), (129, 129), (1000, 600), (2064, 129), (5000, 200)]:
+        x = torch.stack([whole_numbers(n), torch.randn(n), torch.arange(n) / 2, -torch.arange(n) / 2, torch.ones(n)])
         values, places = x.sort(descending=True, stable=True)
         torch.testing.assert_close(function(guarded(x), k), (values[:, :k], places[:, :k]), rtol=0, atol=0)
+
+
+def test_a_long_sort_of_keys_that_use_every_bit():
+    x = torch.cat([torch.tensor([2**63 - 1, -(2**63), 0, 0]), torch.randint(-(2**63), 2**63 - 1, [300])])
+    got = shapescript.compile("fn f(x: i64[n]) -> (i64[n], i64[n]) = sort(x)").f(guarded(x))
+    torch.testing.assert_close(got, tuple(x.sort(stable=True)), rtol=0, atol=0)
