@@ -8,7 +8,7 @@ from functools import partial
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
-from shapescript.dialect.scalars import compare, op, select
+from shapescript.dialect.scalars import compare, op
 from shapescript.dialect.sizes import ZERO, Size, cdiv
 from shapescript.lowering.cpu.sorting import SCRATCH_BYTES, sort_row
 from shapescript.lowering.kernel.primitives import Primitive
