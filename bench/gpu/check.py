@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import traceback
@@ -29,7 +30,7 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 SMALL = 56  # what a run-time size is cut to under the interpreter
 
 
-def build_runtime() -> ModuleType:
+def build_core() -> None:
     with tempfile.TemporaryDirectory() as folder:
         paths = [f"-Dnanobind_DIR={nanobind.cmake_dir()}", f"-DPython_EXECUTABLE={sys.executable}"]
         for arguments in (
@@ -38,6 +39,11 @@ def build_runtime() -> ModuleType:
             ["--install", folder, "--prefix", HERE],
         ):
             subprocess.run(["cmake", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+
+
+def load_runtime() -> ModuleType:
+    if not (HERE / f"shapescript/runtime/_core{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+        build_core()
     # An editable install would otherwise win over the folder that this script is in.
     sys.meta_path[:] = [finder for finder in sys.meta_path if "shapescript" not in type(finder).__module__]
     import shapescript
@@ -86,6 +92,13 @@ def seconds(function: Callable[..., object], arguments: list[torch.Tensor]) -> f
     burst(3)
     count = min(max(int(0.02 / burst(3)), 3), 1000)
     return statistics.median(burst(count) for _ in range(7))
+
+
+def busy_seconds(function: Callable[..., object], arguments: list[torch.Tensor]) -> float:
+    """For one call's kernels, without what the host takes to launch them."""
+    from shapescript import timing
+
+    return statistics.median(timing.gpu_seconds(lambda: function(*arguments)) for _ in range(3))
 
 
 def arguments_of(workload: Workload) -> list[Any]:
@@ -137,6 +150,7 @@ def check_workload(workload: Workload, rivals: bool, figures: dict[str, float]) 
         return report
     timed = {"ours": ours, "eager": eager} | ({"torch.compile": compiled(workload)} if rivals else {})
     figures |= {name: seconds(function, arguments) for name, function in timed.items()}
+    figures |= {f"{name}, kernels alone": busy_seconds(function, arguments) for name, function in timed.items()}
     report += f", {figures['ours'] * 1e6:.1f} us"
     report += "".join(f", {figures[name] / figures['ours']:.2f}x {name}" for name in list(timed)[1:])
     if workload.multiply_adds and not is_half:
@@ -265,7 +279,7 @@ def main(names: list[str], rivals: bool, output: Path | None) -> int:
     names = names or [name for name, workload in ALL.items() if (HERE / f"{workload.source.stem}.ssx").exists()]
     names = [name for name in names if HAS_GPU or ALL[name].source != GPT2]  # Its sizes are fixed, and large.
     compilers = compile_rivals(names) if HAS_GPU and rivals else []
-    shapescript = build_runtime()
+    shapescript = load_runtime()
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if HAS_GPU else 'no GPU: interpreting'}")
     checks = [failed_checks, primitives, gradients]
     checks += [mixed_devices, side_stream, graph_capture, shared_sums, *[compiled_graphs] * rivals] if HAS_GPU else []

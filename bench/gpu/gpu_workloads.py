@@ -1,5 +1,6 @@
 """What is timed on a GPU: the CPU's workloads, larger ones, and those for each kind of kernel that must fill it."""
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace as Struct
@@ -31,6 +32,10 @@ def attention(source: Path, batch: int) -> Workload:
 def product(m: int, k: int, n: int, dtype: torch.dtype = torch.float32) -> Workload:
     source, name = (PROGRAMS / "chains.ss", "gemm") if dtype == torch.float32 else (KINDS, "half_product")
     return Workload(source, name, lambda a, b: a @ b, lambda: [randn(m, k).to(dtype), weight(k, n).to(dtype)])
+
+
+def smoothed(x: Tensor) -> Tensor:
+    return torch.stack(list(itertools.accumulate(x, lambda level, row: torch.add(row, level, alpha=0.9))))
 
 
 def gpt2_arguments() -> list[Any]:
@@ -82,6 +87,7 @@ ALL = WORKLOADS | {
     "long_argmax": Workload(KINDS, "winner", lambda x: x.argmax(1), lambda: [randn(1, 1 << 24)]),
     "rotated": Workload(KINDS, "rotated", lambda x: x.roll(-1), lambda: [randn(1 << 24)]),
     "checked": Workload(KINDS, "checked", lambda x: x.sqrt(), lambda: [rand(1 << 24)]),
+    "recurrence": Workload(KINDS, "smoothed", smoothed, lambda: [randn(64, 1 << 18)]),
     "convolution": Workload(
         KINDS,
         "convolved",

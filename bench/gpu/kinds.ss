@@ -14,6 +14,14 @@ fn rotated(x: [n]) -> [n] = [x[(i + 1) % n] for i in n]
 
 fn checked(x: [n]) -> [n] = sqrt(x as Unit[n])
 
+fn smoothed(x: [t d]) -> [t d]:
+    y = zeros([t d])
+    level = zeros([d])
+    for i in t:
+        level = level * 0.9 + x[i]
+        y[i] = level
+    return y
+
 fn half_product(a: bf16[m k], b: bf16[k n]) -> bf16[m n] = a @ b
 
 fn convolved(x: [b 64 h w], weight: [128 64 3 3]) -> [b 128 h w] = conv(x, weight, over=(h, w), padding=1) |> relu

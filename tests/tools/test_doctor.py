@@ -1,5 +1,6 @@
 """`shapescript doctor`, and the GPU bundle in its mode for no GPU."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from shapescript import commands, doctor, timing
 from shapescript.doctor import checks
+from shapescript.runtime import _core
 
 
 @pytest.mark.long
@@ -31,8 +33,12 @@ def test_it_says_what_is_wrong(capsys, monkeypatch):
     assert "problem: on cpu, a norm and an activation: ArithmeticError: it differs from PyTorch by 50 times" in out
 
 
-def test_the_bundle_builds_its_runtime_and_passes(tmp_path):
+@pytest.mark.parametrize("core", ["builds", "is given"])
+@pytest.mark.long(cases="builds")
+def test_the_bundle_passes(core, tmp_path):
     script, names = Path(__file__).parents[2] / "bench/gpu/bundle.py", ["spotter_4"]
     subprocess.run([sys.executable, script, tmp_path, *names, "--arch", "sm_90"], check=True)
+    if core == "is given":
+        shutil.copy(_core.__file__, tmp_path / "shapescript/runtime")
     done = subprocess.run([sys.executable, tmp_path / "check.py", *names], capture_output=True, text=True)
     assert done.returncode == 0 and "spotter_4          ok" in done.stdout, done.stdout + done.stderr
