@@ -2,12 +2,14 @@
 
 One loop runs across the lanes: the one along which memory is contiguous. It goes in wide steps of
 several registers, so that independent work overlaps, then in single registers, then in a masked one.
+Where masks are slow, the last register instead overlaps the one before, if doing an element twice does no harm.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -19,7 +21,7 @@ from shapescript.lowering.linalg.generics import accumulator_dtype
 from shapescript.lowering.linalg.shapes import element_bytes
 from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
-from shapescript.lowering.native.lanes import Lanes, Spread, calls_libm, extreme, memory_type
+from shapescript.lowering.native.lanes import SHUFFLED_STRIDES, Lanes, Spread, calls_libm, extreme, memory_type
 
 Point = Mapping[int, Int]  # the position along each loop, by the loop's number
 _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a long one stays accurate.
@@ -34,13 +36,13 @@ def _choose_vector_loop(stage: TiledStage) -> int | None:
     def merit(i: int) -> tuple[float, int]:
         loop = stage.loops[i]
         *inputs, output = loop.strides
-        walked = [stride for stride in (*inputs, *[output] * (not stage.op.combiner)) if stride != 0]
-        cost = sum(1 if stride == 1 else 8 for stride in walked) + stage.cost + 1
+        cost = sum(stride.literal if stride.literal in (0, 1, *SHUFFLED_STRIDES) else 8 for stride in inputs)
+        cost += (0 if stage.op.combiner else 1 if output == 1 else 8) + stage.cost + 1
         if stage.gathered and loop.dimension != max(stage.op.indexed_loops, default=None):
             cost += 4 * (loop is not stage.parallel[-1] if stage.parallel else 0)
         # An elementwise stage goes along its output, and transposes its inputs if it must.
-        cost += 8 * len(inputs) * (not stage.op.combiner and output != 1 and estimate(stage.loops[-1].extent) >= 8)
-        return -cost / min(max(estimate(loop.extent), 1), 8), i
+        cost += 8 * len(inputs) * (not stage.op.combiner and output != 1 and stage.loops[-1].reach >= 8)
+        return -cost / min(max(loop.reach, 1), 8), i
 
     return max(range(len(stage.loops)), key=merit, default=None)
 
@@ -61,9 +63,8 @@ class LoopNest:
         floats = [element_bytes(type_) for type_ in types if isinstance(type_, ir.FloatType)]
         self.width = scope.cpu.vector_bytes // max(4, *floats, element_bytes(self.op.element))
         is_slow = any(map(calls_libm, self.op.nested)) or self.gathers_lanes or self.is_strided
-        roomy = scope.cpu.registers >= 32
         self.cost = stage.cost
-        self.unroll = 1 if is_slow or self.cost > 100 else 4 if roomy or self.cost < 8 else 2
+        self.unroll = 1 if is_slow or self.cost > 100 else 4
 
     @property
     def is_strided(self) -> bool:
@@ -81,16 +82,17 @@ class LoopNest:
             for op in self.stage.body
             if op.name == "linalg.index" and mlir.number(op, "dim") == loop.dimension
         }
-        for op in self.stage.body:
-            is_read = op.name == "tensor.extract"
-            if (
-                op.name == "scf.if"
-                or (is_read and (varying | lanes) & set(op.operands[:-1]))
-                or (is_read and op.operands[-1] in varying)
+        for outer in self.stage.body:
+            op = mlir.body(outer).operations[0] if outer.name == "scf.if" else outer  # a padded gather
+            if op.name == "tensor.extract" and (
+                (varying | lanes) & set(op.operands[:-1]) or op.operands[-1] in varying
             ):
                 return True
             if (varying | lanes) & set(op.operands):
-                varying.add(op.result)
+                is_shifted = op.name in ("arith.addi", "arith.subi", "arith.index_cast") and varying.isdisjoint(
+                    op.operands
+                )
+                (lanes if is_shifted else varying).add(outer.result)
         return False
 
     def offset(self, operand: int, point: Point) -> Int:
@@ -165,7 +167,8 @@ class LoopNest:
             result = code.multiply_add(a, b, total)
         else:
             result = self.combine(total, *self.compute(point, lanes, [self.op.value]))
-        return result if lanes.mask is None else scalars.select(lanes.mask, result, total)
+        is_apart = self.across is None or not self.stage.loops[self.across].is_reduction  # No lane meets another.
+        return result if lanes.mask is None or is_apart else scalars.select(lanes.mask, result, total)
 
     def fold_blocks(
         self, start: Int | int, stop: Int, step: int, totals: Values, body: Callable[[Int, Values], Values]
@@ -199,7 +202,9 @@ class LoopNest:
         known = self.extents[self.across].known
         return self.width if known is None else min(self.width, 1 << max(known - 1, 1).bit_length())
 
-    def sweep(self, totals: Values, body: Callable[[Int, Lanes, Values], Values], unroll: int) -> Values:
+    def sweep(
+        self, totals: Values, body: Callable[[Int, Lanes, Values], Values], unroll: int, may_repeat: bool = False
+    ) -> Values:
         """Runs the vector loop. `totals` have one register's lanes."""
         assert self.across is not None
         extent, single, done = self.extents[self.across], self.register, Int(0)
@@ -218,12 +223,16 @@ class LoopNest:
                 ]
 
             totals = code.choose(done > 0, wide_steps, totals) if totals and done.known is None else wide_steps()
-        left = extent % single
-        steps = self.fold_blocks if totals and unroll == 1 else code.fold
-        totals = steps(done, extent - left, single, totals, lambda at, sums: body(at, self.scope.lanes(single), sums))
+        left, whole = extent % single, self.scope.lanes(single)
+        if may_repeat and not self.stage.is_in_place and not self.scope.cpu.has_masks:
+            left = left * (Int(1) - (extent // single).min(1))
+            code.repeat(done, extent - left, single, lambda at: body(at.min(extent - single), whole, []))
+        else:
+            steps = self.fold_blocks if totals and unroll == 1 else code.fold
+            totals = steps(done, extent - left, single, totals, lambda at, sums: body(at, whole, sums))
 
         def last_step() -> Values:
-            return body(extent - left, self.scope.lanes(single, code.first_lanes(left, single)), totals)
+            return body(extent - left, replace(whole, mask=code.first_lanes(left, single), live=left.known), totals)
 
         return totals if left.known == 0 else last_step() if left.known else code.choose(left > 0, last_step, totals)
 
@@ -261,7 +270,7 @@ class LoopNest:
             if across is None:
                 write(point, self.scope.lanes())
             else:
-                self.sweep([], lambda at, lanes, _: write({**point, across: at}, lanes), self.unroll)
+                self.sweep([], lambda at, lanes, _: write({**point, across: at}, lanes), self.unroll, True)
 
         if (down := self.turning_loop()) is not None:
             self.nest([i for i in parallel if i != down], {}, functools.partial(self.in_squares, down, write))
@@ -304,20 +313,22 @@ class LoopNest:
         """Takes several rows at once. Past the end, the last is done again."""
         across, extent = self.across, self.extents[loop]
         assert across is not None
+        reach = self.stage.loops[loop].reach
+        count = min(range(_ROWS, 2 * _ROWS + 1), key=lambda rows: (-(-reach // rows), rows))
 
         def rows(first: Int, column: Int, lanes: Lanes, _: Values) -> Values:
-            places = [{**point, loop: (first + i).min(extent - 1), across: column} for i in range(_ROWS)]
+            places = [{**point, loop: (first + i).min(extent - 1), across: column} for i in range(count)]
 
             def add(inner: Point, sums: Values) -> Values:
                 return [self.accumulate(x, {**place, **inner}, lanes) for x, place in zip(sums, places, strict=True)]
 
             for total, place in zip(
-                self.reduce(summed, {}, [self.identity(lanes.count)] * _ROWS, add), places, strict=True
+                self.reduce(summed, {}, [self.identity(lanes.count)] * count, add), places, strict=True
             ):
                 lanes.store(total, *self.address(-1, place))
             return []
 
-        code.repeat(0, extent, _ROWS, lambda first: self.sweep([], functools.partial(rows, first), 1))
+        code.repeat(0, extent, count, lambda first: self.sweep([], functools.partial(rows, first), 1, True))
 
     def sums_down_columns(self, across: int, summed: Sequence[int]) -> bool:
         if self.stage.loops[across].is_reduction or len(summed) != 1:
@@ -355,7 +366,7 @@ class LoopNest:
         own = self.stage.loops[self.across].strides
         for i, loop in enumerate(self.stage.loops):
             turned = any(a == 1 and b not in (0, 1) for a, b in zip(loop.strides[:-1], own, strict=False))
-            if turned and estimate(loop.extent) >= self.width // 2:
+            if turned and loop.reach > max(self.width // 2, 4):
                 return i
         return None
 

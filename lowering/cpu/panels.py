@@ -22,8 +22,7 @@ from shapescript.lowering.native import code
 from shapescript.lowering.native.code import Int, Values
 from shapescript.lowering.native.lanes import memory_type
 
-DEEP_STEPS = 512  # in a block whose panel needs no room on the stack, or would not fit the first-level cache anyway
-_FIRST_LEVEL_BYTES = 32 << 10
+DEEP_STEPS = 512  # in a block whose left operand is not copied
 _LONG_PIECE, _WIDE_RESULT = 128, 1024  # steps, and columns
 _UNROLLED_FROM, _UNROLLED_DEPTH = 12, 128  # A microkernel is unrolled if it has this many sums, and this many steps.
 # Against an operand that is too large for the cache: the most rows, its least stride, and the steps in a block
@@ -31,6 +30,8 @@ _SHALLOW = ((96, 512, 64), (48, 512, 32), (12, 0, 8))
 _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a long sum stays accurate.
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
 _TALLEST = 8  # rows
+_ONE_ROW_REGISTERS = 8
+_BUSY_SUMS, _FEW_PIECES = 10, 4  # So many sums keep the multipliers busy, which beats a remainder after so many pieces.
 _BAND_BYTES = 1152  # of one step, for all of a tile's rows
 _BAND_STEPS = STEPS + 8  # leaves room after each piece, which also spreads the pieces over the cache
 _FETCHED_STEPS = 4  # how far ahead the copy of a band asks for memory
@@ -48,8 +49,7 @@ class Panels(Routine):
         is_narrow = self.shape.left != self.shape.result
         is_turned = self.left_row.known == 1 and self.left_step.known != 1
         self.copies_bands = is_turned and (is_narrow or (self.left_step.known or _FAR) > self.compact)
-        is_deep = self.reads_strips or self.cpu.panel_bytes * STEPS > _FIRST_LEVEL_BYTES
-        self.most_steps = DEEP_STEPS if is_deep and not is_narrow and not self.copies_bands else STEPS
+        self.most_steps = STEPS if is_narrow or self.copies_bands else DEEP_STEPS
         packed = 0 if self.reads_strips else min((self.depth.known or _FAR) + self.lanes, self.most_steps)
         self.panel = code.stack_memory(self.shape.result, (packed * self.widest + 1) * self.lanes)
         self.rows_copy = code.stack_memory(
@@ -71,7 +71,7 @@ class Panels(Routine):
         )
 
     def block(self, first: Int, depth: Int) -> None:
-        column, registers = Int(0), self.widest
+        column, registers = self.one_row(first, depth), self.widest
         while registers:
             width = registers * self.lanes
             stop = self.columns - self.columns % width
@@ -87,6 +87,28 @@ class Panels(Routine):
             self.sweep(first, depth, 1, code.first_lanes((self.columns - at).min(self.lanes), self.lanes), at)
 
         code.repeat(column, self.columns, self.lanes, last)
+
+    def one_row(self, first: Int, depth: Int) -> Int:
+        """A single row needs a wider panel to keep the multipliers busy. Gives the number of columns that it has done."""
+        is_in_place = not self.strip_width and self.right_column.known == 1 and self.terms == 1
+        if not is_in_place or self.shape.left != self.shape.result or (self.all_rows.known or 1) > 1:
+            return Int(0)
+        width = _ONE_ROW_REGISTERS * self.lanes
+        stop = (self.columns - self.columns % width) * (Int(1) // self.all_rows.max(1)) * self.rows
+
+        def sweep(column: Int) -> None:
+            def step(k: Int, sums: Values) -> Values:
+                factor = code.splat(code.load(self.left_at(Int(0), k), self.shape.left), self.lanes)
+                start, element = self.right_at(k, column), memory_type(self.shape.right)
+                starts = (code.advance(start, j, element) for j in range(0, width, self.lanes))
+                lines = (self.read(at, Int(1), self.shape.right) for at in starts)
+                return [self.multiply_add(factor, line, total) for line, total in zip(lines, sums, strict=True)]
+
+            totals = code.fold(first, first + depth, 1, [mlir.constant(0, self.vector)] * _ONE_ROW_REGISTERS, step)
+            self.write(first, totals, self.results_at(Int(0), column, _ONE_ROW_REGISTERS), None)
+
+        code.repeat(0, stop, width, sweep, unroll=False)
+        return stop
 
     def steps(self, depth: Int) -> Int:
         return (depth + (self.terms - 1)) // self.terms
@@ -133,7 +155,9 @@ class Panels(Routine):
     def height(self, registers: int) -> int:
         """As many rows as leave registers for the panel and a broadcast, or fewer if that saves a remainder."""
         most = min((self.cpu.registers - registers - 2) // registers, _TALLEST)
-        even = next((rows for rows in range(most, 3, -1) if self.shape.row_multiple % rows == 0), None)
+        is_tall = (self.all_rows.known or _FAR) > _FEW_PIECES * most
+        least = min(-(-_BUSY_SUMS // registers), most) if is_tall else 4
+        even = next((rows for rows in range(most, max(least, 4) - 1, -1) if self.shape.row_multiple % rows == 0), None)
         return even or min(most, self.rows.known or most)
 
     def rows_in_pieces(self, height: int) -> Int:

@@ -44,7 +44,7 @@ class Balanced:
     most_rows: int = 0  # 0 sets no limit.
     tile_bytes: int = 96 << 10  # what a tile should touch, so that it stays in a core's own cache
     rows_for_weights: int = 264  # This many rows pay for loading an operand of any size that all rows share.
-    follows_cache: bool = False  # whether those rows grow and shrink with the machine's second-level cache
+    follows_cache: bool = False  # whether those rows grow with the machine's second-level cache
     most_columns: int = 256
     least_elements: int = 4096  # A tile of few rows widens to hold this many, and so reads longer runs of memory.
     candidates: Sequence[Sequence[int]] = ()  # the percentages of the rows and of the columns that the tuner may try

@@ -128,4 +128,5 @@ def call_shared(frame: Frame, stage: TiledStage, kind: Hashable, emit: Callable[
             emit(Scope(frame.unit, frame.cpu, addresses, ahead, streams, memories, captured, size_of))
 
     loops = tuple((loop.is_reduction, loop.dimension, kind != "loops" and loop.runs_on) for loop in stage.loops)
-    frame.unit.call(frame.unit.once((body, loops, extents, len(upcoming), streams, kind), "stage", define), arguments)
+    key = body, loops, extents, len(upcoming), streams, kind, stage.is_in_place
+    frame.unit.call(frame.unit.once(key, "stage", define), arguments)

@@ -44,6 +44,8 @@ _PARTIAL_WORK, _PARTIAL_STEPS = (
     64,
 )  # the least work that a partial result is made for, and a divisor of its steps
 _WORK_PER_PARTIAL = 256  # A tile does this much work for each element of its partial results, so those cost little.
+_LITTLE_WORK = 1 << 17  # Workers would gain nothing from sharing this much.
+_FEWEST_ROWS = 6  # These fill the widest microkernel.
 _USUAL_CACHE = 1024  # KiB of a core's second-level cache, which the schedules' numbers are for
 _NOMINAL_WORKERS = 32  # The tiles of a sum decide its rounding, so they may not depend on the real number.
 _FOLDS: dict[str, Callable[[int, int], int]] = {"arith.minui": min, "arith.maxui": max, "arith.divui": int.__floordiv__}
@@ -113,10 +115,9 @@ class _Arithmetic:
         return Size.of(_NOMINAL_WORKERS) if fused.sums else choices.workers(self.shapes)
 
     def for_the_cache(self, rows: int) -> Size:
-        """Scales rows that suit the usual cache to this machine's, by a factor from a half to two."""
-        told = intrinsics.call("cache_kibibytes", [], [ir.IndexType.get()]).result
-        size = scalars.select(scalars.compare("eq", told, 0), _USUAL_CACHE, told)
-        within = self.least(self.most(self.shapes.symbol(size), _USUAL_CACHE // 2), _USUAL_CACHE * 2)
+        """Scales rows that suit the usual cache to a larger one, by up to two. Fewer were no faster in a smaller one."""
+        size = self.shapes.symbol(intrinsics.call("cache_kibibytes", [], [ir.IndexType.get()]).result)
+        within = self.least(self.most(size, _USUAL_CACHE), _USUAL_CACHE * 2)
         return self.down(within * rows, _USUAL_CACHE)
 
     def scaled(self, size: Size, pick: ir.Value, percentages: Sequence[int]) -> Size:
@@ -136,7 +137,11 @@ class _Arithmetic:
         for k in reversed(nest):
             extent = fused.extents[k]
             even = self.up(extent, self.up(extent, units))
-            tiles[k] = self.most(self.least(self.up(even, multiple) * multiple, extent), 1)
+            tile = self.up(even, multiple) * multiple
+            if multiple == ROW_MULTIPLE:  # If so much rounding would save a tile, one worker would be left short.
+                excess = self.least(self.up(extent, even) - self.up(extent, tile), 1)
+                tile -= excess * (tile - self.up(even, _FEWEST_ROWS) * _FEWEST_ROWS)
+            tiles[k] = self.most(self.least(tile, extent), 1)
             units, multiple = self.most(self.down(units, extent), 1), 1
         return tiles
 
@@ -170,6 +175,20 @@ def _wanted_rows(do: _Arithmetic, fused: FusedOps, schedule: Balanced, columns: 
     return do.least(rows, schedule.most_rows) if schedule.most_rows else rows
 
 
+def _always_whole(fused: FusedOps, schedule: Balanced) -> dict[int, Size]:
+    """The last axes of the rows, while they are known and little work. Their loops then have no remainder to test for."""
+    if fused.sums or schedule.columns or any(map(row_loops, fused.ops)):
+        return {}
+    whole: dict[int, Size] = {}
+    total, bytes_ = sizes.estimate(sum(map(work, fused.ops), ZERO)), sizes.estimate(_bytes_per_position(fused))
+    for i, k in reversed(list(enumerate(schedule.rows))[1:]):
+        inner, outer = _volume(fused, schedule.rows[i:]).literal, sizes.estimate(_volume(fused, schedule.rows[:i]))
+        if not inner or inner * bytes_ > schedule.tile_bytes // 4 or total > outer * _LITTLE_WORK:
+            break
+        whole[k] = fused.extents[k]
+    return whole
+
+
 def _balanced(do: _Arithmetic, fused: FusedOps, schedule: Balanced) -> dict[int, Size]:
     workers, all_rows, all_columns = do.workers(fused), _volume(fused, schedule.rows), _volume(fused, schedule.columns)
     columns = do.least(all_columns, schedule.most_columns) if schedule.columns else ONE
@@ -185,7 +204,7 @@ def _balanced(do: _Arithmetic, fused: FusedOps, schedule: Balanced) -> dict[int,
     if fused.sums:
         row_work = do.down(sum(map(work, fused.ops), ZERO), all_rows)
         rows = do.most(rows, do.up(fused.partial_elements * _WORK_PER_PARTIAL + _PARTIAL_WORK, row_work))
-    tiles = do.spread(fused, schedule.rows, rows, schedule.row_multiple)
+    tiles = do.spread(fused, schedule.rows, rows, schedule.row_multiple) | _always_whole(fused, schedule)
     return tiles | do.spread(fused, schedule.columns, columns, VECTOR_MULTIPLE)
 
 

@@ -12,6 +12,7 @@ from shapescript.dialect.sizes import ZERO, Size, Symbol
 from shapescript.lowering.cpu.schedule import read_schedule
 from shapescript.lowering.kernel.axes import Span
 from shapescript.lowering.kernel.masked_loops import STEPS
+from shapescript.lowering.kernel.ops import destinations
 from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.kernel.stages import SCRATCH_ALIGNMENT, Stage, read_stages
 from shapescript.lowering.linalg.generics import cost_of
@@ -31,6 +32,8 @@ class TiledAxis:
 
     @property
     def span(self) -> Span:
+        if self.count == 1:
+            return Span(ZERO, self.size, ZERO)
         return Span(Size.of(self.position) * self.tile, Size.of(self.extent), Size.of(self.position))
 
 
@@ -41,6 +44,7 @@ class StridedLoop:
     extent: Size
     strides: tuple[Size, ...]  # of the inputs, and then of the result
     is_reduction: bool
+    reach: int = 0  # an estimate of its extent in all tiles together
     dimension: int | None = None  # which `linalg.index` it is, if the body needs that
     runs_on: bool = False  # whether, in the result, a step of it goes on where the next loop ends
 
@@ -48,6 +52,7 @@ class StridedLoop:
 @dataclass(frozen=True)
 class TiledStage(Stage):
     loops: tuple[StridedLoop, ...]
+    is_in_place: bool = False  # whether its result may lie where one of its inputs does
 
     @property
     def parallel(self) -> list[StridedLoop]:
@@ -106,9 +111,12 @@ class TiledKernel:
         """An intermediate takes the place of a dead one of the same size, because that memory is still in cache."""
         largest = {axis.extent: axis.tile for axis in self.axes} | ({STEPS: self.limits[0]} if self.limits else {})
         last_read = {layout.root: i for i, stage in enumerate(self.stages) for layout in stage.operands}
+        starts = dict(zip(mlir.results(kernel.op), destinations(kernel.op), strict=True))
         slots: list[tuple[Size, Size, int]] = []  # an offset, a number of bytes, and the last stage that needs them
         for i, stage in enumerate(self.stages):
             if stage.op in kernel.outputs:
+                is_new = mlir.defined_by(starts[kernel.outputs[stage.op].result], "tensor.empty") is not None
+                self.stages[i] = replace(stage, is_in_place=not is_new)
                 continue
             bytes_ = (sizes.product(stage.shape) * element_bytes(stage.op.element)).substitute(largest)
             # An elementwise stage may overwrite an input that it reads in its own order, and for the last time.
@@ -121,6 +129,7 @@ class TiledKernel:
                 self.scratch_bytes += sizes.cdiv(bytes_, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
             slots[free] = (slots[free][0], bytes_, last_read[stage.op.result])
             self.scratch[stage.op.result] = slots[free][0]
+            self.stages[i] = replace(stage, is_in_place=slots[free][0] in spent)
 
     def _find_scalars(self, in_layouts: Sequence[Size]) -> list[ir.Value]:
         """Lists the run-time sizes and the other scalars that the host must pass."""
@@ -159,9 +168,10 @@ def _with_loops(stage: Stage, axes: Sequence[TiledAxis]) -> TiledStage:
     loops: list[StridedLoop] = []
     for i, extent in reversed(list(enumerate(stage.extents))):
         strides = tuple(layout.strides[i] for layout in stage.operands)
-        loop = StridedLoop(extent, strides, i >= stage.op.rank, i if i in stage.origins else None)
+        reach = sizes.estimate(stage.op.extents[i])
+        loop = StridedLoop(extent, strides, i >= stage.op.rank, reach, i if i in stage.origins else None)
         if loops and _follows_on(loop, loops[0], axes):
-            loops[0] = replace(loops[0], extent=extent * loops[0].extent)
+            loops[0] = replace(loops[0], extent=extent * loops[0].extent, reach=reach * loops[0].reach)
         else:
             in_result = [StridedLoop(x.extent, x.strides[-1:], x.is_reduction) for x in (loop, *loops[:1])]
             loops.insert(0, replace(loop, runs_on=bool(loops) and _follows_on(in_result[0], in_result[1], axes)))

@@ -17,10 +17,12 @@ from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op, select
 from shapescript.lowering.native import code, vector_math, wide_math
 from shapescript.lowering.native.code import Int, Unit, integer, lanes_of, vector_of
+from shapescript.lowering.native.positions import compare_positions
 from shapescript.lowering.native.target import Cpu
 
 _IN_LIBMVEC = ("exp", "log", "sin", "cos", "pow")  # Only glibc 2.35 and later has the others.
 _CODES = 16
+SHUFFLED_STRIDES = (2, 3, 4)  # Elements this far apart are loaded in whole registers.
 _IN_HARDWARE = ("math.sqrt", "math.absf", "math.floor", "math.ceil", "math.roundeven")
 
 
@@ -82,6 +84,7 @@ class Lanes:
     cpu: Cpu
     count: int | None = None
     mask: ir.Value | None = None
+    live: int | None = None  # the number of first lanes that the mask leaves on, if that is known
 
     def vector(self, x: Spread) -> ir.Value:
         value = code.splat(x.value, self.count)
@@ -103,24 +106,38 @@ class Lanes:
         element = memory_type(type_)
         if stride.known == 0:
             return Spread(_from_memory(code.load(address, element), type_))
-        if stride.known == 2 and self.count:
-            return Spread(_from_memory(self._every_other(address, element, self.count), type_))
+        if stride.known in SHUFFLED_STRIDES and (self.count or 0) >= stride.known:
+            return Spread(_from_memory(self._shuffled_out(address, element, stride.known), type_))
         address, mask = self._addresses(address, stride, element)
         return Spread(_from_memory(code.load(address, vector_of(element, self.count), mask), type_))
 
-    def _every_other(self, address: ir.Value, element: ir.Type, count: int) -> ir.Value:
-        """Two loads and a shuffle are far quicker than a gather. The second load ends at the last element that is needed."""
-        starts, halves = (0, count - 1), []
-        for start in starts:
-            lanes = [(start + i) // 2 if (start + i) % 2 == 0 else count for i in range(count)]
+    def _shuffled_out(self, address: ir.Value, element: ir.Type, stride: int) -> ir.Value:
+        """A few loads and shuffles are far quicker than a gather. The last load ends at the last element that is needed."""
+        count = self.count
+        assert count
+        found = mlir.constant(0, vector_of(element, count))
+        for start in (*range(0, (stride - 1) * count, count), (stride - 1) * (count - 1)):
+            lanes = [(start + i) // stride if (start + i) % stride == 0 else count for i in range(count)]
             mask = None if self.mask is None else code.shuffle(self.mask, mlir.constant(0, self.mask.type), lanes)
-            halves.append(code.load(code.advance(address, start, element), vector_of(element, count), mask))
-        return code.shuffle(halves[0], halves[1], [2 * i + (2 * i >= count) for i in range(count)])
+            part = code.load(code.advance(address, start, element), found.type, mask)
+            found = code.shuffle(found, part, [count + lanes.index(i) if i in lanes else i for i in range(count)])
+        return found
 
     def store(self, value: ir.Value, address: ir.Value, stride: Int) -> None:
         if code.element_of(value) == integer(1):
             value = op("arith.extui", value, to=vector_of(integer(8), self.count))
-        code.store(value, *self._addresses(address, stride, code.element_of(value)))
+        element = code.element_of(value)
+        if self.count and self.mask is None and stride.known != 1 and not self.cpu.has_masks:
+            for i in range(self.count):
+                code.store(code.lane(value, i), code.advance(address, stride * i, element))
+        elif self.live and stride.known == 1 and not self.cpu.has_masks:  # in two parts that overlap
+            part = 1 << self.live.bit_length() - 1
+            for start in sorted({0, self.live - part}):
+                code.store(
+                    code.shuffle(value, value, range(start, start + part)), code.advance(address, start, element)
+                )
+        else:
+            code.store(value, *self._addresses(address, stride, element))
 
     def gather(self, memory: Memory, place: Sequence[Spread], type_: ir.Type, guard: Spread | None) -> Spread:
         element = memory_type(type_)
@@ -139,7 +156,7 @@ class Lanes:
             return Spread(code.choose(guard.value, lambda: [self.load(address, stride, type_).value], [zero])[0])
         assert self.count is not None
         mask = self._full_mask() if guard is None else op("arith.andi", self._full_mask(), self.vector(guard))
-        if not scattered and stride.known == 2:
+        if not scattered and stride.known in SHUFFLED_STRIDES:
             return replace(self, mask=mask).load(address, stride, type_)
         if scattered or stride.known != 1:
             offsets = op("arith.muli", code.ramp(self.count), code.splat(stride.ir, self.count))
@@ -182,6 +199,10 @@ class Lanes:
         if inner.name == "arith.constant":
             return self.constant(inner.result)
         step = self._step(inner, operands)
+        if step is None and inner.name == "arith.cmpi" and self.count and not any(lanes_of(x.value) for x in operands):
+            a, b = operands
+            if (found := compare_positions(inner, a.value, b.value, a.step - b.step, self.count)) is not None:
+                return Spread(found)
         values = [self.vector(x) if step is None else x.value for x in operands]
         result = self._emit(inner, values, self.count if step is None else None)
         if step is None and self.cpu.looks_up_floats and (lookup := self._table(inner, operands)):

@@ -14,6 +14,7 @@ class Cpu:
     vector_bytes: int
     registers: int
     converts_f16: bool
+    has_masks: bool = False  # Without mask registers, a masked store takes dozens of cycles, or a branch for each lane.
     scales_vectors: bool = False  # by powers of two, in one instruction
     looks_up_floats: bool = False  # One instruction picks each of 16 lanes from a register of 16.
     has_extensions: bool = (
@@ -40,6 +41,7 @@ X86_64 = (
         vector_bytes=64,
         registers=32,
         converts_f16=True,
+        has_masks=True,
         scales_vectors=True,
         looks_up_floats=True,
         has_extensions=True,

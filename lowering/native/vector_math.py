@@ -68,28 +68,27 @@ def _reduced_exp(x: ir.Value) -> tuple[ir.Value, ir.Value]:
     return with_number("subi", _bits(shifted), 0x4B400000), multiply_add(op("arith.mulf", r, r), polynomial(_EXP, r), r)
 
 
-def _scaled(x: ir.Value, exponent: ir.Value) -> ir.Value:
-    """`x * 2^exponent`, in two steps so that it can end as a subnormal or an infinity."""
-    half = with_number("shrsi", exponent, 1)
-    for part in (half, op("arith.subi", exponent, half)):
-        x = op("arith.mulf", x, _float(with_number("shli", with_number("addi", part, 127), 23)))
-    return x
+def _scaled(q: ir.Value, exponent: ir.Value) -> ir.Value:
+    """`(1 + q) * 2^exponent`, in two steps so that it can end as a subnormal or an infinity."""
+    biased = with_number("addi", exponent, 2 * 127)
+    half = with_number("shrui", biased, 1)
+    first, second = (_float(with_number("shli", part, 23)) for part in (half, op("arith.subi", biased, half)))
+    return op("arith.mulf", multiply_add(q, first, first), second)
 
 
-def _ldexp(x: ir.Value, exponent: ir.Value) -> ir.Value:
-    return code.intrinsic("llvm.ldexp", x.type, [x, exponent])
+def _ldexp(q: ir.Value, exponent: ir.Value) -> ir.Value:
+    return code.intrinsic("llvm.ldexp", q.type, [with_number("addf", q, 1), exponent])
 
 
 def exp(x: ir.Value, by_ldexp: bool = False) -> ir.Value:
     vanishes = compare("olt", x, -104)  # These lanes compute exp(0): an underflow is slow on some CPUs.
     exponent, q = _reduced_exp(select(vanishes, 0, at_most(x, 89)))
-    fraction = with_number("addf", q, 1)
-    return select(vanishes, 0, (_ldexp if by_ldexp else _scaled)(fraction, exponent))
+    return select(vanishes, 0, (_ldexp if by_ldexp else _scaled)(q, exponent))
 
 
 def expm1(x: ir.Value) -> ir.Value:
     exponent, q = _reduced_exp(select(compare("olt", x, -20), -20, at_most(x, 89)))
-    return select(compare("eq", exponent, 0), q, with_number("subf", _scaled(with_number("addf", q, 1), exponent), 1))
+    return select(compare("eq", exponent, 0), q, with_number("subf", _scaled(q, exponent), 1))
 
 
 def _reduced_log(x: ir.Value, element: ir.Type, terms: int) -> tuple[ir.Value, ir.Value]:
@@ -178,7 +177,7 @@ def _clamped(x: ir.Value, low: float, high: float) -> ir.Value:
 def _neon_exp(x: ir.Value) -> ir.Value:
     """Arm's cores underflow at full speed, so no lane need be kept from it. The exponential of -104 rounds to 0."""
     exponent, q = _reduced_exp(_clamped(x, -104, 89))
-    return _scaled(with_number("addf", q, 1), exponent)
+    return _scaled(q, exponent)
 
 
 def _neon_saturating(x: ir.Value, limit: float, above: Sequence[float], below: Sequence[float]) -> ir.Value:
