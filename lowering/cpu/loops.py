@@ -28,6 +28,7 @@ _BLOCK = 256  # A float sum adds this many steps apart from the rest, so that a 
 _BAND, _MOST_BANDS = 8, 128  # Bands grow rather than multiply, so that a long sum stays accurate.
 _AHEAD = 8192  # bytes
 _SQUARES_AHEAD = 4
+_FIELDS = 4  # A loop this short is written out if the body reads its index, as one over the fields of a byte does.
 _SHORT = 16  # registers
 _ROWS = 4  # Short reductions go this many at a time, and share the shuffles that finish them.
 
@@ -247,9 +248,14 @@ class LoopNest:
         if not loops:
             return innermost(point, totals)
         first, rest = loops[0], loops[1:]
-        return self.fold_blocks(
-            0, self.extents[first], 1, totals, lambda at, sums: self.reduce(rest, {**point, first: at}, sums, innermost)
-        )
+
+        def step(at: Int, sums: Values) -> Values:
+            return self.reduce(rest, {**point, first: at}, sums, innermost)
+
+        count = self.extents[first].known
+        if count is not None and count <= _FIELDS and self.stage.loops[first].dimension is not None and not rest:
+            return functools.reduce(lambda sums, at: step(Int(at), sums), range(count), totals)
+        return self.fold_blocks(0, self.extents[first], 1, totals, step)
 
     def emit(self) -> None:
         across = self.across

@@ -31,6 +31,7 @@ _MOST_BLOCKS = 4096  # Shallow blocks deepen rather than multiply, so that a lon
 _FAR = 1 << 17  # The right operand is taken to come from memory if it spans this many elements.
 _TALLEST = 8  # rows
 _ONE_ROW_REGISTERS = 8
+_AHEAD = 2048  # bytes of a strip that few rows ask for before they need them
 _BUSY_SUMS, _FEW_PIECES = 10, 4  # So many sums keep the multipliers busy, which beats a remainder after so many pieces.
 _BAND_BYTES = 1152  # of one step, for all of a tile's rows
 _BAND_STEPS = STEPS + 8  # leaves room after each piece, which also spreads the pieces over the cache
@@ -39,6 +40,12 @@ _COMPACT_BYTES = 512  # Steps of an operand that are at most this far apart are 
 
 
 class Panels(Routine):
+    streamed_steps = 2048  # in a block, where memory sets the pace, so that most strips are read from end to end
+
+    @property
+    def streams_strips(self) -> bool:
+        return self.reads_strips and self.shape.has_few_rows
+
     @property
     def reads_strips(self) -> bool:
         """Whether the microkernel reads the right operand's strips where they lie. For many rows, narrow ones are widened first."""
@@ -50,6 +57,8 @@ class Panels(Routine):
         is_turned = self.left_row.known == 1 and self.left_step.known != 1
         self.copies_bands = is_turned and (is_narrow or (self.left_step.known or _FAR) > self.compact)
         self.most_steps = STEPS if is_narrow or self.copies_bands else DEEP_STEPS
+        if self.streams_strips and not is_narrow and not self.copies_bands:
+            self.most_steps = self.streamed_steps
         packed = 0 if self.reads_strips else min((self.depth.known or _FAR) + self.lanes, self.most_steps)
         self.panel = code.stack_memory(self.shape.result, (packed * self.widest + 1) * self.lanes)
         self.rows_copy = code.stack_memory(
@@ -302,7 +311,16 @@ class Panels(Routine):
         if len(totals) >= _UNROLLED_FROM and (self.depth.known or STEPS) >= _UNROLLED_DEPTH:
             whole = stop - (stop - first) % UNROLLED
             totals, first = code.fold(first, whole, UNROLLED, totals, several, unroll=False), whole
-        return code.fold(first, stop, 1, totals, step)
+        if not self.streams_strips:
+            return code.fold(first, stop, 1, totals, step)
+
+        def streaming(k: Int, sums: Values) -> Values:
+            size = element_bytes(self.shape.right)
+            for j in range(0, len(totals) // len(starts) * self.lanes, min(self.strip_width, code.CACHE_LINE // size)):
+                code.prefetch(code.advance(self.in_strip(panel, k * stride, j), _AHEAD, code.integer(8)))
+            return step(k, sums)
+
+        return code.fold(first, stop, 1, totals, streaming)
 
     def factor(self, start: ir.Value, k: Int, stride: Int) -> ir.Value:
         """The element of one row of the left operand at a step of the block."""
@@ -311,11 +329,11 @@ class Panels(Routine):
     def from_panel(self, panel: ir.Value, line: Int, column: int) -> ir.Value:
         if not self.reads_strips:
             return code.load(code.advance(panel, line + column, self.shape.result), self.vector)
-        element = memory_type(self.shape.right)
-        strip = code.advance(
-            panel, self.depth * (column - column % self.strip_width) + column % self.strip_width, element
-        )
-        return self.read(code.advance(strip, line, element), Int(1), self.shape.right)
+        return self.read(self.in_strip(panel, line, column), Int(1), self.shape.right)
+
+    def in_strip(self, panel: ir.Value, line: Int, column: int) -> ir.Value:
+        element, within = memory_type(self.shape.right), column % self.strip_width
+        return code.advance(code.advance(panel, self.depth * (column - within) + within, element), line, element)
 
     def step(self, starts: Values, left_step: Int, panel: ir.Value, stride: Int, k: Int, totals: Values) -> Values:
         columns = [self.from_panel(panel, k * stride, j * self.lanes) for j in range(len(totals) // len(starts))]

@@ -125,6 +125,8 @@ def emit_windowed(scope: Scope, stage: TiledStage) -> None:
 
 
 class WindowedPanels(Panels):
+    streamed_steps = DEEP_STEPS  # A table holds no more.
+
     def __init__(self, scope: Scope, stage: TiledStage, starts: Sequence[Int], first_row: Int, count: Int) -> None:
         """`starts` has the offset of each stream that the loops around have reached. It multiplies `count` rows."""
         assert stage.op.contraction
