@@ -37,7 +37,7 @@ def _choose_vector_loop(stage: TiledStage) -> int | None:
     def merit(i: int) -> tuple[float, int]:
         loop = stage.loops[i]
         *inputs, output = loop.strides
-        cost = sum(stride.literal if stride.literal in (0, 1, *SHUFFLED_STRIDES) else 8 for stride in inputs)
+        cost = sum(abs(x.literal or 0) if x.literal in (-1, 0, 1, *SHUFFLED_STRIDES) else 8 for x in inputs)
         cost += (0 if stage.op.combiner else 1 if output == 1 else 8) + stage.cost + 1
         if stage.gathered and loop.dimension != max(stage.op.indexed_loops, default=None):
             cost += 4 * (loop is not stage.parallel[-1] if stage.parallel else 0)

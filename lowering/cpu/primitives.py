@@ -20,7 +20,6 @@ from shapescript.lowering.native.lanes import extreme, memory_type
 _STRIP = 64  # the columns in one tile of a `scan` or a `scatter`
 _MASK_LANES = 64
 _RUN = 8  # A scan along a row sums this many elements among themselves, and then adds what came before.
-_NARROW = 6  # Up to this many columns are scattered one by one.
 
 
 def _unpack(arguments: ir.Value, buffers: int, sizes: int) -> tuple[list[ir.Value], list[Int]]:
@@ -60,9 +59,11 @@ def _scan(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Valu
         """Where `count` steps from step `i` on lie."""
         return length - i - count if primitive.is_reversed else i
 
-    def down_columns() -> None:
-        first = tile % strips * _STRIP
-        mask = code.first_lanes((inner - first).min(_STRIP), _STRIP)
+    first = tile % strips.max(1) * _STRIP
+    live = (inner - first).min(_STRIP)
+
+    def down_columns(is_full: bool) -> None:
+        mask = None if is_full else code.first_lanes(live, _STRIP)
 
         def step(i: Int, totals: Values) -> Values:
             return [
@@ -91,7 +92,10 @@ def _scan(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Valu
         with code.when(whole < length):
             step(whole, before, code.first_lanes(length - whole, _RUN))
 
-    code.either(inner > 1, down_columns, along_row)
+    def any_columns() -> None:
+        code.either(live < _STRIP, partial(down_columns, False), partial(down_columns, True))
+
+    code.either(inner > 1, any_columns, along_row)
 
 
 def _scatter(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:
@@ -99,24 +103,24 @@ def _scatter(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.V
     (target, ids, rows), (height, count, width) = _unpack(arguments, 3, 3)
     first = tile * _STRIP
 
-    def rows_of(lanes: int | None, mask: ir.Value | None, columns: Int) -> None:
-        def add(at: Int, k: Int, j: Int) -> None:
-            place, source = advance(target, at * width + j, element), advance(rows, k * width + j, element)
-            store(combine(*(load(x, code.vector_of(element, lanes), mask) for x in (place, source))), place, mask)
+    live = (width - first).min(_STRIP)
+
+    def rows_of(columns: Int) -> None:
+        def add(at: Int, k: Int, lanes: int | None, j: Int) -> None:
+            place, source = (advance(x, i * width + first + j, element) for x, i in ((target, at), (rows, k)))
+            store(combine(*(load(x, code.vector_of(element, lanes)) for x in (place, source))), place)
 
         def row(k: Int) -> None:
-            at = Int(code.load_slot(ids, k, integer()))
+            at, done = Int(code.load_slot(ids, k, integer())), Int(0)
             with code.when(compare("ult", at.ir, height.ir)):
-                code.repeat(0, columns, 1, lambda j: add(at, k, first + j))
+                for lanes in (16, 4, None):
+                    stop = columns - columns % (lanes or 1)
+                    code.repeat(done, stop, lanes or 1, partial(add, at, k, lanes))
+                    done = stop
 
         code.repeat(0, count, 1, row)
 
-    live = (width - first).min(_STRIP)
-
-    def narrow() -> None:
-        code.either(live > 1, lambda: rows_of(None, None, live), lambda: rows_of(None, None, Int(1)))
-
-    code.either(live > _NARROW, lambda: rows_of(_STRIP, code.first_lanes(live, _STRIP), Int(1)), narrow)
+    code.either(live > 1, partial(rows_of, live), partial(rows_of, Int(1)))
 
 
 def _sort(primitive: Primitive, arguments: ir.Value, tile: Int, scratch: ir.Value) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from shapescript.dialect import mlir
 from shapescript.dialect.scalars import compare, op, select
@@ -22,6 +23,7 @@ from shapescript.lowering.native.target import Cpu
 
 _IN_LIBMVEC = ("exp", "log", "sin", "cos", "pow")  # Only glibc 2.35 and later has the others.
 _CODES = 16
+_GENTLE = ("arith.minsi", "arith.maxsi", "arith.index_cast")  # They bring no two lanes further apart.
 SHUFFLED_STRIDES = (2, 3, 4)  # Elements this far apart are loaded in whole registers.
 _IN_HARDWARE = ("math.sqrt", "math.absf", "math.floor", "math.ceil", "math.roundeven")
 
@@ -64,6 +66,9 @@ class Spread:
     step: int = 0
     # If the vector is a function of a 4-bit code and of uniform values: the codes, and its value for each code.
     lookup: tuple[ir.Value, ir.Value] | None = None
+    # The first and the last lane as scalars, if those tell about the rest: of integers that differ by at most 1 from
+    # lane to lane, or of bools that are true in one run.
+    ends: tuple[ir.Value, ir.Value] | None = None
 
     @property
     def is_uniform(self) -> bool:
@@ -106,6 +111,9 @@ class Lanes:
         element = memory_type(type_)
         if stride.known == 0:
             return Spread(_from_memory(code.load(address, element), type_))
+        if stride.known == -1 and self.count and self.mask is None:
+            line = code.load(code.advance(address, 1 - self.count, element), vector_of(element, self.count))
+            return Spread(_from_memory(code.shuffle(line, line, range(self.count)[::-1]), type_))
         if stride.known in SHUFFLED_STRIDES and (self.count or 0) >= stride.known:
             return Spread(_from_memory(self._shuffled_out(address, element, stride.known), type_))
         address, mask = self._addresses(address, stride, element)
@@ -140,6 +148,23 @@ class Lanes:
             code.store(value, *self._addresses(address, stride, element))
 
     def gather(self, memory: Memory, place: Sequence[Spread], type_: ir.Type, guard: Spread | None) -> Spread:
+        """Away from a tensor's edges, a padded or a reflected read is a plain load."""
+        if not place or any(lanes_of(at.value) for at in place[:-1]):
+            return self._gather(memory, place, type_, guard)
+        if guard is None and (ends := place[-1].ends):
+            is_plain = compare("eq", op("arith.subi", ends[1], ends[0]), (self.count or 0) - 1)
+            plain = [*place[:-1], Spread(ends[0], 1)]
+        elif guard and guard.ends and not lanes_of(place[-1].value) and not self.cpu.has_masks:
+            is_plain, plain = op("arith.andi", *guard.ends), list(place)
+        else:
+            return self._gather(memory, place, type_, guard)
+        branch = mlir.new_if(is_plain, [vector_of(held_type(type_), self.count)])
+        for block, (at, test) in zip(mlir.blocks(branch), ((plain, None), (place, guard)), strict=True):
+            with ir.InsertionPoint(block):
+                mlir.yield_([self.vector(self._gather(memory, at, type_, test))])
+        return Spread(branch.result)
+
+    def _gather(self, memory: Memory, place: Sequence[Spread], type_: ir.Type, guard: Spread | None) -> Spread:
         element = memory_type(type_)
         start, stride, scattered = Int(0), Int(0), []
         for at, step in zip(place, memory.strides, strict=True):
@@ -202,13 +227,28 @@ class Lanes:
         if step is None and inner.name == "arith.cmpi" and self.count and not any(lanes_of(x.value) for x in operands):
             a, b = operands
             if (found := compare_positions(inner, a.value, b.value, a.step - b.step, self.count)) is not None:
-                return Spread(found)
+                return Spread(found, ends=self._ends(inner, operands))
         values = [self.vector(x) if step is None else x.value for x in operands]
         result = self._emit(inner, values, self.count if step is None else None)
         if step is None and self.cpu.looks_up_floats and (lookup := self._table(inner, operands)):
             is_f32 = isinstance(inner.result.type, ir.F32Type)
             return Spread(self._looked_up(*lookup) if is_f32 else result, lookup=lookup)
-        return Spread(result, step or 0)
+        return Spread(result, step or 0, ends=self._ends(inner, operands) if step is None else None)
+
+    def _ends(self, inner: ir.OpView, operands: Sequence[Spread]) -> tuple[ir.Value, ir.Value] | None:
+        varying = [x for x in operands if not x.is_uniform]
+        if inner.name == "arith.cmpi":  # whether a place is inside a size
+            keeps = mlir.number(inner, "predicate") == arith.CmpIPredicate.ult and not lanes_of(operands[0].value)
+        elif inner.name == "arith.andi":
+            keeps = inner.result.type == integer(1)
+        else:
+            keeps = inner.name in _GENTLE or (inner.name in ("arith.addi", "arith.subi") and len(varying) == 1)
+        if not keeps or not self.count or not all(x.ends or abs(x.step) == 1 for x in varying):
+            return None
+        span = self.count - 1
+        pairs = (x.ends or (x.value, (Int(x.value) + x.step * span).ir if x.step else x.value) for x in operands)
+        first, last = (self._emit(inner, values, None) for values in zip(*pairs, strict=True))
+        return first, last
 
     def _table(self, inner: ir.OpView, operands: Sequence[Spread]) -> tuple[ir.Value, ir.Value] | None:
         """Widening a 4-bit weight takes several ops. Done once on all 16 codes, they leave one permutation for each register."""

@@ -31,6 +31,22 @@ CASES = {
         lambda x, y: torch.cat([x, y], 1),
         lambda w: [(3, w), (3, 5)],
     ),
+    "flipped": ("(x: [b w]) -> [b w] = flip(x, over=w) + 1", lambda x: x.flip(1) + 1, lambda w: [(3, w)]),
+    "reflected": (
+        "(x: [b n=(w + 5)]) -> [b (w + 12)] = pad(x, 3, 4, over=n, mode=reflect)",
+        lambda x: F.pad(x, (3, 4), mode="reflect"),
+        lambda w: [(3, w + 5)],
+    ),
+    "clamped": (
+        "(x: [b w]) -> [b (w + 20)] = x[:, minimum(maximum(arange(w + 20) - 9, 0), w - 1)]",
+        lambda x: F.pad(x, (9, 11), mode="replicate"),
+        lambda w: [(3, w)],
+    ),
+    "scattered": (
+        "(x: [6 3*w], y: [9 3*w]) -> [6 3*w] = scatter_add(x, arange(9) % 4, y)",
+        lambda x, y: x.index_add(0, torch.arange(9) % 4, y),
+        lambda w: [(6, 3 * w), (9, 3 * w)],
+    ),
     "depthwise": (
         "(x: [b 2 h w], k: [2 1 3 3]) -> [b 2 h w] = conv(x, k, over=(h, w), padding=1, groups=2)",
         lambda x, k: F.conv2d(x, k, padding=1, groups=2),

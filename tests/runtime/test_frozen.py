@@ -78,7 +78,7 @@ def kept():
 def test_a_product_at_any_size(cpu, dtype, monkeypatch):
     monkeypatch.setattr(modules, "supported_cpus", lambda: [cpu])
     linear = shapescript.compile(SOURCE).linear
-    for m, k, n in [(1, 70, 33), (7, 600, 200), (100, 1301, 64), (300, 5, 700), (4, 0, 9), (0, 3, 17), (30, 9, 1)]:
+    for m, k, n in [(1, 2070, 33), (7, 600, 200), (100, 1301, 64), (300, 5, 700), (4, 0, 9), (0, 3, 17), (30, 9, 1)]:
         x, w = small(m, k, dtype=dtype), small(n, k, dtype=dtype)
         assert torch.equal(linear(x, freeze(w)), (x.double() @ w.double().T).to(dtype)), (m, k, n)
 
