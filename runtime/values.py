@@ -51,7 +51,7 @@ def fields(value: Any, names: Sequence[str], text: str, optional: Sequence[str] 
 
     An optional field that is absent is None.
     """
-    own = value if type(value) is dict else {}
+    own = value if type(value) is dict else vars(value) if isinstance(value, StructValue) else {}
     if isinstance(children := getattr(value, "_modules", None), dict):
         # A `torch.nn.Module`'s tables are faster than its `__getattr__`, and no method hides a field called `float`.
         parameters, buffers = value._parameters, value._buffers

@@ -252,10 +252,12 @@ class LoopNest:
         def step(at: Int, sums: Values) -> Values:
             return self.reduce(rest, {**point, first: at}, sums, innermost)
 
-        count = self.extents[first].known
-        if count is not None and count <= _FIELDS and self.stage.loops[first].dimension is not None and not rest:
-            return functools.reduce(lambda sums, at: step(Int(at), sums), range(count), totals)
+        if self.is_over_fields(first) and not rest:
+            return functools.reduce(lambda sums, at: step(Int(at), sums), range(self.extents[first].known or 0), totals)
         return self.fold_blocks(0, self.extents[first], 1, totals, step)
+
+    def is_over_fields(self, loop: int) -> bool:
+        return 0 < (self.extents[loop].known or 0) <= _FIELDS and self.stage.loops[loop].dimension is not None
 
     def emit(self) -> None:
         across = self.across
@@ -441,18 +443,22 @@ class LoopNest:
         across = self.across
         assert across is not None
 
+        # The fields of a byte go inside the vector loop, where they share its load.
+        fields = [loop for loop in summed[-1:] if self.is_over_fields(loop)]
+
+        def add(place: Point, lanes: Lanes, total: ir.Value) -> ir.Value:
+            return self.reduce(fields, place, [total], lambda at, sums: [self.accumulate(sums[0], at, lanes)])[0]
+
         def innermost(inner: Point, totals: Values) -> Values:
             def step(at: Int, lanes: Lanes, sums: Values) -> Values:
                 if self.op.contraction and len(points) > 1:
                     self.fetch_weights(points[0], {**inner, across: at}, len(points))
-                return [
-                    self.accumulate(total, {**point, **inner, across: at}, lanes)
-                    for total, point in zip(sums, points, strict=True)
-                ]
+                return [add({**point, **inner, across: at}, lanes, x) for x, point in zip(sums, points, strict=True)]
 
             return self.sweep(totals, step, unroll)
 
-        totals = self.reduce(summed, {}, [self.identity(self.register)] * len(points), innermost)
+        outer = [loop for loop in summed if loop not in fields]
+        totals = self.reduce(outer, {}, [self.identity(self.register)] * len(points), innermost)
         results = code.across(totals, self.combine)
         for i, point in enumerate(points):
             code.store(code.lane(results, i), self.address(-1, point)[0])

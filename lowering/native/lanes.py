@@ -23,6 +23,7 @@ from shapescript.lowering.native.target import Cpu
 
 _IN_LIBMVEC = ("exp", "log", "sin", "cos", "pow")  # Only glibc 2.35 and later has the others.
 _CODES = 16
+_TAKE_FIELDS = ("arith.andi", "arith.shrui", "arith.select")
 _GENTLE = ("arith.minsi", "arith.maxsi", "arith.index_cast")  # They bring no two lanes further apart.
 SHUFFLED_STRIDES = (2, 3, 4)  # Elements this far apart are loaded in whole registers.
 _IN_HARDWARE = ("math.sqrt", "math.absf", "math.floor", "math.ceil", "math.roundeven")
@@ -69,6 +70,8 @@ class Spread:
     # The first and the last lane as scalars, if those tell about the rest: of integers that differ by at most 1 from
     # lane to lane, or of bools that are true in one run.
     ends: tuple[ir.Value, ir.Value] | None = None
+    # If the vector is a field of narrow integers: the same field, taken after they were extended with zeros to 32 bits.
+    extended: ir.Value | None = None
 
     @property
     def is_uniform(self) -> bool:
@@ -228,12 +231,28 @@ class Lanes:
             a, b = operands
             if (found := compare_positions(inner, a.value, b.value, a.step - b.step, self.count)) is not None:
                 return Spread(found, ends=self._ends(inner, operands))
+        if inner.name == "arith.uitofp" and operands[0].extended is not None and operands[0].lookup is None:
+            return Spread(op("arith.sitofp", operands[0].extended, to=vector_of(inner.result.type, self.count)))
         values = [self.vector(x) if step is None else x.value for x in operands]
         result = self._emit(inner, values, self.count if step is None else None)
         if step is None and self.cpu.looks_up_floats and (lookup := self._table(inner, operands)):
             is_f32 = isinstance(inner.result.type, ir.F32Type)
             return Spread(self._looked_up(*lookup) if is_f32 else result, lookup=lookup)
-        return Spread(result, step or 0, ends=self._ends(inner, operands) if step is None else None)
+        if step is not None:
+            return Spread(result, step)
+        return Spread(result, ends=self._ends(inner, operands), extended=self._extended(inner, operands))
+
+    def _extended(self, inner: ir.OpView, operands: Sequence[Spread]) -> ir.Value | None:
+        """The fields of a byte can share its extension, which costs more than a shift, and x86 has no shift for bytes."""
+        if inner.name not in _TAKE_FIELDS or inner.result.type not in (integer(8), integer(16)):
+            return None
+
+        def extended(x: Spread) -> ir.Value:
+            if x.extended is not None or code.element_of(x.value) == integer(1):
+                return x.extended or x.value
+            return op("arith.extui", self.vector(x), to=vector_of(integer(32), self.count))
+
+        return mlir.create(inner.name, [vector_of(integer(32), self.count)], list(map(extended, operands)), 0).result
 
     def _ends(self, inner: ir.OpView, operands: Sequence[Spread]) -> tuple[ir.Value, ir.Value] | None:
         varying = [x for x in operands if not x.is_uniform]

@@ -55,3 +55,23 @@ def test_weights_are_widened_inside_a_product_with_all_heads(tmp_path, capsys):
     weights = {"weight": torch.randint(256, (40, 18, 16)).byte(), "scale": small(40, 18)}
     for x in (small(1, 3, 3, 64), small(9, 3, 3, 64)):
         assert torch.equal(*(shapescript.load(path, backend=name).f(x, weights) for name in ("native", "torch")))
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("u8", 1), ("u8", 2), ("i8", 4), ("i16", 2)])
+def test_fields_of_any_width(dtype, bits):
+    source = f"""
+fn f(x: [m g {8 // bits} j], w: {dtype}[n g j]) -> [m n]:
+    codes = (w[:, :, None] >> (({bits} * arange({8 // bits})) to {dtype})[None, None, :, None]) & {2**bits - 1}
+    return einsum(x, codes to f32: m g h j, n g h j -> m n)
+"""
+    ours, oracle = (shapescript.compile(source, backend=name).f for name in ("native", "torch"))
+    torch.manual_seed(0)
+    codes = torch.randint(-(2**15), 2**15, (7, 3, 19)).to(getattr(torch, {"u8": "uint8"}.get(dtype, "int" + dtype[1:])))
+    for x in (small(1, 3, 8 // bits, 19), small(9, 3, 8 // bits, 19)):
+        assert torch.equal(ours(x, codes), oracle(x, codes))
+
+
+def test_a_field_keeps_its_high_bit_and_a_long_shift_gives_zero():
+    f = shapescript.compile("fn f(w: u8[n], by: u8[n]) -> f64[n] = ((w >> by) & 254) to f64").f
+    w, by = torch.arange(256).repeat(12), torch.arange(12).repeat_interleave(256)
+    assert torch.equal(f(w.byte(), by.byte()), ((w >> by) & 254).double())
