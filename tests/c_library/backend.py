@@ -15,6 +15,7 @@ from shapescript.runtime import errors
 from shapescript.runtime.call import tensors
 from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
+from shapescript.runtime.call.frozen import unwrapped
 from shapescript.runtime.call.function import BaseFunction
 from shapescript.runtime.call.slots import SlotTable
 from shapescript.runtime.values import nest
@@ -54,6 +55,7 @@ class LibraryFunction(BaseFunction):
         return super().__call__(*arguments, **keywords)
 
     def _run(self, given):
+        given = unwrapped(given)
         if not (torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in given)):
             return self.run_library(given)
         copies = [x.clone() if i in SlotTable(self._spec, given).changed else x for i, x in enumerate(given)]
@@ -99,7 +101,7 @@ def state_before(seed):
 def through_libraries(cpu, server, folder):
     folders = (folder / str(number) for number in itertools.count())
 
-    def fill(module, source, define, checks, backend, real=modules.fill_from_source):
+    def fill(module, source, define, checks, backend, real=modules.fill_from_source, **options):
         def build(name, dtypes):
             (output := next(folders)).mkdir()
             targets, only = ahead_of_time.Targets(["cpu"], [cpu], []), OneFunction(checked(), name, dict(dtypes))
@@ -109,7 +111,7 @@ def through_libraries(cpu, server, folder):
         def twin(name):
             return getattr(real(ModuleType(module.__name__), source, define, checks, "torch"), name)
 
-        real(module, source, define, checks, backend)
+        real(module, source, define, checks, backend, **options)
         if backend == "native":
             interface, checked = sources.open_program(source, dict(define or {}))
             for name in interface["functions"]:

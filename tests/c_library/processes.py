@@ -44,7 +44,7 @@ class Server:
 
     def call(self, function, *arguments):
         words, floats = ([x for x in arguments if isinstance(x, float) == is_float] for is_float in (False, True))
-        data = struct.pack("24q8d", *words, *[0] * (24 - len(words)), *floats, *[0] * (8 - len(floats)))
+        data = struct.pack("40q8d", *words, *[0] * (40 - len(words)), *floats, *[0] * (8 - len(floats)))
         return self.number(CALL, function, data=data)
 
     def forget(self):

@@ -8,12 +8,14 @@
 #include <unistd.h>
 
 enum { STORE, READ, READ_TEXT, FIND, CALL, FORGET };
-enum { WORDS = 24, FLOATS = 8, MOST_BLOCKS = 1 << 16 };
+enum { WORDS = 40, FLOATS = 8, MOST_BLOCKS = 1 << 16 };
 
 // Both ABIs pass floats in registers of their own, and let a function ignore further arguments. So one type calls all.
 #define EIGHT(x) x, x, x, x, x, x, x, x
 #define EIGHT_OF(x) (x)[0], (x)[1], (x)[2], (x)[3], (x)[4], (x)[5], (x)[6], (x)[7]
-typedef int64_t (*Function)(EIGHT(int64_t), EIGHT(int64_t), EIGHT(int64_t), EIGHT(double));
+#define FORTY(x) EIGHT(x), EIGHT(x), EIGHT(x), EIGHT(x), EIGHT(x)
+#define FORTY_OF(x) EIGHT_OF(x), EIGHT_OF(x + 8), EIGHT_OF(x + 16), EIGHT_OF(x + 24), EIGHT_OF(x + 32)
+typedef int64_t (*Function)(FORTY(int64_t), EIGHT(double));
 
 static struct {
   char* start;
@@ -63,7 +65,7 @@ int main(void) {
       double floats[FLOATS];
       receive(words, sizeof words);
       receive(floats, sizeof floats);
-      reply(((Function)first)(EIGHT_OF(words), EIGHT_OF(words + 8), EIGHT_OF(words + 16), EIGHT_OF(floats)));
+      reply(((Function)first)(FORTY_OF(words), EIGHT_OF(floats)));
     } else {
       while (block_count--) munmap(blocks[block_count].start, blocks[block_count].bytes);
       block_count = 0;

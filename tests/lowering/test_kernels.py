@@ -289,6 +289,4 @@ def test_a_scan_between_flips_is_one_kernel(axis, name):
         x = torch.randint(-9, 9, shape).float()
         for at_end in (True, False):
             assert torch.equal(backwards(guarded(x, at_end)), x.flip(axis).cumsum(axis).flip(axis))
-    with shapescript.profile() as p:
-        backwards(x)
-    assert len(p.to_json()["kernels"]) == 1
+    assert stage_of(text).startswith("f: 1 kernel")

@@ -19,6 +19,7 @@ from shapescript import to_stablehlo
 from shapescript.runtime.call.blocks import join_block
 from shapescript.runtime.call.checked import CheckedCall
 from shapescript.runtime.call.checker import Checker
+from shapescript.runtime.call.frozen import unwrapped
 from shapescript.runtime.native import NativeFunction
 from shapescript.runtime.ssx.specs import TensorSpec
 
@@ -152,7 +153,7 @@ def _skipping_refusals():
 def _call(function, /, *arguments, **keywords):
     if function._source is None or torch.compiler.is_compiling() or function._executable.entries.interpreted:
         return _NATIVE_CALL(function, *arguments, **keywords)
-    leaves, spec = function._flatten(arguments, keywords), function._spec
+    leaves, spec = unwrapped(function._flatten(arguments, keywords)), function._spec
     call = CheckedCall(spec, function._executable.tables.of(leaves), leaves, Checker(["cpu"]))
     wanted = [i for i, x in enumerate(call.leaves) if getattr(x, "requires_grad", False)]
     values = list(map(to_numpy, call.leaves))
