@@ -66,7 +66,7 @@ def test_a_decoder_generates_the_same_text(name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_tiny_model_has_eagers_gradients(name):
     model, inputs = build(name)
-    fast, weights = compiled(model), list(model.parameters())
+    fast, weights = compiled(model), [p for p in model.parameters() if p.requires_grad]
     for given in (inputs(3, 7), inputs(5, 9)):
         found, wanted = fast(**given)[0], model(**given)[0]
         pull = torch.randn_like(wanted)
