@@ -231,7 +231,7 @@ class Lanes:
             a, b = operands
             if (found := compare_positions(inner, a.value, b.value, a.step - b.step, self.count)) is not None:
                 return Spread(found, ends=self._ends(inner, operands))
-        if inner.name == "arith.uitofp" and operands[0].extended is not None and operands[0].lookup is None:
+        if inner.name == "arith.uitofp" and operands[0].extended is not None:
             return Spread(op("arith.sitofp", operands[0].extended, to=vector_of(inner.result.type, self.count)))
         values = [self.vector(x) if step is None else x.value for x in operands]
         result = self._emit(inner, values, self.count if step is None else None)
@@ -248,8 +248,10 @@ class Lanes:
             return None
 
         def extended(x: Spread) -> ir.Value:
-            if x.extended is not None or code.element_of(x.value) == integer(1):
-                return x.extended or x.value
+            if x.extended is not None:
+                return x.extended
+            if code.element_of(x.value) == integer(1):  # the condition of a select
+                return x.value
             return op("arith.extui", self.vector(x), to=vector_of(integer(32), self.count))
 
         return mlir.create(inner.name, [vector_of(integer(32), self.count)], list(map(extended, operands)), 0).result
