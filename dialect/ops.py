@@ -336,7 +336,10 @@ class ScatterOp(Op, name="scatter", traits=[ext.Pure]):
 
 
 class ScanOp(Op, name="scan", traits=[ext.Pure]):
-    """Running totals along the middle one of three axes. `function` is "add", or "mul" or "max", which have no derivative."""
+    """Running totals along the middle one of three axes. `function` is "add", or "mul" or "max", which have no derivative.
+
+    On a GPU the operand and the result may be narrower than the dtype of the totals, which `working` then names.
+    """
 
     function: ir.StringAttr
     source: ext.Operand[Tensor]

@@ -27,6 +27,7 @@ from shapescript.dialect.transforms.loop_layouts import transpose_around_loops
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.transforms.range_checks import form_range_checks
 from shapescript.dialect.transforms.reversed_scans import reverse_scans
+from shapescript.dialect.transforms.scan_conversions import convert_in_scans
 from shapescript.dialect.transforms.simplify import simplify
 from shapescript.lowering.buffers.ownership import verify_buffers
 from shapescript.lowering.buffers.planning import plan_buffers
@@ -81,7 +82,7 @@ def passes(device: str, is_tunable: bool = False, cpu: Cpu = X86_64[-1]) -> dict
             transpose_around_loops,
             mlir.clean,
         ],
-        "linalg": [form_range_checks if on_gpu else reverse_scans, lower_to_linalg],
+        "linalg": [*([form_range_checks, convert_in_scans] if on_gpu else [reverse_scans]), lower_to_linalg],
         # A GPU shares a long reduction out inside its kernel, and pays most for launches.
         "fused": (
             [

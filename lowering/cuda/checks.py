@@ -10,12 +10,11 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from shapescript.dialect.types import DType
+from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.host.protocols import RangeCheck
 from shapescript.lowering.native.code import Int
 
 PART = 1024  # A program's part of a tensor is a multiple of this many elements.
-_POINTERS = {DType.BOOL: "*i8", DType.U8: "*u8", DType.F64: "*fp64", DType.F32: "*fp32", DType.F16: "*fp16"}
 
 
 def _writing(site: str, values: Sequence[str]) -> list[str]:
@@ -61,7 +60,7 @@ def print_checks(checks: Sequence[RangeCheck]) -> tuple[dict[str, str], list[str
     parameters, testing, reporting = dict[str, str](), list[str](), list[str]()
     for i, check in enumerate(checks):
         values = [f"told{i}_{k}" for k in range(len(check.values))]
-        parameters |= {f"site{i}": "i64", f"checked{i}": _POINTERS.get(check.dtype, f"*{check.dtype}")}
+        parameters |= {f"site{i}": "i64", f"checked{i}": pointer_type(check.dtype)}
         parameters |= dict.fromkeys([f"count{i}", f"low{i}", f"high{i}", *values], "i64")
         testing += [
             f"if ~fails & (part * span{i} < count{i}):",

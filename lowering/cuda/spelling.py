@@ -14,6 +14,7 @@ from torch_mlir.dialects import arith
 
 from shapescript.dialect import mlir, sizes
 from shapescript.dialect.sizes import Size, Symbol
+from shapescript.dialect.types import DType
 
 _TYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "index": "int64"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
@@ -51,10 +52,10 @@ def type_name(type_: ir.Type) -> str:
     return "tl." + (_TYPES.get(str(type_)) or f"int{mlir.width(type_)}")
 
 
-def pointer_type(element: ir.Type) -> str:
+def pointer_type(element: ir.Type | DType) -> str:
     """As a kernel's signature writes it. A bool is a byte in memory."""
     name = str(element)
-    return "*" + ("i8" if name == "i1" else f"fp{name[1:]}" if name.startswith("f") else name)
+    return "*" + ("i8" if name in ("i1", "bool") else f"fp{name[1:]}" if name.startswith("f") else name)
 
 
 def constant(value: float, type_: ir.Type, shape: Sequence[int] = ()) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch_mlir import ir
@@ -383,6 +383,9 @@ class HostProgram:
         buffers = [*map(self.value, tensors), *([] if in_place else [self.allocate(op.result)])]
         function = mlir.text(op, "function") if "function" in op.attributes else "add"
         primitive = Primitive(name, op.result.type.element_type, function, "reversed" in op.attributes)
+        if "dtypes" in op.attributes:
+            source, working, result = (DTYPES[name] for name in from_attribute(op.attributes["dtypes"]))
+            primitive = replace(primitive, element=mlir.element_type(working), stored=(source, result))
         self.backend.run_primitive(self, primitive, buffers, extents)
         return [buffers[0 if in_place else -1]]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from shapescript.dialect import mlir
+from shapescript.dialect.types import DType
 
 PRIMITIVES = ("scan", "sort", "scatter", "count", "positions")
 
@@ -28,6 +29,7 @@ class Primitive:
     element: ir.Type
     function: str = "add"  # This is how a scan or a scatter combines two elements.
     is_reversed: bool = False  # A scan on a CPU may start from the end.
+    stored: tuple[DType, DType] | None = None  # A scan on a GPU may read and write narrower dtypes than `element`.
 
     @property
     def identity(self) -> float:

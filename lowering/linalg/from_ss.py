@@ -14,7 +14,7 @@ from typing import Any
 from torch_mlir import ir
 
 from shapescript.dialect import mlir, ops, scalars, sizes
-from shapescript.dialect.attributes import from_attribute
+from shapescript.dialect.attributes import from_attribute, to_attribute
 from shapescript.dialect.autodiff.activity import leaf_of
 from shapescript.dialect.builder import operand_dtype
 from shapescript.dialect.lines import Line
@@ -356,6 +356,9 @@ class _Lowering:
 
     def ss_scan(self, op: ir.OpView, *operands: Any) -> Factored:
         attributes = {name: op.attributes[name] for name in op.attributes if name in ("function", "reversed")}
+        if "working" in op.attributes:  # Linalg's integers have no sign.
+            source, result = (str(ops.tensor_type(value).dtype) for value in (op.operands[0], op.result))
+            attributes["dtypes"] = to_attribute([source, mlir.text(op, "working"), result])
         return self.primitive(op.name.removeprefix("ss."), op.result, list(map(_whole, operands)), **attributes)
 
     ss_sort = ss_scatter = ss_scan

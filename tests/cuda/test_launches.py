@@ -87,9 +87,10 @@ def test_a_call_that_cannot_be_made(run, words, message):
     assert (status, out) == (2, "") and message in err
 
 
-def test_a_long_scan(launches):
-    found = launches(KINDS, f"running_total n={2**24}")
-    assert len(found) <= 3 and widest(found) >= MULTIPROCESSORS
+@pytest.mark.parametrize(("given", "total"), [("f32", "f32"), ("bf16", "bf16"), ("bool", "i64")])
+def test_a_long_scan(launches, given, total):
+    found = launches(f"fn f(x: {given}[n]) -> {total}[n] = cumsum(x)", f"f n={2**24}")
+    assert len(found) == 2 and widest(found) >= MULTIPROCESSORS
 
 
 @pytest.mark.parametrize("function", ["chances", "winner"])

@@ -36,6 +36,8 @@ SHRUNK = {
 PROGRAMS = {
     "scan": "fn f[T](x: T[a n b]) -> T[a n b] = cumsum(x, over=n) to T",
     "running": "fn f(x: [a n b]) -> ([a n b], [a n b]) = cumprod(sign(x), over=n), cummax(x, over=n)",
+    "totals": "fn f[T](x: T[a n b]) -> (T[a n b], T[a n b]) = cummax(x, over=n), cumsum(x, over=n) to T",
+    "wide": "fn f(x: u8[a n b], mask: bool[a n b]) -> (i64[a n b], i64[a n b]) = cumsum(x, over=n), cumsum(mask, over=n)",
     "combining": """
 fn f(x: [h w], ids: i64[n], rows: [n w]) -> ([h w], [h w]):
     highest = scatter_max(x, ids, rows)
@@ -140,6 +142,20 @@ def test_running_products_and_maxima(shape, shrunk):
 def test_integer_sums_keep_all_their_bits(shape, shrunk):
     x = whole_numbers(shape, torch.int64, 2**62)
     assert torch.equal(shrunk("scan", x), x.cumsum(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int32, torch.int8, torch.uint8], ids=str)
+def test_narrow_dtypes_are_totalled_in_wide_ones(dtype, shrunk):
+    for shape in [(20, 5, 1), (2, 71, 1), (2, 171, 1), (1, 100, 2)]:
+        x = guarded(torch.randint(-120, -9, shape).to(dtype))
+        maxima, sums = shrunk("totals", x)
+        assert torch.equal(maxima, x.cummax(1).values), shape
+        assert torch.equal(sums, x.long().cumsum(1).to(dtype)), shape
+
+
+def test_bytes_and_bools_are_counted_without_a_sign(shrunk):
+    x = guarded(torch.randint(256, (2, 171, 1), dtype=torch.uint8))
+    torch.testing.assert_close(shrunk("wide", x, x > 99), (x.cumsum(1), (x > 99).cumsum(1)))
 
 
 @pytest.mark.parametrize("shape", [(20, 5, 1), (3, 70, 1), (2, 130, 1), (1, 100, 2)])
@@ -295,6 +311,13 @@ def test_compiled_scans(launches):
         x = whole_numbers(shape)
         assert torch.equal(compiled("scan", "full")(x), x.cumsum(1)), shape
     assert len({kernel for kernel, _ in launches}) == 7
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_compiled_scans_of_narrow_rows_that_start_off_a_vector(dtype, launches):
+    x = whole_numbers((2, 17_004, 1), dtype)
+    assert torch.equal(compiled("scan", "full")(x), x.long().cumsum(1).to(dtype))
 
 
 @pytest.mark.ptx

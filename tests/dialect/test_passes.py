@@ -18,6 +18,7 @@ from shapescript.dialect.transforms.loop_layouts import transpose_around_loops
 from shapescript.dialect.transforms.masking import mask_reductions
 from shapescript.dialect.transforms.pruning import prune
 from shapescript.dialect.transforms.range_checks import form_range_checks
+from shapescript.dialect.transforms.scan_conversions import convert_in_scans
 from shapescript.dialect.transforms.simplify import simplify
 
 PASSES = {
@@ -28,6 +29,7 @@ PASSES = {
     "transpose_around_loops": transpose_around_loops,
     "erase_marks": erase_marks,
     "form_range_checks": form_range_checks,
+    "convert_in_scans": convert_in_scans,
     "prune": lambda module: prune(mlir.functions(module)[0]),
     "forward_entry": lambda module: entries.forward_entry(module, [0]),
     "backward_entry": lambda module: entries.backward_entry(module, [0], [0]).module,

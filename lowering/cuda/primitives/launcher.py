@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
 from shapescript.dialect import scalars
+from shapescript.dialect.types import DType
 from shapescript.lowering.cuda.library import functions_for, indented, triton_module
 from shapescript.lowering.cuda.spelling import pointer_type
 from shapescript.lowering.host.protocols import Host
@@ -17,7 +18,9 @@ from shapescript.lowering.native.code import Int
 from shapescript.runtime.abi import TritonKernel
 
 
-def kernel(buffers: dict[str, ir.Type], integers: str, body: str, *functions: str, warps: int = 4) -> TritonKernel:
+def kernel(
+    buffers: Mapping[str, ir.Type | DType], integers: str, body: str, *functions: str, warps: int = 4
+) -> TritonKernel:
     """A kernel with one block for each `tile`. `functions` define what its body calls."""
     parameters = {name: pointer_type(element) for name, element in buffers.items()}
     lines = indented(f"tile = tl.program_id(0).to(tl.int64)\n{body}")

@@ -7,6 +7,7 @@
 | a few long rows | one part, and adds the totals that earlier blocks publish | 2, of which one only clears |
 | columns | a strip of them, or one part of its height if strips are few | 1, or 2 with parts |
 
+Narrow dtypes are widened as they are loaded, and narrowed as they are stored.
 Floats are combined in their own type within a step, and in f64 from one step to the next, so a long sum does not drift.
 Columns may be scanned in place.
 """
@@ -17,6 +18,7 @@ from functools import partial
 
 from torch_mlir import ir
 
+from shapescript.dialect.types import DType
 from shapescript.lowering.cuda.primitives.combiners import Combiner
 from shapescript.lowering.cuda.primitives.launcher import Launcher, cdiv, kernel, up_to
 from shapescript.lowering.cuda.spelling import type_name
@@ -47,20 +49,25 @@ def _span(size, low, high, is_aligned):
 
 
 @triton.jit
+def _in_fours(start, lane):
+    return tl.multiple_of(start + lane, min(start.dtype.element_ty.primitive_bitwidth // 2, 16))
+
+
+@triton.jit
 def _load_span(start, lane, low, high, is_aligned, other: tl.constexpr):
     low, first, end, high = _span(lane.numel, low, high, is_aligned)
-    x = tl.load(tl.multiple_of(start + lane, 16), mask=(lane >= first) & (lane < end), other=other)
+    x = tl.load(_in_fours(start, lane), mask=(lane >= first) & (lane < end), other=other)
     if (low != first) | (high != end):
-        x = tl.load(tl.multiple_of(start + lane, 16), mask=_is_loose(lane, low, first, end, high), other=x)
+        x = tl.load(_in_fours(start, lane), mask=_is_loose(lane, low, first, end, high), other=x)
     return x
 
 
 @triton.jit
 def _store_span(start, lane, low, high, is_aligned, x):
     low, first, end, high = _span(lane.numel, low, high, is_aligned)
-    tl.store(tl.multiple_of(start + lane, 16), x, mask=(lane >= first) & (lane < end))
+    tl.store(_in_fours(start, lane), x, mask=(lane >= first) & (lane < end))
     if (low != first) | (high != end):
-        tl.store(tl.multiple_of(start + lane, 16), x, mask=_is_loose(lane, low, first, end, high))
+        tl.store(_in_fours(start, lane), x, mask=_is_loose(lane, low, first, end, high))
 
 
 @triton.jit
@@ -71,13 +78,25 @@ def _is_loose(lane, low, first, end, high):
 """
 
 
+def _buffers(c: Combiner) -> dict[str, ir.Type | DType]:
+    return dict(zip(("source", "result"), c.primitive.stored or (c.element, c.element), strict=True))
+
+
+def _padding(c: Combiner) -> str:
+    """What stands for the elements that a block does not have. It must fit the source's dtype."""
+    source = _buffers(c)["source"]
+    if c.primitive.function == "max" and isinstance(source, DType) and not source.is_float:
+        return str(source.limits[0])
+    return c.identity
+
+
 def _walk(c: Combiner) -> str:
     return f"""
 @triton.jit
 def _walk(source, result, start, stop, carried, step: tl.constexpr, writes: tl.constexpr):
     lane, is_aligned = tl.arange(0, step), _are_aligned(source, result)
     for first in range(start // 4 * 4, stop, step):
-        x = _load_span(source + first, lane, start - first, stop - first, is_aligned, {c.identity})
+        x = _load_span(source + first, lane, start - first, stop - first, is_aligned, {_padding(c)}).to({type_name(c.element)})
         if writes:
             sums = {c.pair("carried.to(x.dtype)", c.running("x"))}
             _store_span(result + first, lane, start - first, stop - first, is_aligned, sums)
@@ -128,17 +147,17 @@ def _short_rows(c: Combiner) -> TritonKernel:
 start, lane, is_aligned = tile * span, tl.arange(0, {STEP}), _are_aligned(source, result)
 first = start // 4 * 4
 low, high = start - first, tl.minimum(start + span, size) - first
-x = _load_span(source + first, lane, low, high, is_aligned, {c.identity})
+x = _load_span(source + first, lane, low, high, is_aligned, {_padding(c)}).to({type_name(c.element)})
 is_head = (lane + (4 * length - low).to(tl.int32)).to(tl.uint32) % length.to(tl.uint32) == 0
 sums, _ = tl.associative_scan((x, is_head), 0, _combine_in_run)
 _store_span(result + first, lane, low, high, is_aligned, sums)"""
-    return kernel({"source": c.element, "result": c.element}, "size length span", body, _SPANS, c.in_run)
+    return kernel(_buffers(c), "size length span", body, _SPANS, c.in_run)
 
 
 def _whole_rows(c: Combiner) -> TritonKernel:
     zero = c.identities("", is_wide=True)
     body = f"_walk(source, result, tile * length, tile * length + length, {zero}, {STEP}, True)"
-    return kernel({"source": c.element, "result": c.element}, "length", body, _SPANS, _walk(c))
+    return kernel(_buffers(c), "length", body, _SPANS, _walk(c))
 
 
 def _chained_rows(c: Combiner) -> TritonKernel:
@@ -150,13 +169,13 @@ first = row // 4 * 4 + part * {size}
 start, stop = tl.maximum(first, row), tl.minimum(first + {size}, row + length)
 if (stop - start == {size}) & _are_aligned(source, result):
     lane = tl.arange(0, {size})
-    x = tl.load(tl.multiple_of(source + first + lane, 16))
+    x = tl.load(_in_fours(source + first, lane)).to({type_name(c.element)})
     before = _total_before(own, part, {c.total("x")}.to({wide}), {LINK})
-    tl.store(tl.multiple_of(result + first + lane, 16), {c.pair("before.to(x.dtype)", c.running("x"))})
+    tl.store(_in_fours(result + first, lane), {c.pair("before.to(x.dtype)", c.running("x"))})
 else:
     total = _walk(source, result, start, stop, {c.identities("", is_wide=True)}, {2 * STEP}, False)
     _walk(source, result, start, stop, _total_before(own, part, total, {LINK}), {2 * STEP}, True)"""
-    buffers = {"source": c.element, "result": c.element, "published": integer()}
+    buffers = {**_buffers(c), "published": integer()}
     return kernel(buffers, "length parts", body, _SPANS, _walk(c), _chain(c), warps=8)
 
 
@@ -190,13 +209,13 @@ for first in range(0, part * (1 - is_totalling), {height // 2}):
 for first in range(part * span, tl.minimum(part * span + span, length), {height}):
     at = tl.max_contiguous(top + first * inner + down * inner, [1, {strip}])
     live = exists & (down < tl.minimum(length - first, {height}).to(tl.int32))
-    x = tl.load(source + at, mask=live, other={c.identity})
+    x = tl.load(source + at, mask=live, other={_padding(c)}).to({type_name(c.element)})
     if is_totalling == 0:
         tl.store(result + at, {c.pair("carried.to(x.dtype)", c.running("x"))}, mask=live)
     carried = {c.pair("carried", c.total("x") + "[None, :].to(carried.dtype)")}
 if is_totalling != 0:
     tl.store(totals + part * columns + column, carried, mask=exists)"""
-    buffers = {"source": c.element, "result": c.element, "totals": _wide(c.element)}
+    buffers = {**_buffers(c), "totals": _wide(c.element)}
     return kernel(buffers, "columns length inner span is_totalling", body)
 
 
