@@ -83,6 +83,7 @@ def _conditions(host: Host, printed: _Printed) -> list[ir.Value]:
         *(scalars.compare("uge", host.size(size), least) for size, least in plan.at_least.items()),
         *(scalars.compare("eq", (Int(host.slot(x)) % multiple).ir, 0) for x, multiple in pairs),
         *([host.workers * math.ceil(plan.fill * 10) < tiles * 10 + 1] if plan.fill else ()),
+        *([tiles * 10 < host.workers * math.ceil(plan.most_fill * 10) + 1] if plan.most_fill else ()),
     ]
 
 

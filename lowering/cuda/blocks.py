@@ -93,6 +93,10 @@ class Pass:
     dim: Dim
     sums: list[Use] = field(default_factory=list)
 
+    @functools.cached_property
+    def maximum(self) -> Use:
+        return Use(self.peak.step, self.peak.place, [self.dim], (self.dim.position,), online=self)
+
 
 def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
@@ -128,7 +132,7 @@ class Blocks:
         self.read_back: set[Step] = set()
         self.largest = 1  # the elements in any one block
         self._wholes: dict[tuple[Size, int], list[Dim]] = {}
-        self._passes: dict[tuple[Result, Dim | None], Pass] = {}
+        self.passes: dict[tuple[Result, Dim | None], Pass] = {}
         self._loops: dict[tuple[Size, int, Dim | None, int], Dim] = {}
         self.siblings: dict[Dim, list[Use]] = {}  # the reductions that run in each outermost loop of one
         self.grid: list[Dim] = []
@@ -259,7 +263,7 @@ class Blocks:
             self.uses[step] = {self.stored[step][0].place: self.stored[step][0]}
         for use in self.uses[step].values():
             around = self.dims_of(use.place)
-            if (found := self._passes.get((Result(step, use.place), _innermost(around)))) is not None:
+            if (found := self.passes.get((Result(step, use.place), _innermost(around)))) is not None:
                 use.online = found
                 continue
             if step.op.combiner:
@@ -302,9 +306,9 @@ class Blocks:
 
     def _go_online(self, use: Use, found: SoftmaxSum) -> None:
         peak, (dim,) = found.peak.at(use.everywhere), use.summed
-        shared = self._passes.get((peak, dim.parent))
+        shared = self.passes.get((peak, dim.parent))
         if shared is None or (use.sides and shared.dim.block < LEAST_DOT):
-            shared = self._passes[peak, dim.parent] = Pass(peak, dim)
+            shared = self.passes[peak, dim.parent] = Pass(peak, dim)
             self._demand_for(peak.step, peak.step.op.value, (*peak.place, dim.position))
         shared.sums.append(use)
         use.online, use.summed, use.summed_place = shared, [shared.dim], (shared.dim.position,)

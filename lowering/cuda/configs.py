@@ -73,6 +73,12 @@ TILES = {
 # Where some operand is not aligned
 ODD_TILES = {_H: tile(_H, 64, 128, 64, 4, 3), _F: tile(_S, 64, 64, 32, 4, 3)}
 CHAINS = {_H: chain(_H, 128, 64, 16384), _T: chain(_T, 64, 32, 8192), _F: chain(_F, 32, 16, 2048)}
+# For attention with few queries and many keys, which several programs share
+FEW_TILES = {
+    _H: replace(chain(_H, 64, 64, 8192), widths=(128,)),
+    _T: replace(CHAINS[_T], widths=(128,)),
+    _F: Config(Room(2048, held=128, streamed=16, depth=16), rows=16, widths=(128,)),
+}
 # For weights that run along their columns, and along their sum
 VECTORS = vector(32, 128, 4), vector(8, 512, 4)
 # For a chain with one row in each of its batch, as attention has for one new token

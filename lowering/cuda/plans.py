@@ -7,7 +7,8 @@ which lets Triton use vector loads and pipeline them. Some also assume that a ru
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda import configs
 from shapescript.lowering.cuda.alignment import Alignment, find_alignments
-from shapescript.lowering.cuda.blocks import Blocks, Kind, Use
+from shapescript.lowering.cuda.blocks import Blocks, Dim, Kind, Use
 from shapescript.lowering.cuda.configs import Config, Precision
 from shapescript.lowering.cuda.descriptors import Descriptor, find_descriptors
 from shapescript.lowering.cuda.grids import Grid, scratch_users
@@ -25,7 +26,8 @@ from shapescript.lowering.kernel.reading import Kernel
 from shapescript.lowering.linalg.shapes import root_of
 
 _SLIGHT_WORK = 1 << 14  # A kernel this small is all launch, so one plan is enough.
-_FEWEST_WORKERS = 16  # No GPU that is served has fewer multiprocessors.
+_FEWEST_WORKERS, _MOST_WORKERS = 16, 512  # Every GPU that is served has a number of multiprocessors between these.
+_MANY_KEYS = 1024  # A shorter softmax on tensor cores ends before an exchange would.
 _VECTOR_ROWS = 4  # Up to this many rows of a product each stream the weights for themselves.
 _TMA_DEPTH = 512  # A shorter sum does not pay for making descriptors.
 # TMA's one block on each multiprocessor leaves the tensor cores idle during its epilogue, where two would take turns.
@@ -40,6 +42,7 @@ class Plan:
     at_most: Mapping[Size, int] = field(default_factory=dict)
     at_least: Mapping[Size, int] = field(default_factory=dict)
     fill: float = 0  # the fewest tiles for each multiprocessor
+    most_fill: float = 0  # the most, if there is such a bound
 
     @property
     def has_dots(self) -> bool:
@@ -60,7 +63,10 @@ class Plan:
     @cached_property
     def shared(self) -> list[Use]:
         """The reductions that several programs may each take a part of. A plan that fills the device needs none."""
-        return [] if self.fill or self.config.resident else find_shared(self.blocks)
+        if self.fill or self.config.resident:
+            return []
+        # Beside tensor cores the exchange costs registers, so a chain has it only in its plan for few tiles.
+        return find_shared(self.blocks, in_chains=bool(self.most_fill) or not self.has_dots)
 
     @cached_property
     def descriptors(self) -> dict[Use, list[Descriptor]]:
@@ -79,9 +85,10 @@ class Plan:
 
     @property
     def may_fill(self) -> bool:
-        """Whether it may have enough tiles for its `fill` on even the smallest GPU."""
+        """Whether its tiles may be within its bounds on some GPU."""
         tiles = sizes.product(self.blocks.counts).literal
-        return tiles is None or tiles >= self.fill * _FEWEST_WORKERS
+        most = self.most_fill * _MOST_WORKERS or math.inf
+        return tiles is None or self.fill * _FEWEST_WORKERS <= tiles <= most
 
     @property
     def is_possible(self) -> bool:
@@ -100,6 +107,12 @@ def _is_half(step: Step) -> bool:
     return bool(left == right and left.width == 16)
 
 
+def _leave_no_gap(held: Sequence[Plan], long: Plan) -> bool:
+    """Whether rows of every length are either held or long."""
+    (size, least), *others = long.at_least.items()
+    return not others and (size.literal or max((plan.at_most.get(size, 0) for plan in held), default=0)) >= least
+
+
 class Planner:
     def __init__(self, kernel: Kernel) -> None:
         self.grid = grid = Grid(steps := Steps(kernel))
@@ -110,7 +123,7 @@ class Planner:
         self.exact = Precision.HALF if all(map(_is_half, grid.contractions)) else Precision.FULL
         self.precisions = [self.exact] if self.exact is Precision.HALF else [Precision.TF32, self.exact]
 
-    def _plans(self, config: Config, alignment: Alignment, streams: bool = True) -> Iterator[Plan]:
+    def _plans(self, config: Config, alignment: Alignment) -> Iterator[Plan]:
         """One for each bound on the run-time widths that lets whole rows be held, and one that streams them."""
         widths = self.grid.widths()
         for bound in config.widths if widths else ():
@@ -118,10 +131,9 @@ class Planner:
             uses_bound = any(dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values())
             if uses_bound and not scratch_users(blocks):
                 yield Plan(blocks, config, alignment, bounds)
-        if streams:
-            plan = Plan(self.grid.blocks(config, {}), config, alignment)
-            depths = {use.summed[0].volume: 1 for use in plan.descriptors}  # A descriptor cannot be empty.
-            yield replace(plan, at_least=depths) if depths else plan
+        plan = Plan(self.grid.blocks(config, {}), config, alignment)
+        depths = {use.summed[0].volume: 1 for use in plan.descriptors}  # A descriptor cannot be empty.
+        yield replace(plan, at_least=depths) if depths else plan
 
     def _for_vectors(self, config: Config, alignments: Sequence[Alignment]) -> Iterator[Plan]:
         few = {} if self.has_few_rows else {self.grid.volume(self.grid.sides[0]): _VECTOR_ROWS}
@@ -152,23 +164,50 @@ class Planner:
             least = {rows: config.rows // 2 + 1} if config.precision is Precision.SPLIT else {}
             yield from (replace(plan, at_least=least) for plan in self._plans(config, alignment))
 
+    def _lengths(self, loops: Iterable[Dim], least: int) -> dict[Size, int]:
+        return {dim.volume.substitute(self.grid.steps.largest): least for dim in loops}
+
+    def _for_few_tiles(self, config: Config) -> Iterator[Plan]:
+        """Where all tiles have the same weights, fusion has already made a plan with a kernel for each product."""
+        plan = replace(next(self._plans(config, self.aligned)), most_fill=0.5)
+        if self.grid.batch and plan.has_dots and plan.shared and not find_shared(plan.blocks, in_chains=False):
+            yield replace(plan, at_least=self._lengths(plan.shared[0].loops, _MANY_KEYS))
+
+    def _for_long_rows(self, alignment: Alignment) -> Iterator[Plan]:
+        """A row that programs cannot share gets one to itself, if it is too long to be held."""
+        config = configs.LONG_ROWS
+        plan = Plan(self.grid.blocks(config, {}), config, alignment)
+        loops = [dim for dim in plan.blocks.dims.values() if dim.kind is Kind.STREAMED]
+        if {dim.block for dim in loops} == {config.room.streamed} and not plan.shared:
+            yield replace(plan, at_least=self._lengths(loops, config.room.streamed))
+
+    def _for_memory(self) -> Iterator[Plan]:
+        config = self._memory()
+        for alignment in (self.aligned, *self.odd[-1:]):
+            is_aligned = alignment is self.aligned
+            own = config if is_aligned else replace(config, widths=configs.ODD_WIDTHS)
+            *held, streamed = self._plans(own, alignment)
+            long = list(self._for_long_rows(alignment)) if config is configs.MEMORY else []
+            yield from (*held, *long)
+            if is_aligned and not (long and _leave_no_gap(held, long[0])):
+                yield streamed
+
+    def _memory(self) -> Config:
+        return configs.LONG_ROWS if self.has_few_rows or not self.grid.sides else configs.MEMORY
+
     def _for_chains(self) -> Iterator[Plan]:
         if self.grid.sides and self.grid.ends_in_contractions:
             yield from self._for_vectors(self._vector(), [self.aligned])
         elif self.grid.sides and self.grid.batch:
-            *held, streamed = self._plans(configs.ONE_ROW, self.aligned)
-            one = {self.grid.volume(self.grid.sides[0]): 1}
-            yield from (replace(plan, at_most={**plan.at_most, **one}) for plan in held or [streamed])
+            plan = next(self._plans(configs.ONE_ROW, self.aligned))
+            yield replace(plan, at_most={**plan.at_most, self.grid.volume(self.grid.sides[0]): 1})
         for precision in self.precisions:
+            yield from self._for_few_tiles(configs.FEW_TILES[precision])
             yield from self._plans(configs.CHAINS[precision], self.aligned)
 
     def _usual(self) -> Iterator[Plan]:
         if not self.grid.contractions:
-            is_long = self.has_few_rows or not self.grid.sides
-            config = configs.LONG_ROWS if is_long else configs.MEMORY
-            yield from self._plans(config, self.aligned)
-            for alignment in self.odd[-1:]:
-                yield from self._plans(replace(config, widths=configs.ODD_WIDTHS), alignment, streams=False)
+            yield from self._for_memory()
         elif self.has_few_rows:
             yield from self._for_vectors(self._vector(), [self.aligned, *self.odd[-1:]])
         elif self.is_tiled:
@@ -177,8 +216,7 @@ class Planner:
             yield from self._for_chains()
 
     def _general(self) -> Plan:
-        is_long = self.has_few_rows or not self.grid.sides
-        config = configs.LONG_ROWS if is_long else configs.MEMORY
+        config = self._memory()
         if self.grid.contractions:
             config = self._vector() if self.has_few_rows else configs.GENERAL[self.exact]
         return Plan(self.grid.blocks(config, {}), config, None)

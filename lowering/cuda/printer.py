@@ -38,14 +38,18 @@ class Printer:
         )
         self.text, self.bodies = self.places.text, Bodies(self.places, self.read, is_rough)
         self.values: dict[Use, Block] = {}
-        self.passes: dict[Pass, dict[Use | None, Block]] = {}  # each sum, and the maximum
+        self.passes: dict[Pass, dict[Use, Block]] = {}  # the maximum, and each sum
         self.stored: set[Step] = set()
         self.streamed: dict[Element, Block] = {}  # A loop loads a block once, though it may want it transposed too.
         lines, rest = self.places.tile.lines, None
         if plan.shared:
-            self.run_steps(set[Step]().union(*(use.step.upstream for use in plan.shared)), stores=False)
-            parts = [self.values[use] for use in plan.shared]
-            self.values.update(zip(plan.shared, print_exchange(self.places, plan.shared, parts), strict=True))
+            if online := plan.shared[0].online:
+                results = self.passes[online] = self.run_pass(online)
+            else:
+                self.run_steps(set[Step]().union(*(use.step.upstream for use in plan.shared)), stores=False)
+                results = self.values
+            parts = [results[use] for use in plan.shared]
+            results.update(zip(plan.shared, print_exchange(self.places, plan.shared, parts), strict=True))
             rest = len(lines)
         self.run_steps(self.blocks.steps.all, stores=True)
         if rest is not None:
@@ -208,7 +212,7 @@ class Printer:
             result = f"({' + '.join([*operands[2:], f'_dot_in_parts({operands[0]}, {operands[1]})'])})"
         return result if is_flat else f"tl.reshape({result}, {shape([*rows, *columns])})"
 
-    def run_pass(self, shared: Pass) -> dict[Use | None, Block]:
+    def run_pass(self, shared: Pass) -> dict[Use, Block]:
         """Online softmax. While the maximum is still -inf, the terms are shifted by 0, which keeps them at 0."""
         text, dim, step = self.text, shared.dim, shared.peak.step
         element, place, scope = step.op.element, (*shared.peak.place, dim.position), self.places.scope(dim)
@@ -220,7 +224,7 @@ class Printer:
         shift = Block(text.let("x", f"tl.where({grown} == {constant(-math.inf, element)}, 0.0, {grown})"), peak.dims)
         fade = text.combine("_weight({0} - {1})", [peak, shift], order)
         weights = text.combine("_weight({0} - {1})", [scores, shift], order)
-        results: dict[Use | None, Block] = {None: peak}
+        results = {shared.maximum: peak}
         for use in shared.sums:
             own, partner = self.order(use), self.blocks.softmaxes[use.step].partner
             dims = [*use.sides[0], *use.sides[1]] if use.sides else self.blocks.shape_of(use.place)
@@ -240,13 +244,13 @@ class Printer:
             scope.lines.append(f"{total.name} = {update}")
         scope.lines.append(f"{peak.name} = {grown}")
         # Beside tensor cores, masking the scores is a good part of the work.
-        scope.close(peels=self.places.is_narrow and any(use.sides for use in shared.sums))
+        scope.close(peels=self.places.is_narrow and any(use.sides for use in shared.sums) and not self.plan.shared)
         return results
 
     def from_pass(self, use: Use, shared: Pass) -> Block:
         if shared not in self.passes:
             self.passes[shared] = self.run_pass(shared)
-        peak, element = self.passes[shared][None], use.step.op.element
+        peak, element = self.passes[shared][shared.maximum], use.step.op.element
         if use not in shared.sums:
             return peak
         total = self.passes[shared][use]

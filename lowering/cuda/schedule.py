@@ -18,7 +18,7 @@ The kernel's run-time sizes become its operands, which the schedule calls `s0`, 
 | `room` | What one block may hold, as `blocks.Room` describes |
 | `widths` | Bounds that the host checks on run-time widths, so that whole rows can stay in registers |
 | `precision`, `warps`, `stages`, `resident` | The settings of `configs.Config` with these names |
-| `assumes` | Bounds and divisors of sizes, and the percentage of multiprocessors that must get a tile. Offsets must fit in 32 bits, and all of `Steps.buffers` but the `unaligned` ones must start on a vector. |
+| `assumes` | Bounds and divisors of sizes, and the fewest and the most tiles, as percentages of the multiprocessors. Offsets must fit in 32 bits, and all of `Steps.buffers` but the `unaligned` ones must start on a vector. |
 """
 
 from __future__ import annotations
@@ -89,6 +89,7 @@ def _written(plan: Plan) -> dict[str, Data]:
             "at_most": _written_bounds(at_most),
             "at_least": _written_bounds(plan.at_least),
             "fill": round(plan.fill * 100),
+            "most_fill": round(plan.most_fill * 100),
             "multiples": {symbol.name: multiple for symbol, multiple in alignment.multiples.items()},
             "unaligned": [i for i, buffer in enumerate(blocks.steps.buffers) if buffer in alignment.loose],
         }
@@ -117,7 +118,8 @@ def read_schedule(kernel: Kernel) -> CudaSchedule:
         multiples = {Symbol(name): multiple for name, multiple in assumes.get("multiples", {}).items()}
         alignment = Alignment(multiples, frozenset(steps.buffers[i] for i in assumes.get("unaligned", ())))
         at_most, at_least = (_read_bounds(assumes.get(name, {})) for name in ("at_most", "at_least"))
-        return Plan(blocks, config, alignment, {**room.bounds, **at_most}, at_least, assumes.get("fill", 0) / 100)
+        fill, most_fill = (assumes.get(name, 0) / 100 for name in ("fill", "most_fill"))
+        return Plan(blocks, config, alignment, {**room.bounds, **at_most}, at_least, fill, most_fill)
 
     candidates = {x["name"]: list(map(read_plan, x["plans"])) for x in schedule.get("candidates", ())}
     return CudaSchedule(list(map(read_plan, schedule["plans"])), candidates)

@@ -158,6 +158,20 @@ def test_a_long_sum_into_one_large_tile(launches):
     assert launch["blocks"] >= MULTIPROCESSORS
 
 
+@pytest.mark.parametrize("queries", [1, 8])
+def test_attention_with_few_queries_and_many_keys(launches, queries):
+    source = """fn f(q: bf16[h n 64], k: bf16[h m 64], v: bf16[h m 64]) -> bf16[h n 64]:
+    return softmax(einsum(q, k: h n d, h m d -> h n m), over=m) @ v"""
+    (launch,) = launches(source, f"f h=12 n={queries} m=32768")
+    assert launch["blocks"] >= MULTIPROCESSORS
+
+
+@pytest.mark.parametrize("width", [32000, 50257])
+def test_a_few_hundred_long_rows(launches, width):
+    (launch,) = launches(KINDS, f"chances b=200 n={width}")
+    assert launch["blocks"] >= MULTIPROCESSORS
+
+
 def test_one_token_of_a_decoder(launches):
     assert len(launches(ROOT / "examples/pretrained/gpt2.ss", "advance b=1 n=1 room=1024 start=100")) <= 80
 

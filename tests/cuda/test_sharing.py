@@ -22,6 +22,15 @@ def norm(x):
     return F.layer_norm(x, x.shape[-1:])
 
 
+ATTENTION = """(q: T[b n 16], k: T[b m 16], v: T[b m 16]) -> T[b n 16]:
+    return softmax(masked_fill(einsum(q, k: b n d, b m d -> b n m) * 8, !causal[n m], -inf), over=m) @ v"""
+
+
+def attention(q, k, v):
+    n, m = q.shape[1], k.shape[1]
+    return (q @ k.mT * 8).masked_fill(~torch.ones(n, m, dtype=torch.bool).tril(m - n), -math.inf).softmax(-1) @ v
+
+
 # The function, its twin, the shapes of its arguments, and words of a plan that it must take with several blocks.
 PROGRAMS = {
     "sum": ("(x: [n]) -> [] = mean(x)", torch.mean, [(30_000,)], "split sums"),
@@ -41,6 +50,24 @@ PROGRAMS = {
         "(x: [m n]) -> [m n] = softmax(x * 4, over=n)",
         lambda x: (x * 4).softmax(1),
         [(2, 9000)],
+        "split sums",
+    ),
+    "online softmax": (
+        "(x: [m n]) -> [m] = sum(softmax(x * 40, over=n) * x, over=n)",
+        lambda x: ((x * 40).softmax(1) * x).sum(1),
+        [(6, 8500)],
+        "split sums",
+    ),
+    "sum of norms": (
+        "(x: [b n d=8]) -> [b] = sum(sqrt(sum(x * x, over=d)), over=n)",
+        lambda x: x.norm(dim=2).sum(1),
+        [(2, 3000, 8)],
+        "split sums",
+    ),
+    "attention for one token": (
+        ATTENTION.replace("T[", "["),
+        attention,
+        [(2, 1, 16), (2, 700, 16), (2, 700, 16)],
         "split sums",
     ),
     "argmax": ("(x: [m n]) -> i64[m] = argmax(x, over=n)", lambda x: x.argmax(1), [(1, 9000)], "split sums"),
@@ -107,6 +134,35 @@ def test_large_partial_results_are_combined_in_groups(steps, emulator, monkeypat
     for _ in range(2):
         assert torch.equal(f(x), x.sum(0))
     assert emulator.launches[0][2] > 2 * 4
+
+
+@pytest.mark.parametrize(("dtype", "slack"), [(torch.bfloat16, 4e-2), (torch.float32, 1e-5)], ids=["bf16", "f32"])
+@pytest.mark.long(cases="f32")
+def test_few_queries_share_their_keys(dtype, slack, emulator, monkeypatch):
+    monkeypatch.setattr(plans, "_MANY_KEYS", 64)
+    monkeypatch.setattr(shares, "_SMALLEST_GROUP", 2)
+    monkeypatch.setattr(shares, "_COMBINED_BYTES", 0)
+    guard_new_tensors(monkeypatch)
+    torch.manual_seed(0)
+    f = shapescript.compile(f"fn f[T: float]{ATTENTION}", "queries", backend="cuda-interpreter").f
+    ours = [(torch.randn(1, n, 16) / 4).to(dtype).requires_grad_() for n in (20, 1000, 1000)]
+    theirs = [x.detach().double().requires_grad_() for x in ours]
+    got, want = f(*ours), attention(*theirs)
+    weights = torch.randn_like(got)
+    (ours_dq,), (their_dq,) = torch.autograd.grad(got, ours[0], weights), torch.autograd.grad(want, theirs[0], weights)
+    for a, b in ((got, want), (ours_dq, their_dq)):
+        torch.testing.assert_close(a.double(), b, rtol=0, atol=slack * float(b.detach().abs().max()))
+    assert sum("split sums" in kernel.plan and blocks > 2 for kernel, _, blocks in emulator.launches) == 2
+
+
+@pytest.mark.parametrize("special", [-math.inf, math.nan, math.inf])
+@pytest.mark.sampled
+def test_a_shared_softmax_treats_special_values_as_pytorch_does(special, emulator):
+    x, v = torch.randn(2, 4, 8400)
+    x[0, :4400] = x[1, 6000] = x[2] = special
+    got = compiled("(x: [m n], v: [m n]) -> [m] = sum(softmax(x, over=n) * v, over=n)")(x, v)
+    torch.testing.assert_close(got, (x.softmax(1) * v).sum(1), equal_nan=True)
+    assert [("split sums" in kernel.plan, blocks > 1) for kernel, _, blocks in emulator.launches] == [(True, True)]
 
 
 def test_counters_are_left_at_zero_for_the_next_kernel():
