@@ -17,24 +17,29 @@ DESCRIPTOR_BYTES = 128
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A matrix in `buffer`, from `start` on, whose rows lie `stride` apart and run along `dims[1]`."""
+    """A matrix in `buffer`, from `start` on, or one for each position of a batch. It runs along the last of `dims`."""
 
     buffer: ir.Value
     start: Size
-    stride: Size
-    dims: tuple[Dim, Dim]
+    strides: tuple[Size, ...]  # of the other dimensions
+    dims: tuple[Dim, ...]
 
 
-def _describe(blocks: Blocks, element: Element, dims: tuple[Dim, Dim], alignment: Alignment) -> Descriptor | None:
+def _describe(blocks: Blocks, element: Element, sides: tuple[Dim, Dim], alignment: Alignment) -> Descriptor | None:
     lanes = VECTOR_BYTES // element_bytes(element.root.type.element_type)
-    for outer, inner in (dims, dims[::-1]):
-        stride, rest = element.offset.linear(outer.symbol) or (None, element.offset)
-        step, start = rest.linear(inner.symbol) or (None, rest)
-        if stride is None or step != 1 or blocks.dims_of([stride, start]) or element.root in alignment.loose:
-            continue
-        if alignment.divides(stride, lanes) and alignment.divides(start, lanes):
-            return Descriptor(element.root, start, stride, (outer, inner))
-    return None
+    start, strides = element.offset, dict[Dim, Size]()
+    for dim in (*(x for x in blocks.dims_of([start]) if x.is_scalar), *sides):
+        if (line := start.linear(dim.symbol)) is None:
+            return None
+        strides[dim], start = line
+    inner = next((dim for dim in reversed(sides) if strides[dim] == 1), None)
+    if inner is None or element.root in alignment.loose:
+        return None
+    del strides[inner]
+    offsets = (start, *strides.values())
+    if blocks.dims_of(offsets) or not all(alignment.divides(offset, lanes) for offset in offsets):
+        return None
+    return Descriptor(element.root, start, tuple(strides.values()), (*strides, inner))
 
 
 def find_descriptors(blocks: Blocks, alignment: Alignment) -> dict[Use, list[Descriptor]]:

@@ -145,12 +145,14 @@ class Places:
 
         dims, name = descriptor.dims, self.text.name("matrix", self.function)
         start = f"{self.argument(descriptor.buffer, 'buffer')} + {before_tiles(descriptor.start)}"
-        layout = f"[{', '.join(before_tiles(dim.volume) for dim in dims)}], [{before_tiles(descriptor.stride)}, 1]"
+        extents, strides = (", ".join(map(before_tiles, x)) for x in ([d.volume for d in dims], descriptor.strides))
+        layout = f"[{extents}], [{strides}, 1]"
         self.function.lines.append(f"{name} = tl.make_tensor_descriptor({start}, {layout}, {shape(dims)})")
         for dim in dims:
             self._symbol(dim.symbol)
-        loaded = self.text.let("x", f"{name}.load([{', '.join(self._firsts[dim] for dim in dims)}])")
-        return Block(loaded, dims, frozenset(dims))
+        box, sides = f"{name}.load([{', '.join(self._firsts[dim] for dim in dims)}])", dims[-2:]
+        loaded = self.text.let("x", box if dims == sides else f"tl.reshape({box}, {shape(sides)})")
+        return Block(loaded, sides, frozenset(sides))
 
     def size(self, size: Size, order: Sequence[Dim] = (), is_wide: bool = False) -> Block:
         """A size that the program computes with, and does not only address by, must be wide."""

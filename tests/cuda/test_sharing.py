@@ -12,7 +12,7 @@ from guarded import guard_new_tensors, guarded
 
 import shapescript
 from shapescript.lowering import pipeline
-from shapescript.lowering.cuda import plans, shares
+from shapescript.lowering.cuda import configs, plans, shares
 from shapescript.lowering.fusion import budget
 
 pytestmark = pytest.mark.ptx()
@@ -180,6 +180,30 @@ def test_tma(weight, emulator, monkeypatch):
         f(a, b if weight == "k n" else b.T.contiguous()), (a.double() @ b.double()).relu().bfloat16()
     )
     assert [("TMA" in kernel.plan, blocks) for kernel, _, blocks in emulator.launches] == [(True, 1)]
+
+
+@pytest.mark.ptx(multiprocessors=1)
+def test_tma_keeps_to_each_matrix_of_a_batch(emulator, monkeypatch):
+    monkeypatch.setattr(plans, "_TMA_DEPTH", 8)
+    a, b = torch.randn(2, 72, 24).bfloat16(), torch.randn(2, 24, 40).bfloat16()
+    b[1, 0, 0] = math.inf  # It lies where the first matrix's rows would go on.
+    got = compiled("(a: bf16[h m k], b: bf16[h k n]) -> bf16[h m n] = a @ b")(a, b)
+    torch.testing.assert_close(got, (a.double() @ b.double()).bfloat16())
+    assert [("TMA" in kernel.plan, blocks) for kernel, _, blocks in emulator.launches] == [(True, 1)]
+
+
+@pytest.mark.ptx(multiprocessors=1)
+@pytest.mark.parametrize("precision", [configs.Precision.TF32, configs.Precision.FULL], ids=lambda x: x.value)
+@pytest.mark.long
+def test_the_tuners_tma_candidates_for_f32(precision, emulator, monkeypatch):
+    (candidate,) = (config for config in configs.TILE_CANDIDATES[precision] if config.resident)
+    monkeypatch.setitem(configs.TILES, precision, [candidate, *configs.TILES[precision]])
+    monkeypatch.setattr(plans, "_TMA_DEPTH", 8)
+    emulator.tf32 = precision is configs.Precision.TF32
+    a, b = torch.randint(-9, 9, (136, 40)).float(), torch.randint(-9, 9, (40, 36)).float()
+    f = shapescript.compile("fn f(a: [m k], b: [k n]) -> [m n] = a @ b", precision.value, backend="cuda-interpreter").f
+    assert torch.equal(f(a, b), a @ b)
+    assert [("TMA" in x.plan, x.is_tf32) for x, _, _ in emulator.launches] == [(True, emulator.tf32)]
 
 
 @pytest.mark.ptx(tf32=True)
