@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
@@ -40,8 +41,9 @@ def either(condition: ir.Value, types: Sequence[ir.Type], when: str, then: EmitP
 
 
 def _width(group: Group) -> Size:
-    last = group.ops[-1]
-    return group.unshared_volume(last, range(last.rank))
+    """Of the widest result. A product's result that only the next one reads need not be held."""
+    widths = (group.unshared_volume(op, range(op.rank)) for op in group.outputs)
+    return functools.reduce(sizes.maximum, widths, sizes.ZERO)
 
 
 def _has_large_weights(shapes: Shapes, group: Group) -> ir.Value:

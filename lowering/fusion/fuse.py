@@ -22,7 +22,7 @@ from torch_mlir import ir
 from shapescript.dialect import mlir, sizes
 from shapescript.lowering.fusion import choices, regrouping
 from shapescript.lowering.fusion.budget import Budget
-from shapescript.lowering.fusion.grouping import FusionRule, Group, form_groups, readers, why_not
+from shapescript.lowering.fusion.grouping import FusionRule, Group, form_groups, why_not
 from shapescript.lowering.kernel.ops import FEW_ROWS, FUSED, PLANS, Replacements, make_kernel, replaced
 from shapescript.lowering.linalg.generics import Generic
 from shapescript.lowering.linalg.shapes import VIEWS, Shapes
@@ -53,17 +53,12 @@ def _fuse_block(block: ir.Block, budget: Budget, rule: FusionRule) -> None:
 
 def replace_group(group: Group, emit: Callable[[Sequence[Generic]], Sequence[ir.Value]]) -> None:
     """Erases a group's ops. `emit` is given those that are read outside the group, and makes their new values."""
-    outputs = _outputs(group.ops)
+    outputs = group.outputs
     with ir.InsertionPoint.after(group.ops[-1].op), ir.Location.fused([op.op.location for op in group.ops]):
         for op, result in zip(outputs, emit(outputs), strict=True):
             _redirect(op.result, result, {member.op.operation for member in group.ops})
     for op in reversed(group.ops):
         _erase_with_views(op.op)
-
-
-def _outputs(ops: Sequence[Generic]) -> list[Generic]:
-    members = {op.op.operation for op in ops}
-    return [op for op in ops if any(reader.operation not in members for reader in readers(op.result))]
 
 
 def _redirect(old: ir.Value, new: ir.Value, members: set[ir.Operation]) -> None:
@@ -110,10 +105,14 @@ def _mark_few_rows(block: ir.Block) -> None:
 def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[Generic]) -> Sequence[ir.Value]:
     """Emits the group as one kernel. If its weights may be large, adds plans with a kernel for each contraction."""
     whole = partial(_emit_kernel_or_passes, shapes, group, outputs, budget)
+    on_both_sides = replace(group, counts_left=True)
+    if budget.counts_left and not group.chain and on_both_sides.weights != group.weights:
+        group = on_both_sides
     if not group.may_have_large_weights:
         return whole()
     ops, rows = [op.op for op in group.ops], sizes.product(group.extents)
-    parts = form_groups(shapes, ops, budget, regrouping.why_not_by_columns)
+    rule = regrouping.why_not_by_rows_and_columns if group.counts_left else regrouping.why_not_by_columns
+    parts = form_groups(shapes, ops, budget, rule)
     by_columns = partial(_emit_parts, shapes, group, parts, outputs, budget)
 
     def usual() -> Sequence[ir.Value]:
@@ -126,7 +125,7 @@ def _emit_plans(shapes: Shapes, group: Group, budget: Budget, outputs: Sequence[
             ).results
         )
 
-    if (rows.literal or 1) > budget.few_rows:
+    if group.counts_left or (rows.literal or 1) > budget.few_rows:
         return usual()
     joined = form_groups(shapes, ops, budget, regrouping.why_not_with_prologue)
     if len(joined) >= len(parts):
@@ -149,7 +148,7 @@ def _emit_parts(
     made: dict[ir.Value, ir.Value] = {}
     first = next((i for i, part in enumerate(parts) if any(op.contraction for op in part.ops)), 0)
     for i, part in enumerate(parts):
-        leaving = _outputs(part.ops)
+        leaving = part.outputs
         part.reason = group.reason if part.reason == Group.reason else part.reason
         # Work on a row before the first contraction takes little time beside that, however long the row is.
         own = replace(budget, long_row=None) if i < first else budget

@@ -36,6 +36,7 @@ class Group(FusedOps):
     """The ops that are to make one kernel."""
 
     reason: str = "its results leave the block"  # why it grew no further
+    counts_left: bool = False  # whether a left factor can be a weight, as that of a convolution is with channels first
 
     @cached_property
     def work(self) -> int:
@@ -61,6 +62,12 @@ class Group(FusedOps):
         return {op.result for op, product in self.chain.items() if op is product or not op.combiner}
 
     @property
+    def outputs(self) -> list[Generic]:
+        """The ops that are read outside the group."""
+        members = {op.op.operation for op in self.ops}
+        return [op for op in self.ops if any(reader.operation not in members for reader in readers(op.result))]
+
+    @property
     def weights(self) -> Size:
         """The elements that every tile of rows reads or writes in full."""
         total = self.partial_elements
@@ -68,8 +75,9 @@ class Group(FusedOps):
             # Where the rows grow with the columns, they are never few beside them.
             if op in self.chain and outer.grow_together(*self.chain[op].shape[-2:]):
                 continue
-            if op.contraction and not (right := op.contraction.right.loops) & set(self.shared_loops(op)):
-                total += sizes.product(op.extents[loop] for loop in right)
+            for factor in (op.contraction.right, op.contraction.left)[: 1 + self.counts_left] if op.contraction else ():
+                if not factor.loops & set(self.shared_loops(op)):
+                    total += sizes.product(op.extents[loop] for loop in factor.loops)
         return total
 
     @property

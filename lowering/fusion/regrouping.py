@@ -41,6 +41,12 @@ def why_not_by_columns(group: Group, budget: Budget, has_sums: bool) -> str | No
     return why_not(group, budget, has_sums)
 
 
+def why_not_by_rows_and_columns(group: Group, budget: Budget, has_sums: bool) -> str | None:
+    if group.axes and replace(group, counts_left=True).weights != 0:
+        return "this plan shares a product's rows and columns among the cores"
+    return why_not_by_columns(group, budget, has_sums)
+
+
 def why_not_with_prologue(group: Group, budget: Budget, has_sums: bool) -> str | None:
     """Every tile of columns may repeat what comes before a product, but what follows it has only those columns."""
     widths: dict[ir.Value, Size] = {}  # of the products and of what follows them

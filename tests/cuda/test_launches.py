@@ -172,6 +172,13 @@ def test_a_few_hundred_long_rows(launches, width):
     assert launch["blocks"] >= MULTIPROCESSORS
 
 
+def test_a_chain_of_convolutions_with_large_weights(launches):
+    source = """fn f(x: [b 512 h w], k: [512 512 3 3], up: [2048 512 1 1]) -> [b 2048 h w]:
+    return conv(x, k, over=(h, w), padding=1) |> relu |> conv(up, over=(h, w))"""
+    products = [x for x in launches(source, "f b=64 h=7 w=7") if "products" in x["plan"]]
+    assert len(products) == 2 and min(x["blocks"] for x in products) >= MULTIPROCESSORS
+
+
 def test_one_token_of_a_decoder(launches):
     assert len(launches(ROOT / "examples/pretrained/gpt2.ss", "advance b=1 n=1 room=1024 start=100")) <= 80
 

@@ -85,6 +85,11 @@ PROGRAMS = {
         lambda x, w: w @ x * 0.25,
         [[(4, 24, 8), (16, 24)]],
     ),
+    "large weights on the left": (
+        "(x: T[b 8 n], up: T[h 8], down: T[264 h]) -> T[b 264 n] = down @ relu(up @ x)",
+        lambda x, up, down: down @ (up @ x).relu(),
+        [[(2, 8, 24), (512, 8), (264, 512)], [(2, 8, 24), (16, 8), (264, 16)]],
+    ),
     "mask of a known size": (
         "(x: T[b n=64 m=64], v: T[b 64 8]) -> T[b 64 8]:\n"
         "    return softmax(masked_fill(softmax(x, over=n), !causal[n m], -inf), over=m) @ v",
