@@ -279,7 +279,7 @@ class Blocks:
 
     def _sides(self, use: Use) -> tuple[list[Dim], list[Dim]] | None:
         op = use.step.op
-        if not op.contraction or not isinstance(op.element, ir.F32Type):
+        if not op.contraction or use.step not in self.steps.products:
             return None
         rows, columns = (
             self.shape_of(use.place[loop] for loop in sorted(read.loops) if loop < op.rank)

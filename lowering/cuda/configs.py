@@ -15,6 +15,7 @@ class Precision(enum.Enum):
     TF32 = "tf32"  # f32 that is rounded to tf32, on tensor cores
     SPLIT = "split"  # f32 as the sum of three bf16 values, on tensor cores
     FULL = "f32"  # f32, with fused multiply-adds
+    DOUBLE = "f64"  # on tensor cores, where Triton has them for f64
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,22 @@ def memory(elements: int, streamed: int, warps: int = 0) -> Config:
     return Config(Room(elements, 8192, streamed, 0), widths=(64, 256, 1024, 4096, 8192), warps=warps, stages=1)
 
 
-_H, _T, _S, _F = Precision
+_H, _T, _S, _F, _D = Precision
 # Of a tiled product: the first whose tiles fill the device serves, and the last shares each tile's sum out.
 TILES = {
     _H: [tile(_H, 128, 256, 64, 8, 3, resident=1), tile(_H, 128, 128, 64, 4, 3), tile(_H, 64, 64, 64, 4, 4)],
     _T: [tile(_T, 128, 128, 32, 8, 3), tile(_T, 64, 64, 32, 4, 3)],
     _F: [tile(_S, 128, 64, 32, 4, 3), tile(_F, 64, 64, 16, 4, 3), tile(_F, 32, 32, 32, 4, 3)],
+    _D: [tile(_D, 64, 64, 16, 4, 3)],
 }
 # Where some operand is not aligned
-ODD_TILES = {_H: tile(_H, 64, 128, 64, 4, 3), _F: tile(_S, 64, 64, 32, 4, 3)}
-CHAINS = {_H: chain(_H, 128, 64, 16384), _T: chain(_T, 64, 32, 8192), _F: chain(_F, 32, 16, 2048)}
+ODD_TILES = {_H: tile(_H, 64, 128, 64, 4, 3), _F: tile(_S, 64, 64, 32, 4, 3), _D: TILES[_D][0]}
+CHAINS = {
+    _H: chain(_H, 128, 64, 16384),
+    _T: chain(_T, 64, 32, 8192),
+    _F: chain(_F, 32, 16, 2048),
+    _D: chain(_D, 32, 16, 1024),
+}
 # For attention with few queries and many keys, which several programs share
 FEW_TILES = {
     _H: replace(chain(_H, 64, 64, 8192), widths=(128,)),
@@ -89,6 +96,7 @@ ODD_WIDTHS = (1024, 8192)
 GENERAL = {
     _H: replace(chain(_H, 64, 32, 4096, stages=2), columns=64),
     _F: replace(chain(_F, 32, 16, 2048, stages=2), columns=64),
+    _D: replace(chain(_D, 32, 16, 1024, stages=2), columns=32),
 }
 
 TILE_CANDIDATES = {
@@ -119,6 +127,7 @@ TILE_CANDIDATES = {
         tile(_F, 128, 64, 16, 4, 3),
         tile(_F, 16, 32, 32, 2, 3),
     ],
+    _D: [tile(_D, 128, 64, 16, 4, 3), tile(_D, 128, 128, 16, 8, 3), tile(_D, 32, 32, 32, 4, 3)],
 }
 CHAIN_CANDIDATES = {
     _H: [

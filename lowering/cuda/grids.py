@@ -6,8 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torch_mlir import ir
-
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size, estimate
 from shapescript.lowering.cuda.blocks import Blocks, Room, elements, power_of_two
@@ -29,9 +27,7 @@ class Grid:
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
         self.softmaxes = find_softmax_sums(steps)
-        self.contractions = [
-            step for step in steps.all if step.op.contraction and isinstance(step.op.element, ir.F32Type)
-        ]
+        self.contractions = steps.products
         self.batch, self.sides = self._contraction_axes() if self.contractions else ([], self._memory_axes())
 
     def _contraction_axes(self) -> tuple[list[int], list[list[int]]]:

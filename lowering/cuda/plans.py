@@ -107,6 +107,12 @@ def _is_half(step: Step) -> bool:
     return bool(left == right and left.width == 16)
 
 
+def _exact_precision(products: Sequence[Step]) -> Precision:
+    if all(map(_is_half, products)):
+        return Precision.HALF
+    return Precision.DOUBLE if products[0].op.element.width == 64 else Precision.FULL
+
+
 def _leave_no_gap(held: Sequence[Plan], long: Plan) -> bool:
     """Whether rows of every length are either held or long."""
     (size, least), *others = long.at_least.items()
@@ -120,8 +126,8 @@ class Planner:
         self.is_slight = kernel.work.literal is not None and kernel.work.literal <= _SLIGHT_WORK
         self.has_few_rows = kernel.has_few_rows
         self.is_tiled = bool(grid.contractions) and len(grid.sides) == 2
-        self.exact = Precision.HALF if all(map(_is_half, grid.contractions)) else Precision.FULL
-        self.precisions = [self.exact] if self.exact is Precision.HALF else [Precision.TF32, self.exact]
+        self.exact = _exact_precision(grid.contractions)
+        self.precisions = [Precision.TF32, self.exact] if self.exact is Precision.FULL else [self.exact]
 
     def _plans(self, config: Config, alignment: Alignment) -> Iterator[Plan]:
         """One for each bound on the run-time widths that lets whole rows be held, and one that streams them."""
@@ -202,7 +208,8 @@ class Planner:
             plan = next(self._plans(configs.ONE_ROW, self.aligned))
             yield replace(plan, at_most={**plan.at_most, self.grid.volume(self.grid.sides[0]): 1})
         for precision in self.precisions:
-            yield from self._for_few_tiles(configs.FEW_TILES[precision])
+            if precision in configs.FEW_TILES:
+                yield from self._for_few_tiles(configs.FEW_TILES[precision])
             yield from self._plans(configs.CHAINS[precision], self.aligned)
 
     def _usual(self) -> Iterator[Plan]:
@@ -244,6 +251,6 @@ class Planner:
             found |= {x.name: list(self._for_vectors(x, alignments)) for x in configs.VECTOR_CANDIDATES}
         if self.grid.contractions and not self.has_few_rows:
             tables = configs.TILE_CANDIDATES if self.is_tiled else configs.CHAIN_CANDIDATES
-            listed = [x for p in self.precisions for x in (*configs.TILES[p] * self.is_tiled, *tables[p])]
+            listed = [x for p in self.precisions for x in (*configs.TILES[p] * self.is_tiled, *tables.get(p, ()))]
         found |= {x.name: [plan for each in alignments for plan in self._plans(x, each)] for x in listed}
         return {name: usable for name, plans in found.items() if (usable := [x for x in plans if x.is_possible])}

@@ -199,7 +199,7 @@ class Printer:
                     self.bodies.compute(use.step, factor, use.everywhere, order), [depth], 0, factor.type, order
                 )
             operands.append(
-                f"{self.text.matrix(block, down, across)}.to({type_name(factor.type) if is_half else 'tl.float32'})"
+                f"{self.text.matrix(block, down, across)}.to({type_name(factor.type if is_half else op.element)})"
             )
         is_flat = len(rows) == len(columns) == 1
         if start:
@@ -207,6 +207,7 @@ class Printer:
         precision = Precision.HALF if is_half else self.plan.config.precision
         if precision is Precision.TF32:  # Tensor cores would drop the last bits, which biases a sum.
             operands[:2] = (f"_as_tf32({operand})" for operand in operands[:2])
+        operands += ["out_dtype=tl.float64"] * (precision is Precision.DOUBLE)
         result = f'tl.dot({", ".join(operands)}, input_precision="{"tf32" if precision is Precision.TF32 else "ieee"}")'
         if precision is Precision.SPLIT:
             result = f"({' + '.join([*operands[2:], f'_dot_in_parts({operands[0]}, {operands[1]})'])})"

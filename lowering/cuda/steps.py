@@ -6,6 +6,7 @@ those axes gives the same result.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -127,6 +128,19 @@ class Steps:
     def buffers(self) -> list[ir.Value]:
         """The tensors that the steps load and store at strides, in the order in which they first do."""
         return list(dict.fromkeys(root_of(layout.root) for step in self.all for layout in step.layouts))
+
+    @functools.cached_property
+    def products(self) -> list[Step]:
+        """The contractions that may be a `tl.dot`.
+
+        One in f64 must stand alone and load f64, as Triton cannot give its tensor cores values that were narrower.
+        """
+        sums = [step for step in self.all if step.op.combiner]
+        if len(sums) == 1 and (product := sums[0].op.contraction) and not sums[0].links:
+            factors = product.left, product.right
+            if all(isinstance(x.element.type, ir.F64Type) and not x.has_prologue for x in factors):
+                return sums
+        return [step for step in sums if step.op.contraction and isinstance(step.op.element, ir.F32Type)]
 
     def ends_masked_loop(self, axis: int) -> bool:
         """Whether the steps of the masked loop depend on where a tile ends along a shared axis."""

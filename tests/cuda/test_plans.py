@@ -122,7 +122,7 @@ def check_plans(each_plan, function, twin, calls, dtype):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.long(cases=r"^chain|epilogue")
+@pytest.mark.long(cases=r"^chain|epilogue|on the left")
 @pytest.mark.sampled
 def test_each_plan(name, each_plan):
     text, twin, calls = PROGRAMS[name]
@@ -134,6 +134,13 @@ def test_each_plan(name, each_plan):
 def test_each_plan_in_f32(name, each_plan):
     text, twin, calls = PROGRAMS[name]
     check_plans(each_plan, compiled(text), twin, calls[:1], torch.float32)
+
+
+@pytest.mark.parametrize("name", ["slices of a product", "product with an epilogue", "gradient of a weight"])
+@pytest.mark.sampled
+def test_each_plan_in_f64(name, each_plan):
+    text, twin, calls = PROGRAMS[name]
+    check_plans(each_plan, compiled(text), twin, calls[:1], torch.float64)
 
 
 @pytest.mark.parametrize("name", ["chain", "slices of a product", "products along two axes"])

@@ -206,6 +206,18 @@ def test_the_tuners_tma_candidates_for_f32(precision, emulator, monkeypatch):
     assert [("TMA" in x.plan, x.is_tf32) for x, _, _ in emulator.launches] == [(True, emulator.tf32)]
 
 
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_80", "sm_86"])
+@pytest.mark.sampled
+def test_an_f64_product_keeps_every_bit_on_tensor_cores(architecture, emulator):
+    emulator.architecture = architecture
+    a, b = torch.randint(-(2**22), 2**22, (70, 40)), torch.randint(-(2**22), 2**22, (40, 36))
+    assert torch.equal(
+        compiled("(a: f64[m k], b: f64[k n]) -> f64[m n] = a @ b")(a.double(), b.double()), (a @ b).double()
+    )
+    ((kernel, code, _),) = emulator.launches
+    assert "f64 products" in kernel.plan and ("mma.sync" in code.ptx) == (architecture != "sm_86")
+
+
 @pytest.mark.ptx(tf32=True)
 def test_tf32_has_no_bias(emulator):
     a, b = torch.rand(2, 64, 64) + 1

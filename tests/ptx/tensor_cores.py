@@ -1,7 +1,7 @@
 """`mma` and `wgmma`, and the loads and stores of their fragments.
 
 A warp's lanes stand in 8 rows of 4. A register holds a part of an 8-row tile: each row of lanes has one row of it,
-and each lane 4 bytes of an operand or 2 elements of a sum.
+and each lane 4 bytes of an operand, or one f64, or 2 elements of a sum.
 """
 
 import functools
@@ -25,8 +25,12 @@ def _elements(words, type_):
 
 def _tiles(block, registers, type_):
     """The axes are the warp, the register, and the tile's row and column."""
-    words = np.stack([block.read(register, "b32") for register in registers])
-    return _elements(words, type_).reshape(len(registers), len(block.threads) // 32, 8, -1).swapaxes(0, 1)
+    words = np.stack([block.read(register, "f64" if type_ == "f64" else "b32") for register in registers])
+    return (
+        (words if type_ == "f64" else _elements(words, type_))
+        .reshape(len(registers), len(block.threads) // 32, 8, -1)
+        .swapaxes(0, 1)
+    )
 
 
 def _left(block, registers, type_):
@@ -35,18 +39,28 @@ def _left(block, registers, type_):
     return tiles.reshape(len(tiles), -1, 16, tiles.shape[-1]).swapaxes(1, 2).reshape(len(tiles), 16, -1)
 
 
-def _accumulate(block, results, products, addends):
+def _accumulate(block, results, products, addends, total="f32"):
     """`products` has each warp's 16 rows, and `addends` a row for each register."""
     by_lane = products.reshape(len(products), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(len(results), -1)
-    for register, values in zip(results, (by_lane + addends).astype("f4"), strict=True):
-        block.write(register, values, "f32")
+    for register, values in zip(results, by_lane + addends, strict=True):
+        block.write(register, values.astype("f4" if total == "f32" else "f8"), total)
 
 
-@instruction("mma.sync.aligned.m16n8k(4|8|16).row.col.f32.(type_=b?f16|tf32).(?P=type_).f32", gathers="warp")
-def multiply(block, results, left, right, addends, type_):
+@instruction(
+    "mma.sync.aligned.m16n8k(4|8|16).row.col.(total=f32|f64).(type_=b?f16|tf32|f64).(?P=type_).(?P=total)",
+    gathers="warp",
+)
+def multiply(block, results, left, right, addends, total, type_):
     tiles = _tiles(block, right, type_)
     products = _left(block, left, type_) @ tiles.swapaxes(2, 3).reshape(len(tiles), -1, 8)
-    _accumulate(block, results, products, np.stack([block.read(addend, "f32") for addend in addends]))
+    _accumulate(block, results, products, np.stack([block.read(addend, total) for addend in addends]), total)
+
+
+@instruction("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64", gathers="warp")
+def multiply_one_tile(block, results, left, right, addends):
+    a, b = (_tiles(block, as_tuple(registers), "f64")[:, 0] for registers in (left, right))
+    for result, addend, values in zip(results, addends, (a @ b.swapaxes(1, 2)).reshape(-1, 2).T, strict=True):
+        block.write(result, values + block.read(addend, "f64"), "f64")
 
 
 @functools.lru_cache(maxsize=4096)
