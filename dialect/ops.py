@@ -431,6 +431,8 @@ class RangeCheckOp(Variadic, name="range_check"):
     """If operand 0 is true, fails the call unless each element of operand 1 is `above` operand 2 and `below` operand 3.
 
     The message of `site` gets the least and the greatest element, and then the other operands.
+    With `step_axes`, that many of the first axes are a comprehension's steps, and the message is about the first step
+    that fails. With `joins` it has the steps of the check before it, and comes first if it fails at an earlier one.
     """
 
     site: ir.StringAttr

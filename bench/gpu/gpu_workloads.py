@@ -30,8 +30,18 @@ def attention(source: Path, batch: int) -> Workload:
 
 
 def product(m: int, k: int, n: int, dtype: torch.dtype = torch.float32) -> Workload:
-    source, name = (PROGRAMS / "chains.ss", "gemm") if dtype == torch.float32 else (KINDS, "half_product")
+    others = {torch.bfloat16: (KINDS, "half_product"), torch.float64: (KINDS, "double_product")}
+    source, name = others.get(dtype, (PROGRAMS / "chains.ss", "gemm"))
     return Workload(source, name, lambda a, b: a @ b, lambda: [randn(m, k).to(dtype), weight(k, n).to(dtype)])
+
+
+def recall(queries: int) -> Workload:
+    return Workload(
+        KINDS,
+        "recalled",
+        F.scaled_dot_product_attention,
+        lambda: [randn(1, 12, n, 128).bfloat16() for n in (queries, 32768, 32768)],
+    )
 
 
 def smoothed(x: Tensor) -> Tensor:
@@ -78,15 +88,22 @@ ALL = WORKLOADS | {
     "bf16_attention": attention(HALF, 8),
     "bf16_gemm_4096": product(4096, 4096, 4096, torch.bfloat16),
     "bf16_odd_columns": product(1024, 768, 50257, torch.bfloat16),
+    "bf16_batched": Workload(KINDS, "half_products", torch.bmm, lambda: list(randn(2, 16, 2048, 2048).bfloat16())),
+    "f64_gemm_2048": product(2048, 2048, 2048, torch.float64),
+    "one_query": recall(1),
+    "few_queries": recall(8),
     "one_row": product(1, 3072, 768),
     "long_sum": product(64, 65536, 64),
     "long_cumsum": Workload(KINDS, "running_total", lambda x: x.cumsum(0), lambda: [rand(1 << 24)]),
+    "bf16_cumsum": Workload(KINDS, "half_total", lambda x: x.cumsum(0), lambda: [rand(1 << 24).bfloat16()]),
     "long_sort": Workload(KINDS, "ordered", lambda x: x.sort(stable=True)[0], lambda: [randn(1, 1 << 22)]),
     "long_topk": Workload(KINDS, "best", lambda x: x.topk(50)[0], lambda: [randn(1, 1 << 22)]),
     "long_softmax": Workload(KINDS, "chances", lambda x: x.softmax(1), lambda: [randn(1, 1 << 24)]),
+    "wide_softmax": Workload(KINDS, "chances", lambda x: x.softmax(1), lambda: [randn(256, 50257)]),
     "long_argmax": Workload(KINDS, "winner", lambda x: x.argmax(1), lambda: [randn(1, 1 << 24)]),
     "rotated": Workload(KINDS, "rotated", lambda x: x.roll(-1), lambda: [randn(1 << 24)]),
     "checked": Workload(KINDS, "checked", lambda x: x.sqrt(), lambda: [rand(1 << 24)]),
+    "picked": Workload(KINDS, "picked", lambda x, ids: x[ids], lambda: [randn(4096), torch.randint(4096, (1 << 24,))]),
     "recurrence": Workload(KINDS, "smoothed", smoothed, lambda: [randn(64, 1 << 18)]),
     "convolution": Workload(
         KINDS,

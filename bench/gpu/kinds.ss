@@ -2,6 +2,8 @@
 
 fn running_total(x: [n]) -> [n] = cumsum(x)
 
+fn half_total(x: bf16[n]) -> bf16[n] = cumsum(x)
+
 fn ordered(x: [b n]) -> [b n] = sort(x, over=n)[0]
 
 fn best(x: [b n]) -> [b 50] = topk(x, 50, over=n)[0]
@@ -14,6 +16,8 @@ fn rotated(x: [n]) -> [n] = [x[(i + 1) % n] for i in n]
 
 fn checked(x: [n]) -> [n] = sqrt(x as Unit[n])
 
+fn picked(x: [v], ids: i64[n]) -> [n] = [x[ids[i]] for i in n]
+
 fn smoothed(x: [t d]) -> [t d]:
     y = zeros([t d])
     level = zeros([d])
@@ -23,6 +27,13 @@ fn smoothed(x: [t d]) -> [t d]:
     return y
 
 fn half_product(a: bf16[m k], b: bf16[k n]) -> bf16[m n] = a @ b
+
+fn half_products(a: bf16[h m k], b: bf16[h k n]) -> bf16[h m n] = a @ b
+
+fn double_product(a: f64[m k], b: f64[k n]) -> f64[m n] = a @ b
+
+fn recalled(q: bf16[b h n 128], k: bf16[b h m 128], v: bf16[b h m 128]) -> bf16[b h n 128]:
+    return softmax(einsum(q, k: b h n d, b h m d -> b h n m) * 128 ** -0.5, over=m) @ v
 
 fn convolved(x: [b 64 h w], weight: [128 64 3 3]) -> [b 128 h w] = conv(x, weight, over=(h, w), padding=1) |> relu
 

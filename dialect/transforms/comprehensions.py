@@ -68,6 +68,21 @@ def _is_on_scalars(op: ir.OpView) -> bool:
     return not any(isinstance(value.type, ops.Tensor) for value in (*_reads(op), *op.results))
 
 
+def _is_value_check(op: ir.OpView) -> bool:
+    """A claim on a tensor, or a branch that only makes such claims, on whether the call checks values."""
+    if op.name != "scf.if":
+        return op.name == "ss.claim" and not _is_on_scalars(op)
+    inside = _inside(op)
+    # A function's only argument of this type is that flag.
+    is_switch = mlir.defining_op(op.operands[0]) is None and op.operands[0].owner.owner.operation.name == "func.func"
+    only_claims = all(x.name == "ss.claim" and _is_value_check(x) for x in inside if mlir.has_effects(x))
+    return is_switch and _is_check(op) and only_claims
+
+
+def _inside(branch: ir.OpView) -> list[ir.OpView]:
+    return [op for block in mlir.blocks(branch) for op in list(block.operations)[:-1]]
+
+
 class _Body:
     """A comprehension's body, told apart into the checks and the work."""
 
@@ -76,7 +91,7 @@ class _Body:
         self.results = [ops.tensor_type(result) for result in loop.results]
         self.updates = [mlir.owner(value) for value in mlir.yielded(mlir.body(loop))]  # each writes one row
         self.first, *steps, _ = mlir.body(loop).operations
-        self.value_checks = [op for op in steps if op.name == "ss.claim" and not _is_on_scalars(op)]
+        self.value_checks = [op for op in steps if _is_value_check(op)]
         self.steps = [op for op in steps if op not in self.updates and op not in self.value_checks]
         self.work = [op for op in self.steps if not _is_check(op)]
         self.varying, self.symbols = set[ir.Value]([self.first.result]), {ops.symbol_of(self.first)}
@@ -92,8 +107,9 @@ class _Body:
         """Says why the loop must stay one, if it must."""
         targets = [op.operands[0] for op in self.updates if op.name == "ss.update"]
         if self.checks and self.value_checks:  # Made apart, the two kinds could not fail in the loop's order.
-            return "it has unproved indices of both kinds, ints and tensors"
-        if problem := self.obstacle_in(self.work):
+            return "it has unproved indices that are ints, and also checks a tensor's values"
+        testing = [op for check in self.value_checks for op in _inside(check) if op.name != "ss.claim"]
+        if problem := self.obstacle_in([*self.work, *testing]):
             return problem
         is_plain = targets == mlir.carried(self.loop) and all(map(self.can_stay, self.checks))
         return None if is_plain else "it prints, calls an `extern`, or checks a number that it reads from a tensor"
@@ -107,10 +123,9 @@ class _Body:
         """Also finds the values and the symbols that vary."""
         for op in work:
             if op.name == "scf.if":
-                inside = [inner for block in mlir.blocks(op) for inner in list(block.operations)[:-1]]
                 if op.operands[0] in self.varying:
                     return "an `if` in it depends on its variable; `where` would not"
-                if problem := self.obstacle_in(inside):
+                if problem := self.obstacle_in(_inside(op)):
                     return problem
             elif mlir.blocks(op):
                 return "it holds a loop"
@@ -156,12 +171,28 @@ class _Body:
             return any(size.divisors() for size in fixed if self.symbols.isdisjoint(size.symbols()))
         return op.name == "scf.if" or (op.name not in _HARMLESS and self.varying.isdisjoint(op.results))
 
+    def emit_value_checks(self, g: Builder, batcher: Batcher) -> None:
+        def side(number: int) -> list[Value]:
+            taken = [
+                op
+                for check in self.value_checks
+                for op in (list(mlir.body(check, number).operations)[:-1] if check.name == "scf.if" else [check])
+            ]
+            batcher.run([op for op in taken if op.name != "ss.claim"])
+            batcher.claim_at_first_failure([op for op in taken if op.name == "ss.claim"])
+            return []
+
+        if switches := [op.operands[0] for op in self.value_checks if op.name == "scf.if"]:
+            g.branch(g.wrap(switches[0]), lambda: side(0), lambda: side(1))
+        else:
+            side(0)
+
     def emit_whole(self, g: Builder) -> list[Value]:
         def whole() -> list[Value]:
             batcher, results = Batcher(g, ops.symbol_of(self.first), self.count, self.varying), []
             batcher.pads_gathers = bool(self.value_checks)
             batcher.run(self.work)
-            batcher.claim_at_first_failure(self.value_checks)
+            self.emit_value_checks(g, batcher)
             for update, type_ in zip(self.updates, self.results, strict=True):
                 with update.location:
                     rows = batcher.operand(update.operands[1]).squeeze([1])

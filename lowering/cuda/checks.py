@@ -6,7 +6,8 @@ program whose part fails then goes through the whole tensors in order, so the er
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 from torch_mlir import ir
 
@@ -38,9 +39,25 @@ def print_report(in_memory: Sequence[bool]) -> tuple[dict[str, str], list[str]]:
     return {"site": "i64", "holds": "*i8", **values}, ["if tl.load(holds) == 0:", *_nested(_writing("site", stored))]
 
 
+def _has_steps(check: RangeCheck) -> bool:
+    return check.steps.known != 1
+
+
 def check_arguments(checks: Sequence[RangeCheck], share: Int | int = 1) -> list[ir.Value]:
     """For the parameters of `print_checks`. With a `share` of 0, nothing is checked."""
-    return [x for c in checks for x in (Int(c.site).ir, c.address, (c.count * share).ir, c.low, c.high, *c.values)]
+    return [
+        x
+        for c in checks
+        for x in (
+            Int(c.site).ir,
+            c.address,
+            (c.count * share).ir,
+            c.low,
+            c.high,
+            *c.values,
+            *[c.steps.max(1).ir] * _has_steps(c),
+        )
+    ]
 
 
 def _testing(i: int, check: RangeCheck, start: str, stop: str) -> list[str]:
@@ -55,22 +72,46 @@ def _testing(i: int, check: RangeCheck, start: str, stop: str) -> list[str]:
     ]
 
 
+def _finding_step(group: Mapping[int, RangeCheck]) -> list[str]:
+    """Sets `step` to the first at which any of some checks fails, or else to the last. It halves the steps in turn."""
+    testing = list[str]()
+    for i, check in group.items():
+        start, stop = (f"{step} * (count{i} // steps{i})" for step in ("step", "middle"))
+        testing += [f"if ~fails & (count{i} > 0):", *_nested(_testing(i, check, start, stop))]
+    return [
+        f"step, end = steps{min(group)} * 0, tl.where(fails, 0, steps{min(group)})",
+        "while end - step > 1:",
+        "    middle = (step + end) // 2",
+        *_nested(testing),
+        "    step, end = tl.where(fails, step, middle), tl.where(fails, middle, end)",
+        "    fails = part < 0",
+    ]
+
+
 def print_checks(checks: Sequence[RangeCheck]) -> tuple[dict[str, str], list[str]]:
     """Gives the parameters and the lines."""
     parameters, testing, reporting = dict[str, str](), list[str](), list[str]()
     for i, check in enumerate(checks):
         values = [f"told{i}_{k}" for k in range(len(check.values))]
         parameters |= {f"site{i}": "i64", f"checked{i}": pointer_type(check.dtype)}
-        parameters |= dict.fromkeys([f"count{i}", f"low{i}", f"high{i}", *values], "i64")
+        parameters |= dict.fromkeys(
+            [f"count{i}", f"low{i}", f"high{i}", *values, *[f"steps{i}"] * _has_steps(check)], "i64"
+        )
         testing += [
             f"if ~fails & (part * span{i} < count{i}):",
             *_nested(_testing(i, check, f"part * span{i}", f"tl.minimum(part * span{i} + span{i}, count{i})")),
         ]
         wide = "tl.float64" if check.dtype.is_float else "tl.int64"
         found = [f"{name}{i}.to({wide}).to(tl.int64, bitcast=True)" for name in ("least", "greatest")]
+        start, stop = "0", f"count{i}"
+        if _has_steps(check):
+            start, stop = (f"{step} * (count{i} // steps{i})" for step in ("step", "(step + 1)"))
+            if not check.joins:
+                joining = itertools.takewhile(lambda other: other.joins, checks[i + 1 :])
+                reporting += _finding_step(dict(enumerate([check, *joining], i)))
         reporting += [
             f"if ~fails & (count{i} > 0):",
-            *_nested(_testing(i, check, "0", f"count{i}")),
+            *_nested(_testing(i, check, start, stop)),
             "    if fails:",
             *_nested(_nested(_writing(f"site{i}", [*found, *values]))),
         ]

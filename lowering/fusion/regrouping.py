@@ -100,19 +100,34 @@ class _Recomputer(ElementwiseFuser):
         self.chosen = chosen
 
     def is_worth_it(self, op: Generic, places: set[Site]) -> bool:
-        fits = all(len(map_) == len(root.extents) and not root.contraction for root, map_ in places)
+        fits = all((len(map_) == len(root.extents) or not op.inputs) and not root.contraction for root, map_ in places)
         return op.result in self.chosen and fits
 
 
+def _is_made_from_positions(op: Generic) -> bool:
+    is_index = isinstance(op.element, ir.IntegerType) and not op.inputs
+    return is_index and all(
+        Generic(user, op.shapes).gathered for user in mlir.users(op.result) if user.name == "linalg.generic"
+    )
+
+
+def _only_passes_on(op: Generic) -> bool:
+    is_one_tensor = sum(len(map_) == op.rank for _, map_ in op.inputs) == 1
+    return is_one_tensor and 1 < len(mlir.users(op.result)) <= _MOST_READERS
+
+
 def recompute_in_readers(block: ir.Block, groups: Sequence[Group]) -> bool:
-    """An elementwise kernel that reads one tensor saves its readers no traffic, so they do its work. Says if any did."""
+    """An elementwise kernel that reads one tensor saves its readers no traffic, so they do its work. Says if any did.
+
+    They also compute indices that are made from positions alone, which a block does once for each of its rows or columns.
+    """
     chosen = {
         op.result
-        for op in (group.ops[0] for group in groups if len(group.ops) == 1)
+        for group in groups
+        for op in group.ops
         if not op.combiner and not op.gathered and op.cost <= _MOST_COST
-        if sum(len(map_) == op.rank for _, map_ in op.inputs) == 1
-        if 1 < len(users := mlir.users(op.result)) <= _MOST_READERS
-        if all(user.name == "linalg.generic" and user.operation.block == block for user in users)
+        if _is_made_from_positions(op) or (len(group.ops) == 1 and _only_passes_on(op))
+        if all(user.name == "linalg.generic" and user.operation.block == block for user in mlir.users(op.result))
     }
     if chosen:
         _Recomputer(block, chosen).run()

@@ -355,11 +355,14 @@ class HostProgram:
             self.tell("fail", Int(site).ir, *self.array([fetch(value) for value in values]))
 
     def on_range_check(self, op: ir.OpView) -> None:
-        is_on, address, low, high, *values = map(self.value, op.operands)
+        is_on, address, steps, low, high, *values = map(self.value, op.operands)
         tensor, dtype = op.operands[1], DTYPES[mlir.text(op, "dtype")]
         count = Int(scalars.select(is_on, self.size(sizes.product(self.shapes.of(tensor))), Int(0).ir))
         relations = mlir.text(op, "above"), mlir.text(op, "below")
-        self.waiting.checks.append(RangeCheck(self.site(op), dtype, relations, address, count, low, high, values))
+        joins = "joins" in op.attributes and bool(mlir.number(op, "joins"))
+        self.waiting.checks.append(
+            RangeCheck(self.site(op), dtype, relations, address, count, low, high, values, Int(steps), joins)
+        )
         self.waiting.roots.add(root_of(tensor))
         self.waiting.location = op.location
 

@@ -29,6 +29,8 @@ class RangeCheck:
     low: ir.Value  # an f64 for floats, and otherwise an i64
     high: ir.Value
     values: Sequence[ir.Value]  # for the message
+    steps: Int  # The tensor has this many parts, and the message is about the first that fails.
+    joins: bool  # whether it has the steps of the check before it, and comes first if it fails at an earlier one
 
 
 class Host(Protocol):

@@ -415,9 +415,15 @@ class _Lowering:
 
     def ss_range_check(self, op: ir.OpView, is_on: ir.Value, x: Factored, *rest: ir.Value) -> list[Any]:
         tensor = x.tensor if self.shapes.layout(x.tensor).is_dense else x.dense().tensor
-        attributes = {name: op.attributes[name] for name in ("site", "above", "below")}
-        dtype = ir.StringAttr.get(str(ops.tensor_type(op.operands[1]).dtype))
-        intrinsics.call("range_check", [is_on, tensor, *rest], (), dtype=dtype, **attributes)
+        attributes = {
+            name: op.attributes[name] for name in ("site", "above", "below", "joins") if name in op.attributes
+        }
+        type_, step_axes = (
+            ops.tensor_type(op.operands[1]),
+            mlir.number(op, "step_axes") if "step_axes" in op.attributes else 0,
+        )
+        operands = [is_on, tensor, self.shapes.emit(product(type_.shape[:step_axes])), *rest]
+        intrinsics.call("range_check", operands, (), dtype=ir.StringAttr.get(str(type_.dtype)), **attributes)
         return []
 
     def ss_extern(self, op: ir.OpView, *operands: Any) -> list[Any]:

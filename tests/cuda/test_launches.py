@@ -114,7 +114,12 @@ def test_a_long_row_is_sorted_by_many_blocks_and_topk_sorts_little_of_it(launche
 
 
 def test_a_comprehension_with_a_check(launches):
-    assert len(launches(KINDS, "rotated n=4096")) == 1
+    assert len(launches(KINDS, "rotated n=4096")) == len(launches(KINDS, "picked v=10 n=4096")) == 1
+
+
+def test_a_stencil_that_wraps_around_both_axes(launches):
+    source = "fn f(x: [n m]) -> [n m] = [x[(i + 1) % n, j] - x[i, (j + m - 1) % m] for i in n, j in m]"
+    assert len(launches(source, "f n=1000 m=1000")) == 1
 
 
 def test_value_checks_are_part_of_the_kernel_that_reads_the_value(launches):

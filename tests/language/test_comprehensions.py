@@ -140,7 +140,74 @@ def test_checks_on_values_are_made_at_once_and_fail_as_the_loop_would(backend):
         module.both(x[0], torch.tensor([0, 0, 9]), torch.tensor([0, 5, 0]))
 
 
-def test_checks_on_values_leave_no_loop(tmp_path, capsys):
-    (path := tmp_path / "a.ss").write_text(LOOKUPS)
+CHECKED = """
+fn look(x: [n], ids: i64[k]) -> [k] = x[ids]
+fn asserted(row: [m]) -> [m]:
+    assert row < 2, "too large"
+    return row
+"""
+# The result of each is `[k m]`. The last column says whether one kernel does it all on a GPU.
+VALUE_CHECKS = {
+    "two indices": ("[x[a[i, j]] * x[b[i, j]] for i in k, j in m]", True),
+    "rows of indices": ("[x[a[i]] * x[b[i]] for i in k]", True),
+    "domain": ("[sqrt(y[i] as Unit[m]) for i in k]", True),
+    "index and domain": ("[x[a[i, j]] * (y[i, j] as Unit[]) * x[b[i, j]] for i in k, j in m]", True),
+    "index of an index": ("[x[a[i, b[i, j]]] for i in k, j in m]", False),
+    "two depths": ("[x[b[i]] * [x[a[i, j]] for j in m] for i in k]", False),
+    "fixed index": ("[x[a[i]] * sum(look(x, rearrange(b, k m -> (k m)))) for i in k]", False),
+    "assert": ("[asserted(y[i]) * x[a[i]] for i in k]", False),
+}
+
+
+def with_value_checks(name):
+    return f"{CHECKED}fn f(x: [n], y: [k m], a: i32[k m], b: i64[k m]) -> [k m] = {VALUE_CHECKS[name][0]}"
+
+
+@pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
+@pytest.mark.parametrize("name", VALUE_CHECKS)
+@pytest.mark.long(cases="two depths|index of|rows of")
+def test_the_value_check_that_fails_is_the_one_that_a_loop_meets_first(name, backend):
+    ours, loop = (shapescript.compile(with_value_checks(name), backend=x).f for x in (backend, "torch"))
+    torch.manual_seed(0)
+    errors = set()
+    for k, m, faults in [(0, 3, 0), (3, 0, 0), (5, 4, 0), *[(5, 4, 3)] * 8, (1, 1, 2)]:
+        x, y, (a, b) = torch.randn(4), torch.rand(k, m), torch.randint(max(m, 1), (2, k, m))
+        for fault in range(faults):
+            (a, b, y)[torch.randint(3, ())][torch.randint(k, ()), torch.randint(m, ())] = 10 + fault
+        try:
+            want = loop(x, y, a.int(), b)
+        except DomainError as error:
+            errors.add(str(error))
+            with pytest.raises(DomainError) as raised:
+                ours(x, y, a.int(), b)
+            assert str(raised.value) == str(error)
+        else:
+            torch.testing.assert_close(ours(x, y, a.int(), b), want)
+    assert len(errors) > 1
+
+
+@pytest.mark.parametrize("backend", ["native", "cuda-interpreter"])
+def test_without_value_checks_only_the_indices_are_checked(backend):
+    f = shapescript.compile(with_value_checks("index and domain"), backend=backend, value_checks="off").f
+    x, y, a = torch.arange(4.0), torch.full((2, 2), 5.0), torch.ones(2, 2, dtype=torch.int32)
+    assert torch.equal(f(x, y, a, a.long()), y)
+    with pytest.raises(DomainError, match=r"\[9, 9\]"):
+        f(x, y, a, a.long() * 9)
+    source = "fn f(x: [n], y: [2 m], ids: i64[m]) -> [2 m] = [asserted(y[i]) * look(x, ids) for i in 2]"
+    f = shapescript.compile(CHECKED + source, backend=backend, value_checks="off").f
+    assert torch.equal(f(x, y, a[0].long()), y)
+
+
+@pytest.mark.parametrize("name", [name for name, (_, is_one) in VALUE_CHECKS.items() if is_one])
+def test_a_gpu_checks_values_in_the_comprehensions_own_kernel(name, each_plan):
+    ids = torch.zeros(5, 4, dtype=torch.int64)
+    f = shapescript.compile(with_value_checks(name), backend="cuda-interpreter").f
+    _, launched = next(each_plan(f, [torch.randn(4), torch.rand(5, 4), ids.int(), ids]))
+    assert ["with a check" in kernel.plan for kernel in launched] == [True]
+
+
+@pytest.mark.parametrize("source", [LOOKUPS, *map(with_value_checks, VALUE_CHECKS)], ids=["bags", *VALUE_CHECKS])
+def test_checks_on_values_leave_no_loop(source, tmp_path, capsys):
+    (path := tmp_path / "a.ss").write_text(source)
     assert ssc([str(path), "--emit", "ss"]) == 0
     assert "scf.for" not in capsys.readouterr().out
