@@ -48,7 +48,7 @@ def _read_narrow(scan: ir.OpView, working: DType) -> None:
         return
     with ir.InsertionPoint(scan):
         for move in moves:  # The old ones may have other readers.
-            copy = move.operation.clone()
+            copy = move.operation.clone().opview
             copy.operands[0], value = value, copy.result
             _retype([copy], dtype)
     scan.operands[0] = value

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from torch_mlir import ir
+
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import Size
 from shapescript.lowering.cuda import configs
@@ -110,7 +112,7 @@ def _is_half(step: Step) -> bool:
 def _exact_precision(products: Sequence[Step]) -> Precision:
     if all(map(_is_half, products)):
         return Precision.HALF
-    return Precision.DOUBLE if products[0].op.element.width == 64 else Precision.FULL
+    return Precision.DOUBLE if isinstance(products[0].op.element, ir.F64Type) else Precision.FULL
 
 
 def _leave_no_gap(held: Sequence[Plan], long: Plan) -> bool:

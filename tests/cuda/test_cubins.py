@@ -71,10 +71,12 @@ def spilled_bytes(ptx, folder):
 @pytest.mark.parametrize("text", [CHAIN, ATTENTION], ids=["chain", "attention"])
 @pytest.mark.long(cases=r"sm_80|chain")
 def test_fused_bf16_products_run_on_tensor_cores_without_spills(text, architecture, instruction, tmp_path):
-    fused = next(kernel for kernel in kernels_of(text) if kernel.source.count("tl.dot") > 1)
-    ptx = check_cubin(fused, architecture).ptx
-    assert instruction in ptx and "cp.async" in ptx and "barrier" not in fused.source
-    assert spilled_bytes(ptx, tmp_path) == 0
+    *split, fused, _ = (kernel for kernel in kernels_of(text) if kernel.source.count("tl.dot") > 1)
+    assert "barrier" not in fused.source and len(split) == (text == ATTENTION)
+    for kernel in (*split, fused):
+        ptx = check_cubin(kernel, architecture).ptx
+        assert instruction in ptx and "cp.async" in ptx
+        assert spilled_bytes(ptx, tmp_path) == 0
 
 
 def test_only_the_tf32_plans_of_an_f32_product_use_tf32_and_they_round_to_it():
