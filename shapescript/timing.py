@@ -74,7 +74,7 @@ def difference(got: Any, want: Any) -> float:
         return max((difference(a, b) for a, b in pairs), default=0.0)
     if want is None:
         return 0.0
-    a, b = torch.as_tensor(got), torch.as_tensor(want)
+    a, b = torch.as_tensor(got).detach(), torch.as_tensor(want).detach()
     if a.shape != b.shape or not torch.equal(a.isfinite(), b.isfinite()):
         return torch.inf
     if not b.is_floating_point():  # A near tie may fall either way.

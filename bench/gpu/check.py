@@ -27,7 +27,7 @@ from workloads import Workload
 HERE = Path(__file__).absolute().parent
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
-SMALL = 56  # what a run-time size is cut to under the interpreter
+SMALL, SMALLER = 56, 16  # what a run-time size is cut to under the interpreter; the second if a tensor has four axes
 
 
 def build_core() -> None:
@@ -57,14 +57,16 @@ def load(stem: str) -> Any:
 
 
 def cut_down(function: Any, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+    most = SMALLER if any(x.dim() > 3 for x in arguments) else SMALL
+
     def cut(axis: Any, size: int) -> slice:
         _, factor, offset = axis.solves or ("", 0, size)
-        return slice(min(size, factor * SMALL + offset))
+        return slice(min(size, factor * most + offset))
 
     parts = [
         x[tuple(map(cut, p.spec.axes, x.shape))] for p, x in zip(function._spec.parameters, arguments, strict=False)
     ]
-    return [(x if x.is_floating_point() else x % SMALL).contiguous() for x in parts]
+    return [(x if x.is_floating_point() else x % most).contiguous() for x in parts]
 
 
 def compare(got: torch.Tensor, want: torch.Tensor, allowed: float = 1e-4) -> float:

@@ -14,6 +14,7 @@ from shapescript.runtime import _core
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_all_is_well_here(capsys):
     assert commands.shapescript(["doctor"]) == 0
     out = capsys.readouterr().out
