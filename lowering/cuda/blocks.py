@@ -18,7 +18,7 @@ from torch_mlir import ir
 from shapescript.dialect import sizes
 from shapescript.dialect.sizes import ZERO, Size, Symbol, estimate
 from shapescript.lowering.cuda.softmax import SoftmaxSum
-from shapescript.lowering.cuda.steps import Place, Result, Source, Step, Steps, runs_on, unravel
+from shapescript.lowering.cuda.steps import Place, Result, Source, Step, Steps, moved, runs_on, unravel
 
 LEAST_DOT = 16  # A tensor core takes no side shorter than this.
 _MOST_USES, _CHEAP = 4, 8
@@ -314,5 +314,7 @@ class Blocks:
         use.online, use.summed, use.summed_place = shared, [shared.dim], (shared.dim.position,)
         if found.partner is not None:
             self._demand_for(use.step, found.partner, use.everywhere)
+        for step, value, place in found.scales:
+            self._demand_for(step, value, moved(place, use.everywhere))
         for _, source in found.factors:
             self._demand(source.at(use.everywhere))

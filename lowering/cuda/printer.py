@@ -16,8 +16,9 @@ from shapescript.lowering.cuda.exchange import print_exchange
 from shapescript.lowering.cuda.library import COMBINERS
 from shapescript.lowering.cuda.places import Places
 from shapescript.lowering.cuda.plans import Plan
+from shapescript.lowering.cuda.softmax import Scale
 from shapescript.lowering.cuda.spelling import constant, slots, spell, type_name
-from shapescript.lowering.cuda.steps import Element, Source, Step
+from shapescript.lowering.cuda.steps import Element, Source, Step, moved
 from shapescript.lowering.cuda.text import Block, shape
 from shapescript.lowering.linalg.generics import CASTS, accumulator_dtype
 
@@ -231,16 +232,16 @@ class Printer:
             dims = [*use.sides[0], *use.sides[1]] if use.sides else self.blocks.shape_of(use.place)
             total = results[use] = self.accumulator(0, element, dims, dim)
             faded = f"({total.name} * {text.aligned(fade, dims)})"
+            scales = [x._replace(place=moved(x.place, use.everywhere)) for x in self.blocks.softmaxes[use.step].scales]
+            scales += [Scale(use.step, partner, use.everywhere)] if partner is not None and not use.sides else []
+            terms = weights
+            for scale in scales:
+                terms = text.combine("{0} * {1}", [terms, self.bodies.compute(*scale, own)], own)
+            terms = self.padded(terms, [dim], 0, element, own) if scales else terms
             if use.sides:
                 assert partner is not None
-                update = self.dot(use, faded, (partner, weights))
+                update = self.dot(use, faded, (partner, terms))
             else:
-                terms = weights
-                if partner is not None:
-                    terms = text.combine(
-                        "{0} * {1}", [weights, self.bodies.compute(use.step, partner, use.everywhere, own)], own
-                    )
-                    terms = self.padded(terms, [dim], 0, element, own)
                 update = f"{faded} + {text.aligned(self.reduced(terms, [dim], 'add', element), dims)}"
             scope.lines.append(f"{total.name} = {update}")
         scope.lines.append(f"{peak.name} = {grown}")

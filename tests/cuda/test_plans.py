@@ -178,9 +178,41 @@ def test_attention_under_other_masks(mask, each_plan):
     torch.testing.assert_close(got, want, equal_nan=True)
 
 
-def test_attention_makes_one_pass_and_keeps_no_scores(each_plan):
+def with_weights(weights):
+    return ATTENTION.replace("softmax(scores, over=m)", weights.format("softmax(scores, over=m)"))
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "dropout({0}, 0.25)",
+        "({0} * (1 / (m - arange(m)) to T))",
+        "({0} * (tanh(scores) * {0}))",
+        "({0} * sigmoid(scores))",
+    ],
+)
+@pytest.mark.sampled
+def test_attention_whose_weights_are_scaled(weights, each_plan):
+    text = with_weights(weights)
+    for n in (1, 20):
+        arguments = [guarded(torch.randn(2, rows, 8)) for rows in (n, 141, 141)]
+        torch.manual_seed(0)
+        want = shapescript.compile(f"fn f[T: float]{text}", backend="torch").f(*arguments)
+        torch.manual_seed(0)
+        for got, _ in each_plan(compiled(text), arguments):
+            torch.testing.assert_close(got, want)
+            torch.manual_seed(0)
+
+
+def test_a_sum_of_many_squarings_compiles():
+    text = "(x: T[n]) -> T[]:\n" + "    x = x * x\n" * 40 + "    return sum(x)"
+    assert compiled(text)(torch.tensor([1.0, -1.0, 0.5])) == 2
+
+
+@pytest.mark.parametrize("text", [ATTENTION, with_weights("dropout({0}, 0.25)")], ids=["plain", "dropout"])
+def test_attention_makes_one_pass_and_keeps_no_scores(text, each_plan):
     arguments = torch.randn(3, 1, 128, 64).bfloat16()
-    _, (kernel,) = next(each_plan(compiled(ATTENTION), arguments))
+    _, (kernel,) = next(each_plan(compiled(text), arguments))
     _, before_the_diagonal, rest = kernel.source.split("for ")
     assert before_the_diagonal.count("tl.dot") == rest.count("tl.dot") == 2 and "barrier" not in kernel.source
     assert "<" not in before_the_diagonal and "<" in rest
