@@ -128,6 +128,8 @@ class Planner:
         self.is_slight = kernel.work.literal is not None and kernel.work.literal <= _SLIGHT_WORK
         self.has_few_rows = kernel.has_few_rows
         self.is_tiled = bool(grid.contractions) and len(grid.sides) == 2
+        # For other chains with few rows, fusion makes a plan with a kernel for each product.
+        self.is_like_attention = bool(grid.batch or grid.softmaxes)
         self.exact = _exact_precision(grid.contractions)
         self.precisions = [Precision.TF32, self.exact] if self.exact is Precision.FULL else [self.exact]
 
@@ -176,9 +178,8 @@ class Planner:
         return {dim.volume.substitute(self.grid.steps.largest): least for dim in loops}
 
     def _for_few_tiles(self, config: Config) -> Iterator[Plan]:
-        """Where all tiles have the same weights, fusion has already made a plan with a kernel for each product."""
         plan = replace(next(self._plans(config, self.aligned)), most_fill=0.5)
-        if self.grid.batch and plan.has_dots and plan.shared and not find_shared(plan.blocks, in_chains=False):
+        if self.is_like_attention and plan.has_dots and plan.shared and not find_shared(plan.blocks, in_chains=False):
             yield replace(plan, at_least=self._lengths(plan.shared[0].loops, _MANY_KEYS))
 
     def _for_long_rows(self, alignment: Alignment) -> Iterator[Plan]:
@@ -206,7 +207,7 @@ class Planner:
     def _for_chains(self) -> Iterator[Plan]:
         if self.grid.sides and self.grid.ends_in_contractions:
             yield from self._for_vectors(self._vector(), [self.aligned])
-        elif self.grid.sides and self.grid.batch:
+        elif self.grid.sides and self.is_like_attention:
             plan = next(self._plans(configs.ONE_ROW, self.aligned))
             yield replace(plan, at_most={**plan.at_most, self.grid.volume(self.grid.sides[0]): 1})
         for precision in self.precisions:

@@ -1,7 +1,8 @@
 """Finds the sums that can be taken in the same pass as the maximum that their terms are shifted by.
 
 A term must be `exp(t - max(t))`, times factors that are the same all along the loop, and perhaps times values
-that do not need the maximum, such as attention's values and its dropout. Such a sum can use the maximum so far, and be rescaled whenever that grows.
+that do not need the maximum, such as attention's values and its dropout. Such a sum can use the maximum so far,
+and be rescaled whenever that grows.
 """
 
 from __future__ import annotations

@@ -360,8 +360,9 @@ class HostProgram:
         count = Int(scalars.select(is_on, self.size(sizes.product(self.shapes.of(tensor))), Int(0).ir))
         relations = mlir.text(op, "above"), mlir.text(op, "below")
         joins = "joins" in op.attributes and bool(mlir.number(op, "joins"))
+        parts = Int(self.shapes.read(op.operands[2]).literal or steps)
         self.waiting.checks.append(
-            RangeCheck(self.site(op), dtype, relations, address, count, low, high, values, Int(steps), joins)
+            RangeCheck(self.site(op), dtype, relations, address, count, low, high, values, parts, joins)
         )
         self.waiting.roots.add(root_of(tensor))
         self.waiting.location = op.location

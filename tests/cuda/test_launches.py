@@ -163,11 +163,13 @@ def test_a_long_sum_into_one_large_tile(launches):
     assert launch["blocks"] >= MULTIPROCESSORS
 
 
-@pytest.mark.parametrize("queries", [1, 8])
-def test_attention_with_few_queries_and_many_keys(launches, queries):
-    source = """fn f(q: bf16[h n 64], k: bf16[h m 64], v: bf16[h m 64]) -> bf16[h n 64]:
-    return softmax(einsum(q, k: h n d, h m d -> h n m), over=m) @ v"""
-    (launch,) = launches(source, f"f h=12 n={queries} m=32768")
+@pytest.mark.parametrize(
+    ("heads", "sizes"), [("h", "h=12 n=1 m=32768"), ("h", "h=12 n=8 m=32768"), ("", "n=8 m=1000000")]
+)
+def test_attention_with_few_queries_and_many_keys(launches, heads, sizes):
+    source = """fn f(q: bf16[{0} n 64], k: bf16[{0} m 64], v: bf16[{0} m 64]) -> bf16[{0} n 64]:
+    return softmax(einsum(q, k: {0} n d, {0} m d -> {0} n m), over=m) @ v"""
+    (launch,) = launches(source.format(heads), f"f {sizes}")
     assert launch["blocks"] >= MULTIPROCESSORS
 
 

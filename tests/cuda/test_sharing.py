@@ -253,6 +253,7 @@ def test_the_error_is_that_of_the_first_check_that_fails_anywhere(bad_x, bad_ids
             shapescript.compile(f"fn f{CHECKED}", backend=backend).f(x, ids, table)
         messages.append(str(raised.value))
     assert messages[0] == messages[1] and len(emulator.launches) == 1
+    assert "steps" not in emulator.launches[0][0].source  # Only a comprehension's check looks for a step.
 
 
 def test_a_check_is_made_though_the_next_kernel_has_no_tiles():
