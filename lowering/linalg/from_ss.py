@@ -64,6 +64,7 @@ class _Lowering:
         wishes = from_attribute(source.attributes["ss.schedule"]) if "ss.schedule" in source.attributes else {}
         self.schedule: dict[str | None, int] = wishes
         self.frozen = mlir.numbers(source, intrinsics.FROZEN) if intrinsics.FROZEN in source.attributes else []
+        self.joined: list[ir.OpView] = []  # the last range check, with those that it joins
 
     def function(self) -> None:
         block = mlir.body(self.source)
@@ -415,15 +416,18 @@ class _Lowering:
 
     def ss_range_check(self, op: ir.OpView, is_on: ir.Value, x: Factored, *rest: ir.Value) -> list[Any]:
         tensor = x.tensor if self.shapes.layout(x.tensor).is_dense else x.dense().tensor
+        type_ = ops.tensor_type(op.operands[1])
+        step_axes, joins = (mlir.number(op, name) if name in op.attributes else 0 for name in ("step_axes", "joins"))
+        operands = [is_on, tensor, self.shapes.emit(product(type_.shape[:step_axes])), *rest]
         attributes = {
             name: op.attributes[name] for name in ("site", "above", "below", "joins") if name in op.attributes
         }
-        type_, step_axes = (
-            ops.tensor_type(op.operands[1]),
-            mlir.number(op, "step_axes") if "step_axes" in op.attributes else 0,
-        )
-        operands = [is_on, tensor, self.shapes.emit(product(type_.shape[:step_axes])), *rest]
-        intrinsics.call("range_check", operands, (), dtype=ir.StringAttr.get(str(type_.dtype)), **attributes)
+        check = intrinsics.call("range_check", operands, (), dtype=ir.StringAttr.get(str(type_.dtype)), **attributes)
+        # One kernel must make all the checks that are joined, so no dense copy may stand between them.
+        earlier = self.joined if joins else []
+        for other in earlier:
+            other.move_before(check)
+        self.joined = [*earlier, check]
         return []
 
     def ss_extern(self, op: ir.OpView, *operands: Any) -> list[Any]:

@@ -153,6 +153,7 @@ VALUE_CHECKS = {
     "domain": ("[sqrt(y[i] as Unit[m]) for i in k]", True),
     "index and domain": ("[x[a[i, j]] * (y[i, j] as Unit[]) * x[b[i, j]] for i in k, j in m]", True),
     "index of an index": ("[x[a[i, b[i, j]]] for i in k, j in m]", False),
+    "strided indices": ("[x[a[i]] * sum(x[b[i, ::2]]) * sum(x[b[i, 1::2]]) for i in k]", False),
     "two depths": ("[x[b[i]] * [x[a[i, j]] for j in m] for i in k]", False),
     "fixed index": ("[x[a[i]] * sum(look(x, rearrange(b, k m -> (k m)))) for i in k]", False),
     "assert": ("[asserted(y[i]) * x[a[i]] for i in k]", False),
