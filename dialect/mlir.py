@@ -228,6 +228,11 @@ def walk(op: AnyOp) -> Iterator[ir.OpView]:
             yield from walk(inner)
 
 
+def reads(op: ir.OpView) -> set[ir.Value]:
+    """The operands of an op, and of all those inside it."""
+    return {operand for inner in walk(op) for operand in inner.operands}
+
+
 def users(value: ir.Value) -> list[ir.OpView]:
     return [use.owner for use in value.uses]
 

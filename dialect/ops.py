@@ -485,6 +485,12 @@ class ReceiveOp(Op, name="receive"):
     value: ext.Result[Any]
 
 
+def mapped(value: ir.Value, function: str) -> ir.OpView | None:
+    """The `ss.map` that gives a value, if it applies this function."""
+    op = mlir.defined_by(value, "ss.map")
+    return op if op is not None and mlir.text(op, "function") == function else None
+
+
 def symbol_of(op: ir.OpView) -> sizes.Symbol:
     """The symbol that an `ss.symbol` or an `ss.compact` defines."""
     return sizes.Symbol(mlir.text(op, "symbol"))

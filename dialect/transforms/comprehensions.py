@@ -60,12 +60,8 @@ def _is_check(op: ir.OpView) -> bool:
     return not len(op.results) and mlir.has_effects(op)
 
 
-def _reads(op: ir.OpView) -> set[ir.Value]:
-    return {operand for inner in mlir.walk(op) for operand in inner.operands}
-
-
 def _is_on_scalars(op: ir.OpView) -> bool:
-    return not any(isinstance(value.type, ops.Tensor) for value in (*_reads(op), *op.results))
+    return not any(isinstance(value.type, ops.Tensor) for value in (*mlir.reads(op), *op.results))
 
 
 def _is_value_check(op: ir.OpView) -> bool:
@@ -100,7 +96,7 @@ class _Body:
         for op in reversed(self.steps):
             if _is_check(op) or not read.isdisjoint(op.results):
                 self.checks.append(op)
-                read |= _reads(op)
+                read |= mlir.reads(op)
         self.checks_vary = self.first.result in read
 
     def obstacle(self) -> str | None:
@@ -131,7 +127,7 @@ class _Body:
                 return "it holds a loop"
             elif mlir.has_effects(op) and op.name != "ss.symbol":
                 return "it makes a size, or has a check in a branch"
-            if not self.varying.isdisjoint(_reads(op)):
+            if not self.varying.isdisjoint(mlir.reads(op)):
                 types = [ops.from_mlir(result.type) for result in op.results]
                 shape = [size for type_ in types if isinstance(type_, TensorType) for size in type_.shape]
                 has_own_size = any(self.symbols.intersection(size.symbols()) for size in shape)

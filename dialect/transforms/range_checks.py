@@ -45,11 +45,6 @@ def form_range_checks(module: ir.Module) -> None:
     mlir.clean(module)
 
 
-def _map(value: ir.Value, function: str) -> ir.OpView | None:
-    op = mlir.defined_by(value, "ss.map")
-    return op if op is not None and mlir.text(op, "function") == function else None
-
-
 def _before(value: ir.Value, *names: str) -> ir.Value:
     while (op := mlir.defined_by(value, *names)) is not None:
         value = op.operands[0]
@@ -77,13 +72,13 @@ def _read(claim: ir.OpView) -> _Check | None:
         return None
     (holds, _, _, *values), steps = claim.operands, list[ir.Value]()
     while True:
-        either = _map(holds, "or")
+        either = ops.mapped(holds, "or")
         first = holds if either is None else either.operands[0]
         if (pick := mlir.defined_by(_before(first, "ss.rearrange"), "ss.gather")) is None:
             break
         holds = pick.operands[0]
         steps.append(pick.operands[1])
-    if either is None or (both := _map(first, "and")) is None:
+    if either is None or (both := ops.mapped(first, "and")) is None:
         return None
     sides = [mlir.owner(side) for side in both.operands]
     least, greatest = (_reduced(side.operands[0], len(steps)) for side in sides)
@@ -96,10 +91,10 @@ def _claims_behind(step: ir.Value) -> int:
     """The number of claims among which this is the first step to fail."""
 
     def terms(value: ir.Value) -> int:
-        both = _map(value, "and")
+        both = ops.mapped(value, "and")
         return 1 if both is None else sum(map(terms, both.operands))
 
-    choice = _map(_before(step, "ss.reduce"), "where")
+    choice = ops.mapped(_before(step, "ss.reduce"), "where")
     return 0 if choice is None else terms(choice.operands[0])
 
 
@@ -124,7 +119,7 @@ def _put_off_work(checks: Sequence[ir.OpView]) -> None:
     needed, before = set[ir.Value](), list(checks[0].operation.block.operations)
     for op in reversed(before[: before.index(checks[-1]) + 1]):
         if op in checks or not needed.isdisjoint(op.results):
-            needed.update(operand for inner in mlir.walk(op) for operand in inner.operands)
+            needed |= mlir.reads(op)
         elif mlir.has_effects(op):
             return
         else:

@@ -26,10 +26,6 @@ def convert_in_scans(module: ir.Module) -> None:
         mlir.erase_dead_ops(mlir.body(function))
 
 
-def _is_conversion(op: ir.OpView) -> bool:
-    return bool(op.name == "ss.map" and mlir.text(op, "function") == "convert")
-
-
 def _retype(chain: Sequence[ir.OpView], dtype: DType) -> None:
     for op in chain:
         op.result.set_type(ops.to_mlir(TensorType(dtype, ops.tensor_type(op.result).axes)))
@@ -40,7 +36,7 @@ def _read_narrow(scan: ir.OpView, working: DType) -> None:
     while (move := mlir.defined_by(value, "ss.rearrange")) is not None:
         moves.insert(0, move)
         value = move.operands[0]
-    if (op := mlir.defining_op(value)) is None or not _is_conversion(op):
+    if (op := ops.mapped(value, "convert")) is None:
         return
     value = op.operands[0]
     dtype = ops.tensor_type(value).dtype
@@ -58,7 +54,7 @@ def _write_narrow(scan: ir.OpView, working: DType) -> None:
     chain = [scan]
     while len(users := mlir.users(chain[-1].result)) == 1 and users[0].name == "ss.rearrange":
         chain += users
-    if len(users) == 1 and _is_conversion(users[0]):
+    if len(users) == 1 and users[0].name == "ss.map" and mlir.text(users[0], "function") == "convert":
         dtype = ops.tensor_type(users[0].result).dtype
         if dtype is working or dtype.kind is not working.kind or dtype.bytes > working.bytes:
             return

@@ -22,18 +22,13 @@ def simplify(module: ir.Module) -> None:
                 _scale_after_contraction(g, op)
 
 
-def _map(value: ir.Value, function: str) -> ir.OpView | None:
-    op = mlir.defined_by(value, "ss.map")
-    return op if op is not None and mlir.text(op, "function") == function else None
-
-
 def _scale_after_contraction(g: Builder, op: ir.OpView) -> None:
     """`(exp(x) * r) @ v` to `(exp(x) @ v) * r`: a softmax is normalised on the smaller tensor."""
-    scaled = _map(op.operands[0], "mul") if op.name == "ss.contract" else None
-    if scaled is None or _map(scaled.operands[0], "exp") is None or len(mlir.users(scaled.result)) > 1:
+    scaled = ops.mapped(op.operands[0], "mul") if op.name == "ss.contract" else None
+    if scaled is None or ops.mapped(scaled.operands[0], "exp") is None or len(mlir.users(scaled.result)) > 1:
         return
     weights, scale = map(g.wrap, scaled.operands)
-    inverse = _map(scale.ir, "div")
+    inverse = ops.mapped(scale.ir, "div")
     total = None if inverse is None else mlir.defined_by(inverse.operands[1], "ss.reduce")
     if total is None or total.operands[0] != weights.ir:
         return

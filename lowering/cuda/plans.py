@@ -133,17 +133,23 @@ class Planner:
         self.exact = _exact_precision(grid.contractions)
         self.precisions = [Precision.TF32, self.exact] if self.exact is Precision.FULL else [self.exact]
 
-    def _plans(self, config: Config, alignment: Alignment) -> Iterator[Plan]:
-        """One for each bound on the run-time widths that lets whole rows be held, and one that streams them."""
+    def _held(self, config: Config, alignment: Alignment) -> Iterator[Plan]:
+        """One for each bound on the run-time widths that lets whole rows be held."""
         widths = self.grid.widths()
         for bound in config.widths if widths else ():
             blocks = self.grid.blocks(config, bounds := dict.fromkeys(widths, bound))
             uses_bound = any(dim.kind is Kind.WHOLE and dim.volume.literal is None for dim in blocks.dims.values())
             if uses_bound and not scratch_users(blocks):
                 yield Plan(blocks, config, alignment, bounds)
+
+    def _streamed(self, config: Config, alignment: Alignment) -> Plan:
         plan = Plan(self.grid.blocks(config, {}), config, alignment)
         depths = {use.summed[0].volume: 1 for use in plan.descriptors}  # A descriptor cannot be empty.
-        yield replace(plan, at_least=depths) if depths else plan
+        return replace(plan, at_least=depths) if depths else plan
+
+    def _plans(self, config: Config, alignment: Alignment) -> Iterator[Plan]:
+        yield from self._held(config, alignment)
+        yield self._streamed(config, alignment)
 
     def _for_vectors(self, config: Config, alignments: Sequence[Alignment]) -> Iterator[Plan]:
         few = {} if self.has_few_rows else {self.grid.volume(self.grid.sides[0]): _VECTOR_ROWS}
@@ -179,13 +185,13 @@ class Planner:
 
     def _for_few_tiles(self, config: Config) -> Iterator[Plan]:
         plan = replace(next(self._plans(config, self.aligned)), most_fill=0.5)
-        if self.is_like_attention and plan.has_dots and plan.shared and not find_shared(plan.blocks, in_chains=False):
+        if plan.has_dots and plan.shared and not find_shared(plan.blocks, in_chains=False):
             yield replace(plan, at_least=self._lengths(plan.shared[0].loops, _MANY_KEYS))
 
     def _for_long_rows(self, alignment: Alignment) -> Iterator[Plan]:
         """A row that programs cannot share gets one to itself, if it is too long to be held."""
         config = configs.LONG_ROWS
-        plan = Plan(self.grid.blocks(config, {}), config, alignment)
+        plan = self._streamed(config, alignment)
         loops = [dim for dim in plan.blocks.dims.values() if dim.kind is Kind.STREAMED]
         if {dim.block for dim in loops} == {config.room.streamed} and not plan.shared:
             yield replace(plan, at_least=self._lengths(loops, config.room.streamed))
@@ -195,11 +201,11 @@ class Planner:
         for alignment in (self.aligned, *self.odd[-1:]):
             is_aligned = alignment is self.aligned
             own = config if is_aligned else replace(config, widths=configs.ODD_WIDTHS)
-            *held, streamed = self._plans(own, alignment)
+            held = list(self._held(own, alignment))
             long = list(self._for_long_rows(alignment)) if config is configs.MEMORY else []
             yield from (*held, *long)
             if is_aligned and not (long and _leave_no_gap(held, long[0])):
-                yield streamed
+                yield self._streamed(config, alignment)
 
     def _memory(self) -> Config:
         return configs.LONG_ROWS if self.has_few_rows or not self.grid.sides else configs.MEMORY
@@ -211,7 +217,7 @@ class Planner:
             plan = next(self._plans(configs.ONE_ROW, self.aligned))
             yield replace(plan, at_most={**plan.at_most, self.grid.volume(self.grid.sides[0]): 1})
         for precision in self.precisions:
-            if precision in configs.FEW_TILES:
+            if self.is_like_attention and precision in configs.FEW_TILES:
                 yield from self._for_few_tiles(configs.FEW_TILES[precision])
             yield from self._plans(configs.CHAINS[precision], self.aligned)
 

@@ -106,9 +106,7 @@ class _Recomputer(ElementwiseFuser):
 
 def _is_made_from_positions(op: Generic) -> bool:
     is_index = isinstance(op.element, ir.IntegerType) and not op.inputs
-    return is_index and all(
-        Generic(user, op.shapes).gathered for user in mlir.users(op.result) if user.name == "linalg.generic"
-    )
+    return is_index and all(Generic(user, op.shapes).gathered for user in mlir.users(op.result))
 
 
 def _only_passes_on(op: Generic) -> bool:
@@ -126,8 +124,8 @@ def recompute_in_readers(block: ir.Block, groups: Sequence[Group]) -> bool:
         for group in groups
         for op in group.ops
         if not op.combiner and not op.gathered and op.cost <= _MOST_COST
-        if _is_made_from_positions(op) or (len(group.ops) == 1 and _only_passes_on(op))
         if all(user.name == "linalg.generic" and user.operation.block == block for user in mlir.users(op.result))
+        if _is_made_from_positions(op) or (len(group.ops) == 1 and _only_passes_on(op))
     }
     if chosen:
         _Recomputer(block, chosen).run()
